@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test test-slow check
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,tensorboard]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/covey run
+
+test: $(READY)
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow -rs
+
+# The source installs as `covey`, so the checkers see it through a link of that name.
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .venv/link && ln -sfn ../.. .venv/link/covey
+	cd .venv/link && MYPYPATH=. ../bin/mypy --config-file ../../pyproject.toml covey/*.py \
+		$(addprefix covey/,protocol topology tasks methods node evaluation)
+	cd .venv/link && ../bin/lint-imports --config ../../pyproject.toml --no-cache

@@ -1,0 +1,1 @@
+"""Reads runs: summaries, comparisons, reports and predictions."""

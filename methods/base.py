@@ -1,0 +1,148 @@
+"""What a method is: frozen settings and a few functions, each of which defaults to FedAvg.
+
+A round calls `train` and `send` on each node, `combine` on each node that combines (all of them in gossip, or the
+leader), and `adopt` on each node.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..seeds import derive_seed
+from ..settings import Settings
+from ..tasks.base import Batch, Json, Parts, Task
+from .mixing import RunningMean
+from .training import Optimiser, fit
+from .weights import Binding, Weights
+
+Mode = Literal["gossip", "async", "leader"]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One node's model after training. What `combine` gets has passed the runtime's checks."""
+
+    name: str
+    weights: Weights
+    samples: int
+    """The size of the training set. It is 0 for the own update of a node that is only catching up."""
+    notes: dict[str, float] = field(default_factory=dict)
+    """What `train` returned. The sender's word is all there is for these numbers."""
+    mixing: float = 1.0
+    """The Metropolis-Hastings weight of the edge that it came by; 1 under a leader."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a round came to."""
+
+    weights: Weights
+    used: dict[str, float]
+    """Each model's share of the result."""
+    carried: Json = field(default_factory=dict)
+    """State that travels with the model, and is `site.carried` in the next round on every node that adopts it."""
+    feedback: dict[str, Json] = field(default_factory=dict)
+    """By node. Each entry goes to that node alone, as `site.feedback`."""
+    judgements: dict[str, Json] = field(default_factory=dict)
+    """By node, for the log: `trust` from 0 to 1, a `reason`, and any numbers behind it."""
+    skip: frozenset[str] = frozenset()
+    """Neighbours whose models are not worth fetching in the next gossip round."""
+
+
+@dataclass
+class Site:
+    """One node, as a method sees it."""
+
+    name: str
+    members: tuple[str, ...]
+    mode: Mode
+    task: Task
+    data: Parts
+    model: nn.Module
+    binding: Binding
+    optimiser: Optimiser
+    device: torch.device
+    seed: int
+    rounds: int
+    epochs: int
+    batch_size: int
+    lr: float
+    """The rate in this round, after the schedule."""
+    start: Weights
+    """The shared weights that this round began with."""
+    weights: Weights
+    """The node's newest shared weights: those being trained, and from then until `adopt` the trained ones."""
+    round: int = 0
+    """From 1."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """Private state that lasts through rounds and restarts: tensors and JSON values, nested at will."""
+    carried: Json = field(default_factory=dict)
+    feedback: Json = field(default_factory=dict)
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(derive_seed(self.seed, self.name, self.round, purpose))
+
+    def model_with(self, weights: Weights) -> nn.Module:
+        """The model in evaluation mode, holding these weights until the next call. For use in `combine`."""
+        self.binding.load(weights)
+        return self.model.eval() if self.model.training else self.model
+
+
+class Method(Settings):
+    """Subclass this. Fields are the method's settings; anything that changes belongs in the `Site`."""
+
+    name: ClassVar[str]
+    modes: ClassVar[tuple[Mode, ...]] = ("gossip", "async", "leader")
+    """The modes that the method's maths allows. The first is its default."""
+
+    def check(self, site: Site) -> None:
+        """Raise `InputError` if the method cannot serve this task or these settings. Runs before any training."""
+
+    def shares(self, tensor: str) -> bool:
+        """Whether the tensor with this `state_dict` name leaves the node."""
+        return True
+
+    def extras(self, model: nn.Module) -> dict[str, Tensor]:
+        """Tensors that travel beside the model's, in updates and outcomes alike, with their first values."""
+        return {}
+
+    def train(self, site: Site) -> dict[str, float]:
+        """Train `site.model`, and return the numbers to report with the update."""
+        return fit(site, lambda batch: self.loss(site, batch), lambda: self.adjust_gradients(site))
+
+    def loss(self, site: Site, batch: Batch) -> Tensor:
+        inputs, targets = batch
+        return site.task.loss(site.model(inputs), targets)
+
+    def adjust_gradients(self, site: Site) -> None:
+        """Change the gradients before the optimiser's step."""
+
+    def send(self, site: Site, update: Update) -> Update:
+        """What the others get in place of the node's own update."""
+        return update
+
+    def weigh(self, site: Site, update: Update) -> float:
+        """An update's weight in the default `combine`, before normalising."""
+        return update.mixing * update.samples
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        """Make the round's result. Updates come once, in name order, as they arrive; there may be none.
+
+        In gossip the node's own is among them if it passed the checks. Under a leader, keep state in
+        `Outcome.carried` and not in `site.memory`, since the next round may have another leader.
+        """
+        mean = RunningMean(site.start)
+        for update in updates:
+            mean.add(update.name, update.weights, self.weigh(site, update))
+            del update  # frees its buffer while the next one arrives
+        return Outcome(*mean.result())
+
+    def adopt(self, site: Site, counted: bool) -> None:
+        """Settle `site.memory`, now that the result is in `site.weights`. Says whether the own update counted."""
+
+    def explain(self, logits: Tensor) -> dict[str, Tensor]:
+        """A classifier's `probabilities` and, by name, any other column to put beside a prediction."""
+        return {"probabilities": logits.float().softmax(1)}

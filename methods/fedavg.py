@@ -1,0 +1,31 @@
+"""FedAvg (McMahan et al., 2017): theta = sum_k n_k theta_k / sum_k n_k."""
+
+import re
+
+from pydantic import field_validator
+
+from .base import Method, Site, Update
+
+
+class FedAvg(Method):
+    name = "fedavg"
+
+    by_size: bool = True
+    """Weigh each model by the size of its training set."""
+    keep_local: str = ""
+    """A regular expression for the names of tensors that stay on the node, such as `running_`."""
+
+    @field_validator("keep_local")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"should be a regular expression ({error})") from None
+        return pattern
+
+    def shares(self, tensor: str) -> bool:
+        return not (self.keep_local and re.search(self.keep_local, tensor))
+
+    def weigh(self, site: Site, update: Update) -> float:
+        return update.mixing * (update.samples if self.by_size else min(update.samples, 1))

@@ -1,0 +1,1 @@
+"""The daemon, and the code that starts, watches and commands daemons."""

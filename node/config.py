@@ -1,0 +1,147 @@
+"""Every setting of a run: one validated model behind both the TOML file and the options."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from ..settings import Settings
+
+FORMAT = 1
+MAX_NODES = 1024
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+NodeName = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+class OptimiserConfig(Settings):
+    name: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
+    """`sgd`, `adam` or `adamw`. Its state stays on the node and lasts through rounds."""
+    momentum: float = Field(0.0, ge=0, lt=1)
+    """Momentum, for `sgd`."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Weight decay."""
+    schedule: Annotated[Literal["constant", "cosine", "step"], AnyCase] = "constant"
+    """How the rate changes over rounds: `constant`, `cosine` or `step`."""
+    step_rounds: int = Field(10, ge=1)
+    """Rounds between the cuts of the `step` schedule."""
+    step_factor: float = Field(0.5, gt=0, le=1)
+    """What each cut multiplies the rate by."""
+
+    @model_validator(mode="after")
+    def _momentum_is_for_sgd(self) -> Self:
+        if self.momentum and self.name != "sgd":
+            raise ValueError(f"momentum is for sgd; remove it to use {self.name}")
+        return self
+
+    def rate_factor(self, round: int, rounds: int) -> float:
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * (round - 1) / rounds)) / 2
+        return self.step_factor ** ((round - 1) // self.step_rounds) if self.schedule == "step" else 1.0
+
+
+class NetworkConfig(Settings):
+    timeout: float = Field(5.0, ge=0.5)
+    """Seconds of silence after which a peer is passed over. Training does not count as silence."""
+    join: float = Field(600.0, gt=0)
+    """Seconds to wait for peers that are started one by one."""
+    give_up: float = Field(120.0, gt=0)
+    """Seconds after which a node with no leader or no quorum stops with an error."""
+    deadline: float | None = Field(None, gt=0)
+    """Seconds after which a round closes without its stragglers. Unset, it waits for every live node."""
+    buffer_mb: float = Field(64.0, gt=0)
+    """Megabytes of updates that a node fetches ahead of combining them; always at least one update."""
+
+
+class GossipConfig(Settings):
+    staleness: int = Field(3, ge=0)
+    """In `async` mode, for how many further rounds of its own a node reuses a neighbour's model."""
+    redraw_every: int = Field(0, ge=0)
+    """Draw the topology afresh, with the nodes in new places, every this many rounds; 0 never does."""
+
+
+class LeaderConfig(Settings):
+    voters: tuple[NodeName, ...] = ()
+    """The nodes that vote and may lead. Empty means all; a single voter is a fixed leader."""
+    fraction: float | None = Field(None, gt=0, le=1)
+    """The share of the nodes that train in a round. Unset, all do."""
+    count: int | None = Field(None, ge=1)
+    """The number of nodes that train in a round, in place of `fraction`."""
+    quorum: int = Field(1, ge=1)
+    """The fewest updates that a round may close with."""
+    rotate_every: int = Field(0, ge=0)
+    """Hand the lead to the next voter every this many rounds; 0 never does."""
+
+    @model_validator(mode="after")
+    def _one_sample_size(self) -> Self:
+        if self.fraction is not None and self.count is not None:
+            raise ValueError("give fraction or count, not both")
+        return self
+
+    def sample_size(self, nodes: int) -> int:
+        return min(nodes, self.count or max(1, round((self.fraction or 1) * nodes)))
+
+
+class CheckpointConfig(Settings):
+    every: float = Field(2.0, ge=0)
+    """The fewest seconds between checkpoints; large models get more. 0 writes one after every round."""
+
+
+class Config(Settings):
+    """Each plain field is also an option of `covey run`."""
+
+    nodes: int | None = Field(None, ge=1, le=MAX_NODES)
+    """How many nodes: 10, unless a topology file or the hosts say."""
+    topology: str = "full"
+    """full, ring, star, grid, regular:K, erdos:P, smallworld:K:P, or a file."""
+    method: str = "fedavg"
+    """A built-in method, or file.py:Class."""
+    mode: Annotated[Literal["gossip", "async", "leader"], AnyCase] | None = None
+    """gossip, async or leader. Each method has its own default."""
+    task: str = "classify"
+    """A built-in task, or file.py:name."""
+    data: str = "watch"
+    """A known set, as NAME or NAME:PATH; a file or folder to split; or a pattern with {node}."""
+    label: str | None = None
+    """The column of a table to predict."""
+    split: str | None = None
+    """iid, dirichlet:ALPHA or by:COLUMN. Each data set has its own default."""
+    model: str | None = None
+    """A built-in model, or file.py:callable. Unset, one is picked to suit the data."""
+    rounds: int = Field(20, ge=1, le=10**9)
+    """Rounds to run."""
+    epochs: int = Field(2, ge=0)
+    """Passes over a node's data in a round; 0 only exchanges and combines."""
+    batch_size: int = Field(32, ge=1)
+    """Samples in a training step."""
+    lr: float = Field(0.1, gt=0)
+    """The learning rate."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the split, the first weights and every random choice in training."""
+    device: Annotated[str, AnyCase] = "cpu"
+    """cpu, cuda or cuda:N."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Torch threads for each node. Unset, the cores are shared out."""
+    transport: Annotated[Literal["ipc", "tcp"], AnyCase] = "ipc"
+    """ipc, or tcp, which is always encrypted."""
+    attack: str | None = None
+    """KIND:FRACTION makes that share of the nodes faulty, for experiments."""
+
+    optimiser: OptimiserConfig = OptimiserConfig()
+    network: NetworkConfig = NetworkConfig()
+    gossip: GossipConfig = GossipConfig()
+    leader: LeaderConfig = LeaderConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tables: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """The methods' and tasks' own settings, by name. They validate these, once torch is imported."""
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if (device not in ("cpu", "cuda") and not device.removeprefix("cuda:").isdecimal()) or device.isdecimal():
+            raise ValueError("should be cpu, cuda or cuda:N")
+        return device
+
+
+OPTIONS = [name for name, field in Config.model_fields.items() if field.description and name != "tables"]
+SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]

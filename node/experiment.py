@@ -1,0 +1,157 @@
+"""Turns a config into a task, a method, data and a first model, and finds what is wrong before any daemon starts."""
+
+import os
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..errors import InputError
+from ..methods.base import Method, Mode, Site
+from ..methods.training import build_optimiser
+from ..methods.weights import Binding, Layout, Weights
+from ..seeds import derive_seed
+from ..settings import SettingError, unknown_key
+from ..tasks.base import Json, Parts, Setup, Task
+from ..tasks.plugins import blame_user_code, built_in_classes, find_class, section_of
+from .config import OPTIONS, SECTIONS, Config
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    """Seed the global generators, which dropout and users' datasets draw from."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def build_task(config: Config, names: Sequence[str]) -> Task:
+    kind = find_class(config.task, Task)
+    options = kind.Options.parse(config.tables.get(section_of(kind), {}), section_of(kind))
+    with blame_user_code(f"building the task {config.task}"):
+        return kind(Setup(tuple(names), config.data, config.split, config.model, config.label, config.seed), options)
+
+
+def build_method(config: Config) -> Method:
+    kind = find_class(config.method, Method)
+    return kind.parse(config.tables.get(section_of(kind), {}), section_of(kind))
+
+
+def _check_other_tables(config: Config, in_use: Sequence[str]) -> None:
+    """A file may hold settings for methods that this run does not use, but no misspelt ones."""
+    for section in config.tables.keys() - set(in_use):
+        known = built_in_classes(Method) | {name: task.Options for name, task in built_in_classes(Task).items()}
+        if section not in known:
+            raise unknown_key(section, sorted({*known, *in_use, *SECTIONS, *OPTIONS}))
+        known[section].parse(config.tables[section], section)
+
+
+def _check_device(device: str) -> None:
+    if device == "cpu":
+        return
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check would spoil CUDA for forked daemons
+    count = torch.cuda.device_count()
+    if (torch.device(device).index or 0) >= count:
+        raise SettingError("device", f"{device} is not there: this torch sees {count} CUDA devices; use --device cpu")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What the daemons of one machine share. It is built once, before they are forked."""
+
+    config: Config
+    """With the mode and the method's and task's settings filled in."""
+    names: tuple[str, ...]
+    task: Task
+    method: Method
+    data: Mapping[str, Parts]
+    model: nn.Module
+    first: Weights
+
+    def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
+        config = self.config
+        parameters = [parameter for parameter in model.to(device).parameters() if parameter.requires_grad]
+        optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
+            parameters, config.lr, config.optimiser
+        )
+        return Site(
+            name=name,
+            members=self.names,
+            mode=cast(Mode, config.mode),
+            task=self.task,
+            data=self.data[name],
+            model=model,
+            binding=Binding(model, self.first.layout),
+            optimiser=optimiser,
+            device=device,
+            seed=config.seed,
+            rounds=config.rounds,
+            epochs=config.epochs,
+            batch_size=config.batch_size,
+            lr=config.lr,
+            start=self.first,
+            weights=self.first,
+        )
+
+
+def _first_weights(model: nn.Module, method: Method) -> Weights:
+    extras = method.extras(model)
+    layout = Layout(model, method.shares, extras)
+    first, binding = layout.empty(), Binding(model, layout)
+    binding.store(first)
+    binding.load(first)
+    for name, tensor in extras.items():
+        first.tensors[name].copy_(tensor)
+    if fault := first.fault():
+        raise InputError(f"the model is unusable before any training: {fault}")
+    return first
+
+
+def _load_parts(task: Task, name: str) -> Parts:
+    with blame_user_code(f"loading the data of node {name}"):
+        parts = task.data(name)
+        if not isinstance(parts, Parts):
+            raise InputError(f"the task's data() returned {type(parts).__name__}; return Parts or self.divide(...)")
+        if len(parts.train) < 2 or not len(parts.test):
+            raise InputError(
+                f"node {name} has too little data: {len(parts.train)} training and {len(parts.test)} test samples, "
+                "where it needs 2 and 1; use fewer nodes or another split"
+            )
+    return parts
+
+
+def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
+    """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it."""
+    torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
+    _check_device(config.device)
+    cpu = torch.device("cpu")
+    seed_everything(derive_seed(config.seed, "data"), cpu)
+    method, task = build_method(config), build_task(config, names)
+    tables = {section_of(type(method)): method.model_dump(), section_of(type(task)): task.options.model_dump()}
+    _check_other_tables(config, list(tables))
+    mode = config.mode or method.modes[0]
+    if mode not in method.modes:
+        raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
+    config = config.model_copy(update={"mode": mode, "tables": tables})
+
+    with blame_user_code("surveying the data"):
+        task.encoding = task.agree({name: task.survey(name) for name in local}) if encoding is None else encoding
+    data = {name: _load_parts(task, name) for name in local}
+    seed_everything(derive_seed(config.seed, "model"), cpu)
+    with blame_user_code("building the model"):
+        model = task.model()
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
+    with blame_user_code("trying the model on the data"), torch.no_grad():
+        for parts in data.values():
+            task.check(model.eval(), parts)
+    with blame_user_code(f"setting up the method {config.method}"):
+        experiment = Experiment(config, tuple(names), task, method, data, model, _first_weights(model, method))
+        for name in local:
+            method.check(experiment.site(name, model, cpu))
+    return experiment

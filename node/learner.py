@@ -1,0 +1,119 @@
+"""The torch side of a round: train, combine, adopt. It runs in the daemon's worker thread and knows no sockets."""
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..methods.base import Outcome, Update
+from ..methods.weights import Weights
+from ..seeds import derive_seed
+from ..tasks.base import Json
+from .experiment import Experiment, seed_everything
+
+MAX_SAMPLES = 2**40
+MAX_NOTES = 256
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a learner holds between two steps of a round. Later training leaves it unchanged."""
+
+    start: Weights
+    weights: Weights
+    private: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The part of an outcome that one node adopts."""
+
+    weights: Weights
+    counted: bool
+    carried: Json = field(default_factory=dict)
+    feedback: Json | None = None
+
+
+def fault_in(update: Update) -> str | None:
+    """Why no method may see this update, if there is a reason."""
+    if type(update.samples) is not int or not 0 < update.samples <= MAX_SAMPLES:
+        return f"its sample count is {update.samples!r:.40}"
+    if not isinstance(update.notes, dict) or len(update.notes) > MAX_NOTES:
+        return "its notes are malformed"
+    for key, value in update.notes.items():
+        if type(value) not in (int, float) or not math.isfinite(value) or (key == "steps" and value < 0):
+            return f"its {key:.40} is {value!r:.40}"
+    return update.weights.fault()
+
+
+class Learner:
+    def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
+        self._config = experiment.config
+        self.method = experiment.method
+        self.site = experiment.site(name, model, torch.device(self._config.device))
+        self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
+        shared = experiment.first.tensors
+        self._private_names = [name for name in model.state_dict() if name not in shared]
+
+    def _enter(self, round: int, step: str) -> None:
+        site = self.site
+        site.round = round
+        factor = self._config.optimiser.rate_factor(round, site.rounds)
+        site.lr = self._rates[0] * factor
+        for group, rate in zip(site.optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+        seed_everything(derive_seed(site.seed, site.name, round, step), site.device)
+
+    def train(self, round: int) -> Update:
+        """Returns what the others are sent."""
+        self._enter(round, "train")
+        site = self.site
+        site.weights = site.start.clone()
+        site.binding.load(site.weights)
+        notes = {key: float(value) for key, value in self.method.train(site).items()}
+        site.binding.store(site.weights)
+        return self.method.send(site, Update(site.name, site.weights, len(site.data.train), notes))
+
+    def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
+        self._enter(round, "combine")
+        with torch.no_grad():
+            return self.method.combine(self.site, updates)
+
+    def adopt(self, round: int, result: Result) -> dict[str, float]:
+        """Returns the scores on the node's test data."""
+        self._enter(round, "adopt")
+        site = self.site
+        site.weights, site.carried = result.weights, result.carried
+        if result.feedback is not None:
+            site.feedback = result.feedback
+        self.method.adopt(site, result.counted)
+        site.start = site.weights
+        return site.task.score(site.model_with(site.weights), site.data.test, site.device)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The newest model, whole, with tied tensors under each of their names."""
+        state = self.site.model_with(self.site.weights).state_dict()
+        return {name: tensor.cpu() for name, tensor in state.items()}
+
+    def snapshot(self) -> Snapshot:
+        site = self.site
+        state = site.model.state_dict() if self._private_names else {}
+        private = {
+            "tensors": {name: state[name] for name in self._private_names},
+            "optimiser": site.optimiser.state_dict(),
+            "memory": site.memory,
+            "carried": site.carried,
+            "feedback": site.feedback,
+        }
+        return Snapshot(site.start, site.weights, copy.deepcopy(private))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        site, private = self.site, copy.deepcopy(snapshot.private)
+        site.start, site.weights = snapshot.start, snapshot.weights
+        site.model.load_state_dict(private["tensors"], strict=False)
+        site.optimiser.load_state_dict(private["optimiser"])
+        site.memory, site.carried, site.feedback = private["memory"], private["carried"], private["feedback"]

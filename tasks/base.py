@@ -1,0 +1,136 @@
+"""What a task supplies: the data, the model, the base loss and the scores."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from ..errors import InputError
+from ..seeds import derive_seed
+from ..settings import Settings
+from .plugins import load_object
+
+Batch = Sequence[Tensor]
+"""Inputs, then targets."""
+
+Samples = Any
+"""A map-style torch `Dataset` with a length, whose items are `(input, target)`."""
+
+Json = dict[str, Any]
+
+SCORING_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Parts:
+    """One node's data. Validation is for judging peers; test is only ever reported."""
+
+    train: Samples
+    validation: Samples
+    test: Samples
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The run's options that concern a task."""
+
+    nodes: tuple[str, ...]
+    data: str = "watch"
+    split: str | None = None
+    model: str | None = None
+    label: str | None = None
+    seed: int = 0
+
+
+def take(samples: Samples, indices: Tensor) -> Batch:
+    if isinstance(samples, TensorDataset):
+        return [tensor.index_select(0, indices) for tensor in samples.tensors]
+    batch: Batch = default_collate([samples[index] for index in indices.tolist()])
+    return batch
+
+
+class Task:
+    """Subclass this, and give at least `data`, `model` and `loss`.
+
+    A run calls `survey` for each node whose data is at hand, `agree` once on the surveys, and then the rest.
+    `evaluate` and `predict` set `encoding` from the run folder, and call neither those two nor `data`.
+    """
+
+    name: ClassVar[str]
+    Options: ClassVar[type[Settings]] = Settings
+    """The settings under the task's own table of the config file."""
+
+    classifies: ClassVar[bool] = False
+    """Whether the model returns logits and the targets are class numbers."""
+
+    def __init__(self, setup: Setup, options: Settings) -> None:
+        self.setup = setup
+        self.options = options
+        self.encoding: Json = {}
+        self.notices: list[str] = []
+        """Lines to show the user before training, such as a count of empty cells."""
+
+    def survey(self, node: str) -> Json:
+        """What the others must know of this node's data to encode theirs alike. It leaves the node."""
+        return {}
+
+    def agree(self, surveys: Mapping[str, Json]) -> Json:
+        """The one encoding that all nodes use. It is stored in the run folder."""
+        return {}
+
+    def data(self, node: str) -> Parts:
+        raise InputError(f"{type(self).__name__} needs a method data(self, node) that returns Parts")
+
+    def model(self) -> nn.Module:
+        if self.setup.model is None:
+            raise InputError(f"{type(self).__name__} needs a method model(self), or give --model file.py:callable")
+        model: nn.Module = load_object(self.setup.model)()
+        return model
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean loss of a batch."""
+        raise InputError(f"{type(self).__name__} needs a method loss(self, outputs, targets)")
+
+    def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        """Scores over a whole part. The first is the headline; `loss` is added."""
+        return {}
+
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer | None:
+        """An optimiser of the task's own, or None for the one in the run's settings."""
+        return None
+
+    def check(self, model: nn.Module, parts: Parts) -> None:
+        """Raise if the model does not fit the data. Runs before any daemon starts."""
+        inputs, targets = take(parts.train, torch.arange(min(2, len(parts.train))))
+        self.loss(model(inputs), targets)
+
+    def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
+        """One epoch of training batches."""
+        return (take(samples, indices) for indices in torch.randperm(len(samples), generator=generator).split(size))
+
+    def outputs(self, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Tensor, Tensor]:
+        """A model's outputs on the samples, and their targets, on the CPU."""
+        with torch.no_grad():
+            pairs = [(model(inputs.to(device)).cpu(), targets) for inputs, targets in _in_order(samples)]
+        return torch.cat([outputs for outputs, _ in pairs]), torch.cat([targets for _, targets in pairs])
+
+    def score(self, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
+        outputs, targets = self.outputs(model, samples, device)
+        scores = {name: float(value) for name, value in self.metrics(outputs, targets).items()}
+        return scores | {"loss": float(self.loss(outputs, targets))}
+
+    def divide(self, samples: Samples, node: str) -> Parts:
+        """A seeded 70/10/20 division, for samples that are independent of one another."""
+        generator = torch.Generator().manual_seed(derive_seed(self.setup.seed, node, "parts"))
+        order = torch.randperm(len(samples), generator=generator)
+        pieces = order.tensor_split([len(order) * 7 // 10, len(order) * 8 // 10])
+        if isinstance(samples, TensorDataset):
+            return Parts(*(TensorDataset(*take(samples, piece)) for piece in pieces))
+        return Parts(*(Subset(samples, piece.tolist()) for piece in pieces))
+
+
+def _in_order(samples: Samples) -> Iterator[Batch]:
+    return (take(samples, indices) for indices in torch.arange(len(samples)).split(SCORING_BATCH))

@@ -1,0 +1,109 @@
+"""Finds a class by its built-in name, and any object in a user's `file.py:name`."""
+
+import importlib
+import importlib.util
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from ..errors import CoveyError, InputError
+
+Base = TypeVar("Base")
+
+_user_folders: set[Path] = set()
+
+
+def is_user_code(spec: str) -> bool:
+    return spec.endswith(".py") or ".py:" in spec
+
+
+@contextmanager
+def blame_user_code(doing: str) -> Iterator[None]:
+    """Turn an exception into an input error that shows the user's own lines and none of ours."""
+    try:
+        yield
+    except CoveyError:
+        raise
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename))]
+        lines = traceback.format_list(frames) + traceback.format_exception_only(error)
+        raise InputError(f"{doing} failed:\n{''.join(lines).rstrip()}") from error
+
+
+def _is_users(file: Path) -> bool:
+    return "site-packages" not in file.parts and any(file.is_relative_to(folder) for folder in _user_folders)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    if path.parent not in _user_folders:
+        _user_folders.add(path.parent)
+        sys.path.insert(0, str(path.parent))
+    # Under its own name where that is free, so that a sibling's `import model` gets this same module.
+    loaded = sys.modules.get(path.stem)
+    if loaded is not None and getattr(loaded, "__file__", None) == str(path):
+        return loaded
+    name = path.stem if loaded is None else f"covey_user_{len(sys.modules)}_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with blame_user_code(f"importing {path}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def load_object(spec: str) -> Any:
+    """The object that `file.py:name` names. The file may import its siblings."""
+    if spec.endswith(".py"):
+        raise InputError(f"{spec}: say which object to use, as in {spec}:NAME")
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"{file}: no such file")
+    module = _import_file(path)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(f"{file} has no {name!r}; it defines {', '.join(own) or 'no class or function'}")
+    return getattr(module, name)
+
+
+def _class_named(package: str, name: str, base: type[Base]) -> type[Base] | None:
+    module = f"{package}.{name.replace('-', '_')}"
+    if not name.replace("-", "_").isidentifier() or importlib.util.find_spec(module) is None:
+        return None
+    for value in vars(importlib.import_module(module)).values():
+        if isinstance(value, type) and issubclass(value, base) and vars(value).get("name") == name:
+            return value
+    return None
+
+
+def built_in_classes(base: type[Base]) -> dict[str, type[Base]]:
+    """The subclasses beside `base` whose `name` is that of their module."""
+    package = base.__module__.rpartition(".")[0]
+    names = [found.name.replace("_", "-") for found in pkgutil.iter_modules(sys.modules[package].__path__)]
+    return {name: found for name in names if (found := _class_named(package, name, base))}
+
+
+def find_class(spec: str, base: type[Base]) -> type[Base]:
+    """The subclass of `base` that a built-in name or `file.py:Class` stands for."""
+    if is_user_code(spec):
+        found = load_object(spec)
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise InputError(f"{spec} should be a subclass of {base.__name__}, from {base.__module__}")
+        return found
+    built_in = _class_named(base.__module__.rpartition(".")[0], spec.lower(), base)
+    if built_in is None:
+        choices = ", ".join(built_in_classes(base))
+        raise InputError(f"unknown {base.__name__.lower()} {spec!r}; use one of {choices}, or file.py:Class")
+    return built_in
+
+
+def section_of(plugin: type) -> str:
+    """The table of the config file that holds a method's or task's settings."""
+    return str(vars(plugin).get("name", plugin.__name__.lower()))
