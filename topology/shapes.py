@@ -1,0 +1,122 @@
+"""The named shapes. Each is a set of edges between the positions 0 to count - 1."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations
+
+from ..errors import InputError
+from ..seeds import derive_seed
+from .graph import Graph, quoted
+
+MAX_DRAWS = 100
+
+Pairs = Iterable[tuple[int, int]]
+
+
+def _full(count: int, rng: random.Random) -> Pairs:
+    return combinations(range(count), 2)
+
+
+def _ring(count: int, rng: random.Random) -> Pairs:
+    return ((index, (index + 1) % count) for index in range(count))
+
+
+def _star(count: int, rng: random.Random) -> Pairs:
+    return ((0, index) for index in range(1, count))
+
+
+def _grid(count: int, rng: random.Random) -> Pairs:
+    width = math.ceil(math.sqrt(count))
+    yield from ((index - 1, index) for index in range(count) if index % width)
+    yield from ((index - width, index) for index in range(width, count))
+
+
+def _regular(count: int, rng: random.Random, degree: int) -> Pairs:
+    if not 2 <= degree < count:
+        raise InputError(f"with {count} nodes, K must be from 2 to {count - 1}")
+    if degree * count % 2:
+        raise InputError(f"{count} nodes cannot each have {degree} neighbours; make K or the number of nodes even")
+    if degree == 2:  # the only connected case is one cycle, which a free draw rarely is
+        order = rng.sample(range(count), count)
+        return ((order[one], order[other]) for one, other in _ring(count, rng))
+    import networkx as nx
+
+    if 2 * degree < count:
+        return list(nx.random_regular_graph(degree, count, rng).edges)
+    # Drawing a dense graph stalls, so draw the edges that it lacks.
+    return list(nx.complement(nx.random_regular_graph(count - 1 - degree, count, rng)).edges)
+
+
+def _erdos(count: int, rng: random.Random, chance: float) -> Pairs:
+    import networkx as nx
+
+    return list(nx.fast_gnp_random_graph(count, chance, rng).edges)
+
+
+def _smallworld(count: int, rng: random.Random, degree: int, chance: float) -> Pairs:
+    if degree % 2 or not 2 <= degree < count:
+        raise InputError(f"with {count} nodes, K must be an even number from 2 to {count - 1}")
+    import networkx as nx
+
+    return list(nx.watts_strogatz_graph(count, degree, chance, rng).edges)
+
+
+SHAPES: dict[str, Callable[..., Pairs]] = {
+    "full": _full,
+    "ring": _ring,
+    "star": _star,
+    "grid": _grid,
+    "regular:K": _regular,
+    "erdos:P": _erdos,
+    "smallworld:K:P": _smallworld,
+}
+_FORMS = {form.partition(":")[0]: form for form in SHAPES}
+
+
+def is_shape(spec: str) -> bool:
+    """Whether this names a shape, rightly written or not. Anything else is a file's path."""
+    return _parts(spec)[0] in _FORMS
+
+
+def build_shape(spec: str, names: Sequence[str], seed: int) -> Graph:
+    """The shape with these names laid on it in order. A random one is drawn again until it is connected."""
+    word, *values = _parts(spec)
+    form = _FORMS[word]
+    letters = form.split(":")[1:]
+    try:
+        if len(values) != len(letters):
+            raise InputError(f"write it as {form}")
+        arguments = [
+            _whole(text) if letter == "K" else _chance(text) for letter, text in zip(letters, values, strict=True)
+        ]
+        if len(names) <= 2:  # there is only one connected graph
+            return Graph.from_edges(names, combinations(names, 2))
+        rng = random.Random(derive_seed(seed, "topology"))
+        for _ in range(MAX_DRAWS):
+            pairs = SHAPES[form](len(names), rng, *arguments)
+            graph = Graph.from_edges(names, ((names[one], names[other]) for one, other in pairs))
+            if len(graph.components()) == 1:
+                return graph
+        raise InputError(f"none of {MAX_DRAWS} draws connected all {len(names)} nodes; raise {letters[0]}")
+    except InputError as error:
+        raise InputError(f"topology {quoted(spec)}: {error}") from None
+
+
+def _parts(spec: str) -> list[str]:
+    return [part.strip() for part in spec.lower().split(":")]
+
+
+def _whole(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text) > 0):
+        raise InputError("K is the number of neighbours; give a whole number such as 4")
+    return int(text)
+
+
+def _chance(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError("P is a probability; give a number from 0 to 1, such as 0.3")
