@@ -1,1 +1,5 @@
-"""Classification."""
+"""Classification of tables, signals and images."""
+
+from .task import Classify
+
+__all__ = ["Classify"]

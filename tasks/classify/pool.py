@@ -1,0 +1,75 @@
+"""What every reader gives: all the samples of one source, before they are split or encoded."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from ..base import Json, Samples
+from .options import ClassifyOptions
+
+Array = NDArray[Any]
+
+
+class Inputs(Protocol):
+    def __len__(self) -> int: ...
+
+    def survey(self, rows: Array) -> Json:
+        """The `kind` of these inputs, and what else the encoding needs to know of these training rows."""
+
+    def encode(self, rows: Array, encoding: Json) -> Samples:
+        """The model's inputs for these rows: one tensor, or a dataset that reads them one at a time."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader needs to know besides the path."""
+
+    options: ClassifyOptions
+    notices: list[str]
+    label: str | None = None
+    group: str | None = None
+    """The column of a `by:COLUMN` split."""
+    encoding: Json = field(default_factory=dict)
+    """Empty until the sites have agreed."""
+    labelled: bool = True
+    """False for samples that are only to be predicted."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    source: str
+    inputs: Inputs
+    labels: Array
+    """Places in `classes`."""
+    classes: list[str]
+    numbered: bool = False
+    """Whether the labels are the model's output numbers, whatever those are called."""
+    groups: dict[str, Array] = field(default_factory=dict)
+    """The columns to split by."""
+    overlap: int = 0
+    """With how many of the following rows of its recording a row shares readings."""
+    recordings: Array | None = None
+    """Each row's recording, in which rows are in order of time. None means that all are of one."""
+    origins: Array | None = None
+    """Each sample's file name, or its row in the source from 1. None means that they count up from 1."""
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted so that `s2` comes before `s10`."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        pieces = re.split(r"([0-9]{1,18})", name.casefold())
+        return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+
+    return sorted(names, key=key)
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    """Users' names for a message, quoted and cut short. The last is kept, as labels often come last."""
+    shown = [repr(name[:60]) for name in names]
+    if len(shown) > most:
+        shown[most - 1 : -1] = [f"({len(shown) - most} more)"]
+    return ", ".join(shown)

@@ -1,0 +1,64 @@
+"""What `--data` names, and which reader that takes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from ...errors import InputError
+from .arrays import read_npz
+from .known import KNOWN_SETS, KnownSet
+from .pool import Pool, Request
+
+NODE = "{node}"
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
+
+
+@dataclass(frozen=True)
+class Source:
+    known: KnownSet | None
+    path: str
+
+    @classmethod
+    def parse(cls, data: str) -> Self:
+        name, _, path = data.partition(":")
+        known = KNOWN_SETS.get(name.strip().lower().replace("_", "-"))
+        return cls(known, path if known else data)
+
+    @property
+    def per_node(self) -> bool:
+        return NODE in self.path
+
+    def of(self, node: str) -> Self:
+        return replace(self, path=self.path.replace(NODE, node))
+
+    def read(self, request: Request) -> Pool:
+        if self.known and not self.path:
+            return self.known.read(None, request)
+        path = Path(self.path).expanduser()
+        try:
+            if not self.path or not path.exists():
+                sets = "" if self.known or path.suffix else f", or use a known set: {', '.join(KNOWN_SETS)}"
+                raise InputError(f"{self.path}: no such file or folder; check the path{sets}")
+            if self.known:
+                return self.known.read(path, request)
+            pool = _read_own(path, request)
+        except OSError as error:
+            raise InputError(f"{error.filename or path}: cannot be read: {error.strerror or error}") from None
+        return replace(pool, overlap=request.options.overlap, recordings=next(iter(pool.groups.values()), None))
+
+
+def _read_own(path: Path, request: Request) -> Pool:
+    if path.suffix.lower() == ".npz":
+        return read_npz(path, request)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        from .tables import read_table
+
+        return read_table(path, request)
+    from .images import is_image, read_images
+
+    if path.is_dir() or is_image(path):
+        return read_images(path, request)
+    raise InputError(
+        f"{path}: unknown kind of data; give a .csv, .tsv, .parquet or .npz file, a folder of images, "
+        f"or NAME:{path} for a known set ({', '.join(KNOWN_SETS)})"
+    )

@@ -1,0 +1,156 @@
+"""Deals a pool's rows to nodes, and to each node's training, validation and test part.
+
+Independent rows go to nodes first, and each node's are then divided. Rows that overlap their neighbours are divided
+first, in blocks, and those that touch another part are dropped. No way of dealing the rest can then put one
+reading into two parts, even at two nodes.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.random import Generator
+
+from ...errors import InputError
+from ...seeds import derive_seed
+from ...settings import SettingError
+from .classes import number_labels
+from .options import ClassifyOptions
+from .pool import Array, Pool, listing
+
+TRAIN, VALIDATION, TEST, DROPPED = range(4)
+FEWEST_SKEWED_ROWS = 20
+MOST_DRAWS = 2000
+
+
+class Rows(NamedTuple):
+    train: Array
+    validation: Array
+    test: Array
+
+
+@dataclass(frozen=True)
+class Split:
+    """IID, unless one of the fields is set."""
+
+    alpha: float | None = None
+    column: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kind, _, argument = (piece.strip() for piece in text.partition(":"))
+        match kind.lower(), argument:
+            case "iid", "":
+                return cls()
+            case "by", column if column:
+                return cls(column=column)
+            case "dirichlet", number:
+                try:
+                    if 0 < float(number) < math.inf:
+                        return cls(alpha=float(number))
+                except ValueError:
+                    pass
+        raise SettingError("split", f"should be iid, dirichlet:ALPHA with ALPHA above 0, or by:COLUMN, not {text!r}")
+
+
+def _cuts(count: int) -> list[int]:
+    return [count * 7 // 10, count * 8 // 10]
+
+
+def _rows_by(keys: Array, fewest: int = 0) -> list[Array]:
+    """For each number from 0, the places that hold it, in order."""
+    return np.split(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=fewest).cumsum()[:-1])
+
+
+def _shuffle_evenly(rows: Array, strata: Array, random: Generator) -> Array:
+    """A random order in which every stretch holds the strata in their overall proportions."""
+    positions = np.empty(len(rows))
+    for members in _rows_by(strata[rows]):
+        positions[members] = (random.permutation(len(members)) + random.random()) / max(1, len(members))
+    return rows[np.argsort(positions, kind="stable")]
+
+
+def _parts_in_blocks(pool: Pool, random: Generator) -> Array:
+    """Cuts each class of each recording into three blocks, starting at a random place and wrapping round."""
+    recordings = np.zeros_like(pool.labels) if pool.recordings is None else number_labels(pool.recordings)[0]
+    parts = np.empty(len(recordings), np.int64)
+    for rows in _rows_by(np.unique(recordings * len(pool.classes) + pool.labels, return_inverse=True)[1]):
+        parts[rows] = np.digitize((np.arange(len(rows)) / len(rows) + random.random()) % 1, [0.7, 0.8])
+    # Of two rows that touch, the larger part gives up its own, which keeps the proportions.
+    order = np.argsort(recordings, kind="stable")
+    size, recording = np.array([7, 1, 2])[parts[order]], recordings[order]
+    for distance in range(1, pool.overlap + 1):
+        touching = recording[:-distance] == recording[distance:]
+        parts[order[:-distance][touching & (size[:-distance] > size[distance:])]] = DROPPED
+        parts[order[distance:][touching & (size[distance:] > size[:-distance])]] = DROPPED
+    return parts
+
+
+def _by_dirichlet(pool: Pool, parts: Array, nodes: int, alpha: float, random: Generator) -> list[Array]:
+    classes = [_shuffle_evenly(rows[parts[rows] != DROPPED], parts, random) for rows in _rows_by(pool.labels)]
+    sizes = np.array([len(rows) for rows in classes])
+    fewest = min(FEWEST_SKEWED_ROWS, sizes.sum() // (2 * nodes))
+    for _ in range(MOST_DRAWS):
+        shares = random.dirichlet(np.full(nodes, alpha), len(classes))
+        ends = (shares.cumsum(1) * sizes[:, None]).round().astype(np.int64)
+        if np.diff(ends, prepend=0).sum(0).min() >= fewest:
+            pieces = [np.split(rows, cuts[:-1]) for rows, cuts in zip(classes, ends, strict=True)]
+            return [np.concatenate(own) for own in zip(*pieces, strict=True)]
+    raise InputError(
+        f"{pool.source}: dirichlet:{alpha:g} leaves some of {nodes} nodes too little data (under {fewest} samples); "
+        "use fewer nodes or a larger ALPHA"
+    )
+
+
+def _by_group(pool: Pool, column: str, nodes: Sequence[str], each: int | None, random: Generator) -> list[Array]:
+    found = [values for name, values in pool.groups.items() if name.casefold() == column.casefold()]
+    if not found:
+        choices = "".join(f"by:{name}, " for name in pool.groups)
+        raise InputError(f"{pool.source} has no {column!r} to split by; use {choices}iid or dirichlet:ALPHA")
+    numbers, names = number_labels(found[0])
+    if len(names) < len(nodes):
+        raise InputError(
+            f"{pool.source}: {column!r} has {len(names)} values ({listing(names)}), too few for {len(nodes)} nodes; "
+            f"use --nodes {len(names)} or another split"
+        )
+    groups = _rows_by(numbers)
+    if set(names) == set(nodes):
+        return [groups[names.index(node)] for node in nodes]
+    if each is not None:
+        groups = [groups[number] for number in random.permutation(len(groups))[: each * len(nodes)]]
+    return [np.concatenate(groups[position :: len(nodes)]) for position in range(len(nodes))]
+
+
+def _capped(rows: Rows, options: ClassifyOptions) -> Rows:
+    kept = rows
+    if options.samples is not None and sum(map(len, rows)) > options.samples:
+        quotas = np.diff([0, *_cuts(options.samples), options.samples])
+        kept = Rows(*(part[:quota] for part, quota in zip(rows, quotas, strict=True)))
+    return kept if options.test_samples is None else kept._replace(test=rows.test[: options.test_samples])
+
+
+def deal(pool: Pool, split: Split, nodes: Sequence[str], seed: int, options: ClassifyOptions) -> dict[str, Rows]:
+    def stream(*labels: str) -> Generator:
+        return np.random.default_rng(derive_seed(seed, *labels))
+
+    # A node that has a source of its own gets a stream of its own.
+    random = stream("split", *nodes[:1])
+    parts = _parts_in_blocks(pool, random) if pool.overlap else np.full(len(pool.labels), TRAIN)
+    if split.column is not None:
+        shares = _by_group(pool, split.column, nodes, options.groups_per_node, random)
+    elif split.alpha is not None:
+        shares = _by_dirichlet(pool, parts, len(nodes), split.alpha, random)
+    else:
+        shares = np.array_split(_shuffle_evenly(np.flatnonzero(parts != DROPPED), parts, random), len(nodes))
+
+    dealt = {}
+    for node, rows in zip(nodes, shares, strict=True):
+        random = stream(node, "parts")
+        if pool.overlap:
+            pieces = [random.permutation(rows[parts[rows] == part]) for part in (TRAIN, VALIDATION, TEST)]
+        else:
+            pieces = np.split(_shuffle_evenly(rows, pool.labels, random), _cuts(len(rows)))
+        dealt[node] = _capped(Rows(*pieces), options)
+    return dealt
