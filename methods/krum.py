@@ -1,0 +1,52 @@
+"""Krum and multi-Krum (Blanchard et al., 2017): keep the models that lie closest to most of the others.
+
+Among K >= 2f + 3 models, each is scored by the sum of its squared distances to its K - f - 2 nearest others.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from pydantic import Field
+
+from ..tasks.base import Json
+from .base import Method, Outcome, Site, Update
+from .filtering import distance, own_weights
+from .mixing import RunningMean
+from .weights import Weights
+
+
+def krum_scores(models: Sequence[Weights], faulty: int) -> list[float]:
+    squared = torch.zeros(len(models), len(models), dtype=torch.float64)
+    for row, model in enumerate(models):
+        for column in range(row):
+            squared[row, column] = squared[column, row] = distance(model, models[column]) ** 2
+    return squared.sort().values[:, 1 : len(models) - faulty - 1].sum(1).tolist()
+
+
+class Krum(Method):
+    name = "krum"
+
+    faulty: int | None = Field(None, ge=0)
+    """How many faulty models to withstand (f). Unset, the most that each round's number of models allows."""
+    keep: int = Field(1, ge=0)
+    """How many of the best models to average. Above 1 it is multi-Krum; 0 keeps all but `faulty`."""
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        models = {update.name: update.weights for update in updates if update.samples}
+        faulty = max(0, (len(models) - 3) // 2) if self.faulty is None else self.faulty
+        if len(models) < 2 * faulty + 3:
+            refusal = {"trust": 0.0, "reason": f"Krum needs {2 * faulty + 3} models and has {len(models)}"}
+            if site.mode == "leader":
+                return Outcome(site.start, {}, judgements=dict.fromkeys(models, refusal))
+            others = dict.fromkeys(sorted(models.keys() - {site.name}), refusal)
+            return Outcome(own_weights(site), {site.name: 1.0}, judgements=others)
+        scores = dict(zip(models, krum_scores(list(models.values()), faulty), strict=True))
+        kept = sorted(models, key=scores.__getitem__)[: self.keep or len(models) - faulty]
+        mean = RunningMean(site.start)
+        judgements: dict[str, Json] = {}
+        for name, weights in models.items():
+            trust = float(name in kept)
+            mean.add(name, weights, trust)
+            reason = "it is among the most central" if trust else "others are more central"
+            judgements[name] = {"trust": trust, "reason": reason, "score": scores[name]}
+        return Outcome(*mean.result(), judgements=judgements)

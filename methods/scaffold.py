@@ -1,0 +1,74 @@
+"""SCAFFOLD (Karimireddy et al., 2020): control variates cancel each node's drift.
+
+each step follows   gradient - c_k + c
+after S steps       c_k' = c_k - c + (theta_start - theta_k) / (S lr)
+the leader sets     theta = mean_k theta_k,  c' = c + sum_k (c_k' - c_k) / N
+
+The extras of an outcome hold c, and those of an update hold c_k' - c_k.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ..settings import SettingError
+from .base import Method, Outcome, Site, Update
+from .gradients import gradients_of, shared_parameters
+from .mixing import RunningMean
+from .training import PlainSgd, fit
+from .weights import Kind, widen
+
+VARIATE = "variate of "
+
+
+class Scaffold(Method):
+    name = "scaffold"
+    modes = ("leader",)
+
+    def check(self, site: Site) -> None:
+        is_sgd = isinstance(site.optimiser, PlainSgd | torch.optim.SGD)
+        if not is_sgd or any(group.get("momentum") for group in site.optimiser.param_groups):
+            raise SettingError("optimiser", "scaffold's variates hold for plain SGD only; use sgd without momentum")
+
+    def extras(self, model: nn.Module) -> dict[str, Tensor]:
+        trainable = ((name, value) for name, value in model.named_parameters() if value.requires_grad)
+        return {VARIATE + name: torch.zeros_like(widen(value.detach())) for name, value in trainable}
+
+    def train(self, site: Site) -> dict[str, float]:
+        shared = shared_parameters(site)
+        parameters = list(shared.values())
+        common = {name: site.start.tensors[VARIATE + name] for name in shared}
+        own = site.memory.get("variate") or dict.fromkeys(shared, 0.0)
+        corrections = [(common[name] - own[name]).to(value) for name, value in shared.items()]
+
+        def correct() -> None:
+            torch._foreach_add_(gradients_of(parameters), corrections)
+            self.adjust_gradients(site)
+
+        notes = fit(site, lambda batch: self.loss(site, batch), correct)
+        pending = {}
+        for name, trained in shared.items():
+            change = site.weights.tensors[VARIATE + name].zero_()
+            if notes["steps"]:
+                travelled = widen(site.start.tensors[name]) - widen(trained.detach().cpu())
+                torch.sub(travelled / (notes["steps"] * site.lr), common[name], out=change)
+            pending[name] = own[name] + change
+        site.memory["pending"] = pending
+        return notes
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        base = site.start.clone()
+        mean = RunningMean(base)
+        for update in updates:
+            mean.add(update.name, update.weights, 1.0)
+            for common, change in zip(base.blocks(Kind.EXTRA), update.weights.blocks(Kind.EXTRA), strict=True):
+                common.add_(change, alpha=1 / len(site.members))
+            del update  # frees its buffer while the next one arrives
+        return Outcome(*mean.result())
+
+    def adopt(self, site: Site, counted: bool) -> None:
+        # c stays the mean of all c_k only if a node's variate moves exactly when the leader took its change.
+        pending = site.memory.pop("pending", None)
+        if counted and pending is not None:
+            site.memory["variate"] = pending
