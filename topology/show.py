@@ -7,6 +7,9 @@ from pathlib import Path
 from ..errors import InputError
 from ..text import printable
 from .graph import Graph
+from .layout import positions
+
+__all__ = ["describe", "diameter", "draw", "positions", "spectral_gap"]
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MOST_NEIGHBOURS_SHOWN = 12
@@ -51,15 +54,6 @@ def describe(graph: Graph) -> str:
         rest = f" and {degree - MOST_NEIGHBOURS_SHOWN} more" if degree > MOST_NEIGHBOURS_SHOWN else ""
         lines.append(f"{printable(name):<{width}}  {degree:>6}  {shown}{rest}".rstrip())
     return "\n".join(lines)
-
-
-def positions(graph: Graph) -> dict[str, tuple[float, float]]:
-    """Where to draw each node, with x and y from -1 to 1. The same graph always gives the same places."""
-    count = len(graph.names)
-    if count == 1:
-        return {graph.names[0]: (0.0, 0.0)}
-    angles = (2 * math.pi * index / count for index in range(count))
-    return {name: (math.sin(angle), math.cos(angle)) for name, angle in zip(graph.names, angles, strict=True)}
 
 
 def draw(graph: Graph, path: Path | str) -> None:
