@@ -56,7 +56,7 @@ def test_attacks_pass_the_checks_even_after_they_wreck_every_model(kind, mode):
 @pytest.mark.parametrize("kind", ["noise", "deviation", "flip", "overconfident", "turncoat"])
 def test_attacks_hurt_fedavg(kind):
     attacked, absent = (toy("fedavg", attack=f"{name}:0.5").run() for name in (kind, "absent"))
-    assert not attacked.mean("loss") < 1.5 * absent.mean("loss")  # so written because the loss may be NaN
+    assert not attacked.mean("loss") < 1.3 * absent.mean("loss")  # so written because the loss may be NaN
 
 
 def test_nan_is_stopped_by_the_checks_and_so_equals_absence():
