@@ -36,55 +36,73 @@ def mlp(shape: Shape, classes: int, hidden: Shape = (256, 128)) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(widths[-1], classes))
 
 
-class Frames(nn.Module):
-    """Cuts signals into short frames that overlap by half, as batch, frame, values."""
+class Patches(nn.Module):
+    """Cuts signals or images into patches that overlap by about half, as batch, patch, values.
 
-    def __init__(self, length: int) -> None:
+    A linear layer after it is a strided convolution, and on small inputs much faster than torch's own.
+    """
+
+    def __init__(self, side: int) -> None:
         super().__init__()
-        self.length = length
+        self.side = side
+        self.stride = max(1, side // 2)
 
-    def forward(self, signals: Tensor) -> Tensor:
-        return signals.unfold(2, self.length, max(1, self.length // 2)).transpose(1, 2).flatten(2)
+    def count(self, extents: Shape) -> int:
+        return math.prod((extent - self.side) // self.stride + 1 for extent in extents)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        last = inputs.ndim - 1
+        for axis in range(2, last + 1):
+            inputs = inputs.unfold(axis, self.side, self.stride)
+        return inputs.movedim(1, last).flatten(last).flatten(1, last - 1)
 
 
-class MeanOverFrames(nn.Module):
-    def forward(self, frames: Tensor) -> Tensor:
-        return frames.mean(1)
+class MeanOverPatches(nn.Module):
+    def forward(self, patches: Tensor) -> Tensor:
+        return patches.mean(1)
+
+
+def _head(features: int, classes: int) -> list[nn.Module]:
+    # The evidential loss has small gradients, and learns slowly from features that are not normalised.
+    return [nn.LayerNorm(features), nn.Linear(features, classes)]
 
 
 def signal_cnn(shape: Shape, classes: int) -> nn.Module:
-    """A strided and a pointwise convolution, written as matrix products: at this size those are twice as fast."""
     if len(shape) > 2:
         raise SettingError("model", f"signal-cnn takes channels by time, not samples of shape {list(shape)}")
     channels, time = sorted([1, *shape][-2:])
-    frame = min(16, time)
+    patches, filters = Patches(min(16, time)), 48
     return nn.Sequential(
         Arrange([channels, time], channels_last=shape[0] > shape[-1]),
-        Frames(frame),
-        nn.Linear(channels * frame, 48),
-        nn.LayerNorm(48),
+        patches,
+        nn.Linear(channels * patches.side, filters),
         nn.ReLU(),
-        nn.Linear(48, 48),
+        nn.Linear(filters, filters),
         nn.ReLU(),
-        MeanOverFrames(),
-        nn.Linear(48, classes),
+        MeanOverPatches(),
+        *_head(filters, classes),
     )
 
 
 def image_cnn(shape: Shape, classes: int) -> nn.Module:
+    """One convolution for small grey images; for others, as many as halve them to 4 by 4."""
     if len(shape) not in (2, 3):
         raise SettingError("model", f"image-cnn takes images, not samples of shape {list(shape)}")
     channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
-    channels, height, width = [shape[2], *shape[:2]] if channels_last else [1, *shape][-3:]
-    layers: list[nn.Module] = [Arrange([channels, height, width], channels_last)]
-    filters = 8 if channels == 1 else 16
-    layers += [nn.Conv2d(channels, filters, 5, stride=2, padding=2), nn.GroupNorm(1, filters), nn.ReLU()]
-    height, width = math.ceil(height / 2), math.ceil(width / 2)
-    while max(height, width) > 8:
-        channels, filters = filters, min(128, 2 * filters)
-        layers += [nn.Conv2d(channels, filters, 3, stride=2, padding=1), nn.ReLU()]
-        height, width = math.ceil(height / 2), math.ceil(width / 2)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(filters * height * width, classes))
+    channels, *extents = [shape[2], *shape[:2]] if channels_last else [1, *shape][-3:]
+    layers: list[nn.Module] = [Arrange([channels, *extents], channels_last)]
+    filters = 16
+    if channels == 1 and max(extents) <= 32:
+        patches = Patches(min(7, *(math.ceil(extent / 2) for extent in extents)))
+        layers += [patches, nn.Linear(patches.side**2, filters), nn.ReLU()]
+        features = filters * patches.count(extents)
+    else:
+        while max(extents) > 4:
+            layers += [nn.Conv2d(channels, filters, 3, stride=2, padding=1), nn.GroupNorm(4, filters), nn.ReLU()]
+            channels, filters = filters, min(128, 2 * filters)
+            extents = [math.ceil(extent / 2) for extent in extents]
+        features = channels * math.prod(extents)
+    return nn.Sequential(*layers, nn.Flatten(), *_head(features, classes))
 
 
 BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
