@@ -83,7 +83,7 @@ def read_gml(text: str) -> Graph:
     import networkx as nx
 
     try:
-        parsed = nx.parse_gml(text.split("\n"), label=None)
+        parsed = nx.parse_gml(text.split("\n"), label="id")
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     # The parser trips in these other ways when a list stands where it expects a value, or the reverse.

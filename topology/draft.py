@@ -1,8 +1,6 @@
 """Collects the nodes and edges that a file states, and applies the rules that hold for every format."""
 
 import math
-import re
-import unicodedata
 
 from ..errors import InputError
 from .graph import MAX_NODES, Edge, Graph, check_name, listed, quoted
@@ -55,7 +53,6 @@ class Draft:
                     f"{place}: the edge from {quoted(one)} to {quoted(other)} runs one way, but neighbours exchange"
                     " models both ways; mark the graph as undirected, or add the edge back"
                 )
-        self._refuse_twins()
         graph = Graph.from_edges(self.places, self._edges)
         largest, *others = graph.components()
         if others:
@@ -65,17 +62,6 @@ class Draft:
                 f" add an edge between them{hint}"
             )
         return graph
-
-    def _refuse_twins(self) -> None:
-        """Programs respell names unasked: 1 as 1.0, or an accented letter as two characters."""
-        seen: dict[str, str] = {}
-        for name, place in self.places.items():
-            plain = re.sub(r"^([0-9]+)[.,]0+$", r"\1", unicodedata.normalize("NFC", name))
-            if (twin := seen.setdefault(plain, name)) != name:
-                raise InputError(
-                    f"{place}: {name!a} looks like another spelling of {twin!a} ({self.places[twin]});"
-                    " spell them alike, or rename one"
-                )
 
 
 def number(text: str) -> float | None:
@@ -91,4 +77,4 @@ def _check_weight(text: str, place: str) -> None:
     if weight == 0:  # some programs mean "no edge" by it, and others an edge that costs nothing
         raise InputError(f"{place}: a weight of 0 may or may not mean an edge; delete the edge, or give it weight 1")
     if weight is None or not 0 < weight < math.inf:
-        raise InputError(f"{place}: the weight {quoted(text)} is not a positive number; correct it, or leave it out")
+        raise InputError(f"{place}: the weight {quoted(text)} is not a positive number like 2.5; correct or remove it")

@@ -67,7 +67,7 @@ def _word(cell: str) -> str:
 
 
 def _numbered(rows: list[Row]) -> bool:
-    return bool(rows) and all(row.cells[0].isdecimal() for row in rows)
+    return bool(rows) and all(number(row.cells[0]) is not None for row in rows)
 
 
 def _under_header(cells: list[str], rows: list[Row]) -> Table | None:
@@ -109,7 +109,8 @@ def _count_titles(rows: list[Row], adjacency: bool) -> int:
     """How many rows at the top cannot be part of the graph, in a list with no known header."""
     for count in range(1, min(len(rows), MAX_HEADING_ROWS)):
         titles, body = rows[:count], rows[count:]
-        if titles[-1].cells[0].isdecimal():
+        # Of rows with two cells, one may be a header, but more are a part of the graph that is cut off.
+        if number(titles[-1].cells[0]) is not None or sum(len(row.cells) == 2 for row in titles) > 1:
             break
         numbered = _numbered(body)
         if numbered:

@@ -4,23 +4,18 @@
 settle it. Failing those, a reading is taken only if the rows as a whole bear it out.
 """
 
-import re
-
 from ..errors import InputError
 from .draft import Draft, number
 from .graph import Graph, quoted
 from .headings import Columns, find_table
 from .rows import Row, read_rows
+from .spelling import refuse_slips, restore_whole_numbers
 
 ADJACENCY_SUFFIXES = (".adjlist", ".adj")
 EDGE_SUFFIXES = (".edgelist", ".edges")
 
 _PLAIN_COLUMNS = Columns(ends=(0, 1), weight=2, width=3)
 _SETTLE = "put the header 'source target weight' or 'node neighbours' above the rows, with their separator"
-# Unquoted, these are more likely a comment, another separator or another format than part of a name.
-_STRAY_SYNTAX = re.compile(
-    r"^#|\s#(?![0-9])|^[0-9]+\s*#|^[,;]|[,;:]$|^[(\[{][^)\]}]*$|^[^(\[{]*[)\]}]$|^(<?-+>?|\.\.\.)$"
-)
 
 
 def read_list(text: str, suffix: str) -> Graph:
@@ -30,12 +25,13 @@ def read_list(text: str, suffix: str) -> Graph:
         _refuse_matrix(rows)
         if not table.adjacency and (suffix in EDGE_SUFFIXES or not _is_adjacency(rows)):
             columns = _PLAIN_COLUMNS
+    restore_whole_numbers(rows, columns.ends if columns else None)
     draft = Draft()
     if columns:
         _add_edges(draft, rows, columns)
     else:
         _add_neighbours(draft, rows)
-    _refuse_stray_syntax(draft, rows, adjacency=not columns)
+    refuse_slips(draft.places, rows, adjacency=not columns)
     first_alone = rows and not table.columns and not any(rows[0].cells[0] in row.cells for row in rows[1:])
     return draft.finish(f", or start {rows[0].place} with # if it is a title or header" if first_alone else "")
 
@@ -109,8 +105,8 @@ def _thirds_are_no_names(rows: list[Row]) -> bool:
     """Whether the numbers in the third column are unlike the names in the first two."""
     names = {cell for row in rows for cell in row.cells[:2]}
     thirds = {cell for row in rows for cell in row.cells[2:]}
-    numbers = [name for name in names if number(name) is not None]
-    if not numbers or (all(map(str.isdecimal, numbers)) and not all(map(str.isdecimal, thirds))):
+    values = [value for value in map(number, names) if value is not None]
+    if not values or (all(map(float.is_integer, values)) and not all(map(str.isdecimal, thirds - names))):
         return True
     return not thirds & names and names == {row.cells[0] for row in rows}
 
@@ -133,23 +129,4 @@ def _refuse_matrix(rows: list[Row]) -> None:
             raise InputError(
                 f"{rows[0].place}: this looks like an adjacency matrix, which is not read; list the edges instead,"
                 " one to a line, under the header 'source target'"
-            )
-
-
-def _refuse_stray_syntax(draft: Draft, rows: list[Row], adjacency: bool) -> None:
-    """Stop at a name that is really several, or that has swallowed a separator or a comment."""
-    literal = {cell for row in rows for cell in row.literal}
-    owners = {row.cells[0] for row in rows}
-    for name, place in draft.places.items():
-        parts = re.split(r"[\s,;|]+", name.strip("[]"))
-        if adjacency and len(parts) > 1 and name not in owners and all(part in draft.places for part in parts):
-            raise InputError(
-                f"{place}: {quoted(name)} looks like several neighbours; give each its own cell, or if it is one"
-                " name, give it a line of its own too"
-            )
-        numbers = len(parts) > 1 and all(number(part) is not None for part in parts)
-        if name not in literal and (numbers or _STRAY_SYNTAX.search(name)):
-            raise InputError(
-                f"{place}: {quoted(name)} does not look like one name; use one separator throughout and ' # ' before"
-                " a comment, or put the name in double quotes"
             )

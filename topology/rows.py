@@ -17,7 +17,9 @@ _QUOTED = re.compile(
     r"""(?<![^\s,;|:]) (?: "(?:[^"]|""){0,500}+" | '[^']{0,500}+' | \u201c[^\u201d]{0,500}+\u201d ) (?![^\s,;|:])""",
     re.VERBOSE,
 )
-_COMMENT = re.compile(r"^(?:#|//|%\s|sep=.$)|\s(?:#+|//)(?:\s|$)")
+# A spreadsheet's "#N/A" or "#REF!" stands for a name that went missing, and is no comment.
+_COMMENT = re.compile(r"^(?:#(?!N/A|[A-Z/0]+[!?][,;\t])|//|%\s|sep=.$)|\s(?:#+|//)(?:\s|$)")
+_PLAIN = re.compile(r"\w[\w\s,;.-]*")  # most lines, which need none of the slower steps
 _ATTRIBUTES = re.compile(r"\s\{(?:['\"].*)?\}$")  # as networkx writes them: 0 1 {'weight': 2}
 _WEIGHT = re.compile(r"""['"]weight['"]:\s*(?:np\.\w+\()?([^,})]*)""")
 _OWNER = re.compile(r"[^:]+:(?=\s|$)")
@@ -83,6 +85,9 @@ def _lines(text: str) -> Iterator[_Line]:
                 f"line {number}: it has over {MAX_LINE_LENGTH:,} characters; put each edge on its own line"
             )
         line, weight = line.rstrip().lstrip(" "), None
+        if _PLAIN.fullmatch(line):
+            yield _Line(number, line, line, None)
+            continue
         mask = _QUOTED.sub(lambda match: "_" * len(match[0]), line)
         if _COMMENT.match(mask.lstrip()):
             continue
@@ -121,6 +126,8 @@ def _separator(sample: list[str], colons: bool) -> str:
 
 
 def _cut(line: _Line, separator: re.Pattern[str], colons: bool) -> Row:
+    if _PLAIN.fullmatch(line.text) and line.text[-1].isalnum():
+        return Row(line.number, list(map(str.strip, separator.split(line.text))), weight=line.weight)
     spans, start, end = [], 0, len(line.mask)
     owner = _OWNER.match(line.mask) if colons else None
     if owner:

@@ -1,15 +1,21 @@
-"""The named shapes. Each is a set of edges between the positions 0 to count - 1."""
+"""The named shapes. Each is a set of edges between the positions 0 to count - 1.
+
+The random ones are drawn here and not by networkx, whose import would nearly double the time of `covey topology show`,
+and so that a seed gives the same graph whichever release of it a host has.
+"""
 
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations
+from itertools import combinations, islice
 
 from ..errors import InputError
 from ..seeds import derive_seed
 from .graph import Graph, quoted
 
 MAX_DRAWS = 100
+SWAPS_PER_EDGE = 10
+MAX_SWAPS = 300_000
 
 Pairs = Iterable[tuple[int, int]]
 
@@ -19,7 +25,7 @@ def _full(count: int, rng: random.Random) -> Pairs:
 
 
 def _ring(count: int, rng: random.Random) -> Pairs:
-    return ((index, (index + 1) % count) for index in range(count))
+    return _lattice(count, 2)
 
 
 def _star(count: int, rng: random.Random) -> Pairs:
@@ -37,29 +43,60 @@ def _regular(count: int, rng: random.Random, degree: int) -> Pairs:
         raise InputError(f"with {count} nodes, K must be from 2 to {count - 1}")
     if degree * count % 2:
         raise InputError(f"{count} nodes cannot each have {degree} neighbours; make K or the number of nodes even")
-    if degree == 2:  # the only connected case is one cycle, which a free draw rarely is
-        order = rng.sample(range(count), count)
-        return ((order[one], order[other]) for one, other in _ring(count, rng))
-    import networkx as nx
-
-    if 2 * degree < count:
-        return list(nx.random_regular_graph(degree, count, rng).edges)
-    # Drawing a dense graph stalls, so draw the edges that it lacks.
-    return list(nx.complement(nx.random_regular_graph(count - 1 - degree, count, rng)).edges)
+    order = rng.sample(range(count), count)
+    edges = _lattice(count, degree) + [(index, index + count // 2) for index in range(degree % 2 * count // 2)]
+    edges = [(order[one], order[other]) for one, other in edges]
+    if degree == 2:  # the only connected case is one cycle, which swaps would split
+        return edges
+    linked = _linked(count, edges)
+    for _ in range(min(SWAPS_PER_EDGE * len(edges), MAX_SWAPS)):  # two edges trade ends, so the degrees stay
+        first, second = rng.randrange(len(edges)), rng.randrange(len(edges))
+        (a, b), (c, d) = edges[first], edges[second][:: rng.choice((1, -1))]
+        if a != d and c != b and d not in linked[a] and b not in linked[c]:
+            for node, old, new in ((a, b, d), (b, a, c), (c, d, b), (d, c, a)):
+                linked[node] ^= {old, new}
+            edges[first], edges[second] = (a, d), (c, b)
+    return edges
 
 
 def _erdos(count: int, rng: random.Random, chance: float) -> Pairs:
-    import networkx as nx
-
-    return list(nx.fast_gnp_random_graph(count, chance, rng).edges)
+    pairs = combinations(range(count), 2)
+    if chance == 1:
+        yield from pairs
+    while 0 < chance < 1:  # one draw for each edge, of how many pairs to pass over, is far fewer than one for each pair
+        gap = int(min(count**2, math.log1p(-rng.random()) / math.log1p(-chance)))
+        if not (pair := next(islice(pairs, gap, None), None)):
+            return
+        yield pair
 
 
 def _smallworld(count: int, rng: random.Random, degree: int, chance: float) -> Pairs:
     if degree % 2 or not 2 <= degree < count:
         raise InputError(f"with {count} nodes, K must be an even number from 2 to {count - 1}")
-    import networkx as nx
+    edges = _lattice(count, degree)
+    linked = _linked(count, edges)
+    for one, old in edges:
+        new = old
+        if rng.random() < chance and len(linked[one]) < count - 1:
+            while new == one or new in linked[one]:
+                new = rng.randrange(count)
+            linked[one] ^= {old, new}
+            linked[old].remove(one)
+            linked[new].add(one)
+        yield one, new
 
-    return list(nx.watts_strogatz_graph(count, degree, chance, rng).edges)
+
+def _lattice(count: int, degree: int) -> list[tuple[int, int]]:
+    """A ring in which each node reaches degree // 2 steps to either side."""
+    return [(index, (index + step) % count) for step in range(1, degree // 2 + 1) for index in range(count)]
+
+
+def _linked(count: int, edges: Pairs) -> list[set[int]]:
+    linked: list[set[int]] = [set() for _ in range(count)]
+    for one, other in edges:
+        linked[one].add(other)
+        linked[other].add(one)
+    return linked
 
 
 SHAPES: dict[str, Callable[..., Pairs]] = {

@@ -61,6 +61,7 @@ def draw(graph: Graph, path: Path | str) -> None:
     path = Path(path)
     if path.suffix.lower() not in PICTURE_SUFFIXES:
         raise InputError(f"{printable(str(path))}: end the picture's name in one of {', '.join(PICTURE_SUFFIXES)}")
+    from matplotlib import rc_context
     from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure
 
@@ -78,7 +79,8 @@ def draw(graph: Graph, path: Path | str) -> None:
         for name, (x, y) in places.items():
             axes.text(x, y, printable(name), ha="center", va="center", bbox=box, parse_math=False, usetex=False)
     try:
-        with warnings.catch_warnings():
+        # An SVG keeps names as text, so that the viewer's fonts can supply the scripts that ours lacks.
+        with warnings.catch_warnings(), rc_context({"svg.fonttype": "none"}):
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure.savefig(path, dpi=130, bbox_inches="tight")
     except OSError as error:

@@ -46,6 +46,8 @@ def test_an_edge_list_reads_alike_with_any_separator_header_or_weight(read, sepa
         ",target,kind,source\n0,1,wifi,0\n1,2,,1\n2,3,wifi,2\n3,0,cable,3\n",
         "source\ttarget\tlabel\tweight\n0\t1\t\t2\n1\t2\t7\t2\n2\t3\t\t2\n3\t0\t8\t2\n",
         "source\tport\ttarget\n0\t\t1\n1\t80\t2\n2\t\t3\n3\t80\t0\n",
+        "0.0,1.0,0.5\n1.0,2.0,1.0\n2.0,3.0,0.5\n3.0,0.0,2.0\n",
+        "0.00e+00 1.00e+00\n1 2.0\n2 3\n3 0\n",
         ",0,1\n,1,2\n,2,3\n,3,0\n",
         "0 -- 1\n1 -- 2\n2 -- 3\n3 -- 0\n",
         "0 1 {}\n1 2 {'weight': 0.5, 'kind': 'wifi'}\n2 3 {}\n3 0 {}\n",
@@ -92,6 +94,12 @@ def test_short_header_words_are_names_among_other_names(read):
     assert read("a b\nb c\n").names == ("a", "b", "c")
 
 
+def test_similar_names_stay_apart_where_they_recur_or_stand_in_quotes(read):
+    assert read("a A\nA b\nb a\n").names == ("A", "a", "b")
+    assert read('"a" "A"\n').names == ("A", "a")
+    assert read("1.0 1.1\n1.1 1.10\n").names == ("1.0", "1.1", "1.10")
+
+
 def test_a_named_hub_above_numbered_nodes_is_no_title(read):
     assert read("hub 0\nhub 1\n0 1\n").names == ("0", "1", "hub")
 
@@ -116,6 +124,7 @@ def test_the_suffix_settles_what_the_rows_leave_open(read):
         ("source,target\n", "no nodes"),
         ("0 1\n1 2\n5 6\n", "line 3: the graph is disconnected, with no path from '5', '6' to '0', '1', '2'"),
         ("a b\nc d\n", "disconnected"),
+        ("a b\nb c\n0 1\n", "disconnected"),
         ("clinic,partner\na,b\nb,c\n", "line 1: .* start line 1 with #"),
         ("0 1\n1 2\n2", "line 3: '2' stands alone"),
         ("source,target\n0,1\n1,", "line 3: an edge needs two names"),
@@ -134,7 +143,9 @@ def test_the_suffix_settles_what_the_rows_leave_open(read):
         ("(0, 1)\n(0, 2)\n", "does not look like one name"),
         ("a,b #uplink\na,c\n", "line 1: 'b #uplink'"),
         ("a,#1\n#1,b\n", "line 1: '#1'"),
-        ("0,1.0\n1,0.0\n", "another spelling"),
+        ("Lima,Oslo\nOslo,Rome\nRome,LIMA\n", "line 3: 'LIMA' looks like another spelling of 'Lima' .line 1"),
+        ("0,1\n1,NaN\n", "line 2: 'NaN' looks like a missing value"),
+        ("0,1\n#REF!,1\n", "line 2: '#REF!'"),
         ("é,a\ne\u0301,a\n", "another spelling"),
         ("source,target\nsource,a\n", "line 1: it reads as a header"),
         ("0,1\nsource,target\n1,2\n", "line 1: it names a node above the header"),

@@ -44,6 +44,14 @@ def test_a_random_shape_is_connected_and_follows_the_seed(spec):
     assert graphs[0] == load_graph(spec, 12, 0) != graphs[1]
 
 
+def test_erdos_joins_the_given_share_of_pairs():
+    assert len(load_graph("erdos:0.3", 200, 0).edges) == pytest.approx(0.3 * 200 * 199 / 2, rel=0.04)
+
+
+def test_rewiring_keeps_the_number_of_edges():
+    assert {len(load_graph("smallworld:6:1", 9, seed).edges) for seed in range(20)} == {27}
+
+
 def test_names_are_laid_on_a_shape_in_the_order_given():
     graph = load_graph("star", ["hub", "b", "a"], 0)
     assert graph.names == ("a", "b", "hub")
