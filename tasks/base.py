@@ -1,7 +1,8 @@
 """What a task supplies: the data, the model, the base loss and the scores."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from ..errors import InputError
 from ..seeds import derive_seed
 from ..settings import Settings
 from .plugins import load_object
+from .predictions import class_columns, number_columns, write_columns
 
 Batch = Sequence[Tensor]
 """Inputs, then targets."""
@@ -20,6 +22,9 @@ Samples = Any
 """A map-style torch `Dataset` with a length, whose items are `(input, target)`."""
 
 Json = dict[str, Any]
+
+Explain = Callable[[Tensor], dict[str, Tensor]]
+"""From logits to `probabilities` and any other columns to put beside a prediction."""
 
 SCORING_BATCH = 256
 
@@ -121,6 +126,22 @@ class Task:
         outputs, targets = self.outputs(model, samples, device)
         scores = {name: float(value) for name, value in self.metrics(outputs, targets).items()}
         return scores | {"loss": float(self.loss(outputs, targets))}
+
+    def read(self, path: str) -> Samples:
+        """New samples, for `evaluate` and `predict`. Where targets are not known, `predict` is content with zeros."""
+        raise InputError(
+            f"{type(self).__name__} needs a method read(self, path) that returns a Dataset of (input, target), "
+            "to evaluate or predict on new data"
+        )
+
+    def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:
+        """Write the model's outputs for what `read` gives as a CSV file, and return the number of rows."""
+        outputs, _ = self.outputs(model.eval(), self.read(source), device)
+        if self.classifies:
+            columns = class_columns(explain(outputs), self.encoding.get("classes", ()))
+        else:
+            columns = number_columns({"output": outputs})
+        return write_columns(out, {"row": range(1, len(outputs) + 1), **columns})
 
     def divide(self, samples: Samples, node: str) -> Parts:
         """A seeded 70/10/20 division, for samples that are independent of one another."""

@@ -44,20 +44,23 @@ class Arrays:
         return self.x.dtype.kind in "iu" and not (self.x.dtype == np.uint8 and self.x.ndim > 2)
 
     def survey(self, rows: Array) -> Json:
-        survey: Json = {"kind": "arrays", "shape": list(self.x.shape[1:]), "integers": self._whole}
+        survey: Json = {"shape": list(self.x.shape[1:]), "integers": self._whole}
+        survey["pixels"] = self.pixels
         if self.standardise:
             survey["channels"] = [moments_of(self.x[rows, channel]) for channel in range(self.x.shape[1])]
         return survey
 
     def encode(self, rows: Array, encoding: Json) -> Tensor:
+        if "columns" in encoding:
+            raise InputError(f"{self.source}: holds arrays, but the run was trained on a table; give a table")
         if list(self.x.shape[1:]) != encoding["shape"]:
             raise InputError(
                 f"{self.source}: a sample has shape {list(self.x.shape[1:])}, but the run's have {encoding['shape']}"
             )
         if encoding.get("integers") and not self._whole:
             raise InputError(f"{self.source}: x holds {self.x.dtype}, but the run's inputs are integers")
-        x = self.x[rows].astype(np.int64 if encoding.get("integers") else np.float32, order="C", copy=False)
-        if self.pixels:
+        x: Array = self.x[rows].astype(np.int64 if encoding.get("integers") else np.float32, order="C", copy=False)
+        if self.pixels or (encoding.get("pixels") and self.x.dtype == np.uint8):
             x /= 255
         for channel, scaling in enumerate(encoding.get("channels", ())):
             x[:, channel] = (x[:, channel] - scaling["mean"]) / scaling["scale"]
@@ -73,8 +76,7 @@ def agree_on_arrays(surveys: Mapping[str, Json]) -> Json:
                 "give all nodes the same shape"
             )
     encoding: Json = {"shape": first["shape"]}
-    if all(survey.get("integers") for survey in surveys.values()):
-        encoding["integers"] = True
+    encoding |= {key: True for key in ("integers", "pixels") if all(survey.get(key) for survey in surveys.values())}
     if "channels" in first:
         by_channel = zip(*(survey["channels"] for survey in surveys.values()), strict=True)
         encoding["channels"] = [pooled_scaling(sites) for sites in by_channel]

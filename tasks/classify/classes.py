@@ -1,20 +1,26 @@
 """Class names, and the numbers that all sites give them."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...errors import InputError
-from .pool import Array, Pool, listing, natural_order
+from .pool import Array, Pool, key_of, listing, natural_order
 
 
 def number_labels(values: Array) -> tuple[Array, list[str]]:
     """Each value's place among the distinct values, and those as text in natural order."""
     distinct, places = np.unique(values, return_inverse=True)
     texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
+    texts = [unicodedata.normalize("NFC", text) for text in texts]  # macOS spells accents in two pieces
     names = natural_order(set(texts))
     numbers = {name: number for number, name in enumerate(names)}
     return np.array([numbers[text] for text in texts], np.int64)[places], names
+
+
+def _loosely(name: str) -> str:
+    return key_of(name).removesuffix(".")
 
 
 def agree_on_classes(sites: Sequence[list[str]], source: str) -> list[str]:
@@ -25,21 +31,21 @@ def agree_on_classes(sites: Sequence[list[str]], source: str) -> list[str]:
     spellings: dict[str, str] = {}
     for name in classes:
         # Single letters are exempt, since `a` and `A` are distinct classes of handwriting.
-        if len(name) > 1 and spellings.setdefault(name.casefold(), name) != name:
+        if len(name) > 1 and spellings.setdefault(_loosely(name), name) != name:
             raise InputError(
-                f"{source}: the classes {listing([spellings[name.casefold()], name])} differ only in letter case; "
-                "spell them alike, or set classify.classes to list one of them or both"
+                f"{source}: the classes {listing([spellings[_loosely(name)], name])} differ only in case, spacing "
+                "or a full stop; spell them alike, or set classify.classes to list one of them or both"
             )
     return classes
 
 
 def targets_of(pool: Pool, rows: Array, classes: list[str]) -> Array:
     """The rows' labels as places in the run's classes."""
-    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    numbers = {_loosely(name): number for number, name in enumerate(classes)}
     numbers |= {name: number for number, name in enumerate(classes)}
     if pool.numbered:
         numbers = {str(number): number for number in range(len(classes))}
-    places = np.array([numbers.get(name, numbers.get(name.casefold(), -1)) for name in pool.classes], np.int64)
+    places = np.array([numbers.get(name, numbers.get(_loosely(name), -1)) for name in pool.classes], np.int64)
     targets: Array = places[pool.labels[rows]]
     if (targets < 0).any():
         unknown = pool.classes[pool.labels[rows[targets.argmin()]]]

@@ -127,12 +127,16 @@ def _call_own(spec: str, shape: Shape, classes: int) -> nn.Module:
         raise InputError(f"{spec} should be a class or a function that returns a model, not a {type(build).__name__}")
     size = math.prod(shape)
     offered = {"shape": tuple(shape), "inputs": size, "in_features": size, "classes": classes, "num_classes": classes}
-    parameters = inspect.signature(build).parameters
-    for name, parameter in parameters.items():
-        optional = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if name not in offered and parameter.default is parameter.empty and not optional:
-            raise InputError(f"{spec} asks for {name!r}; give that a default, or name it one of {', '.join(offered)}")
-    model: nn.Module = build(**{name: value for name, value in offered.items() if name in parameters})
+    # Defaults are left alone, so that the saved weights fit the model as its author builds it.
+    asked = [
+        name
+        for name, parameter in inspect.signature(build).parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    if unknown := [name for name in asked if name not in offered]:
+        raise InputError(f"{spec} asks for {unknown[0]!r}; give that a default, or name it one of {', '.join(offered)}")
+    model: nn.Module = build(**{name: offered[name] for name in asked})
     return model
 
 

@@ -41,6 +41,8 @@ class ClassifyOptions(Settings):
     """A table's decimal mark. Unset, its numbers decide."""
     image_size: int = Field(32, ge=4, le=4096)
     """The side of the square that image files are resized to."""
+    grey: bool = False
+    """Whether image files are read as one channel, not three."""
 
     @field_validator("classes", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """What every reader gives: all the samples of one source, before they are split or encoded."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ class Inputs(Protocol):
     def __len__(self) -> int: ...
 
     def survey(self, rows: Array) -> Json:
-        """The `kind` of these inputs, and what else the encoding needs to know of these training rows."""
+        """What the encoding needs to know of these training rows: a `shape`, or a table's `columns`."""
 
     def encode(self, rows: Array, encoding: Json) -> Samples:
         """The model's inputs for these rows: one tensor, or a dataset that reads them one at a time."""
@@ -37,6 +38,15 @@ class Request:
     labelled: bool = True
     """False for samples that are only to be predicted."""
 
+    @property
+    def classes(self) -> Sequence[str]:
+        """The run's classes, if they are already settled."""
+        return self.encoding.get("classes") or self.options.classes
+
+    @property
+    def categorical(self) -> set[str]:
+        return {key_of(name) for name in self.options.categorical}
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -55,6 +65,14 @@ class Pool:
     """Each row's recording, in which rows are in order of time. None means that all are of one."""
     origins: Array | None = None
     """Each sample's file name, or its row in the source from 1. None means that they count up from 1."""
+
+    def origins_of(self, rows: Array) -> Array:
+        return rows + 1 if self.origins is None else self.origins[rows]
+
+
+def key_of(name: str) -> str:
+    """The form in which column names and categories are compared."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from torch.utils.data import StackDataset, TensorDataset
 
 from ...errors import InputError
-from ..base import Json, Parts, Samples, Setup, Task, take
+from ..base import Explain, Json, Parts, Samples, Setup, Task, take
 from ..plugins import blame_user_code, is_user_code
+from ..predictions import class_columns, write_columns
 from .arrays import agree_on_arrays
 from .classes import agree_on_classes, targets_of
+from .features import agree_on_table
 from .models import build_model, suited_to
 from .options import ClassifyOptions
 from .pool import Array, Pool, Request
@@ -31,6 +34,10 @@ class Dealt:
     @cached_property
     def survey(self) -> Json:
         return self.pool.inputs.survey(np.sort(np.concatenate([rows.train for rows in self.rows.values()])))
+
+
+def _paired(inputs: Samples, targets: Samples) -> Samples:
+    return TensorDataset(inputs, targets) if isinstance(inputs, Tensor) else StackDataset(inputs, targets)
 
 
 class Classify(Task):
@@ -67,18 +74,46 @@ class Classify(Task):
             self.notices.append(f"each node has its own data, so the split {self.setup.split} is not applied")
         sites = list(surveys.values())
         classes = list(self.options.classes) or agree_on_classes([site["classes"] for site in sites], self.setup.data)
-        encoding = {"kind": sites[0]["kind"], "classes": classes, "numbered": all(site["numbered"] for site in sites)}
+        encoding = {"classes": classes, "numbered": all(site["numbered"] for site in sites)}
+        if "columns" in sites[0]:
+            return encoding | agree_on_table(surveys, not self._source.per_node, self.notices)
         return encoding | agree_on_arrays(surveys)
 
     def _samples(self, pool: Pool, rows: Array, shift: int = 0) -> Samples:
         classes = self.encoding["classes"]
         targets = torch.from_numpy((targets_of(pool, rows, classes) + shift) % len(classes))
-        inputs = pool.inputs.encode(rows, self.encoding)
-        return TensorDataset(inputs, targets) if isinstance(inputs, Tensor) else StackDataset(inputs, targets)
+        return _paired(pool.inputs.encode(rows, self.encoding), targets)
 
     def data(self, node: str) -> Parts:
         dealt, shift = self._dealt(node), self.setup.nodes.index(node) % self.options.label_groups
         return Parts(*(self._samples(dealt.pool, rows, shift) for rows in dealt.rows[node]))
+
+    def origins(self, node: str) -> Rows:
+        """Where each of a node's samples came from: its image file, or its row of the source, counted from 1."""
+        dealt = self._dealt(node)
+        return Rows(*(dealt.pool.origins_of(rows) for rows in dealt.rows[node]))
+
+    def _new_pool(self, path: str, labelled: bool) -> tuple[Pool, Array]:
+        request = Request(self.options, self.notices, self.setup.label, encoding=self.encoding, labelled=labelled)
+        pool = Source.parse(path).read(request)
+        return pool, np.arange(len(pool.labels))
+
+    def read(self, path: str) -> Samples:
+        return self._samples(*self._new_pool(path, labelled=True))
+
+    def inputs(self, path: str) -> Tensor:
+        """The model's inputs for new data, which needs no labels, all in memory."""
+        pool, rows = self._new_pool(path, labelled=False)
+        inputs = pool.inputs.encode(rows, self.encoding)
+        return inputs if isinstance(inputs, Tensor) else torch.stack([inputs[row] for row in rows])
+
+    def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:
+        pool, rows = self._new_pool(source, labelled=False)
+        samples = _paired(pool.inputs.encode(rows, self.encoding), torch.from_numpy(rows))
+        logits, _ = self.outputs(model.eval(), samples, device)
+        origins = pool.origins_of(rows)
+        columns = class_columns(explain(logits), self.encoding["classes"])
+        return write_columns(out, {"file" if origins.dtype.kind == "U" else "row": origins.tolist(), **columns})
 
     @property
     def _model_name(self) -> str:

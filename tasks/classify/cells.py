@@ -1,0 +1,149 @@
+"""What a table's cells mean: numbers in either decimal style, text, or nothing."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import SupportsInt
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import InputError
+from .features import NO_VALUE
+from .pool import Array, listing
+from .sheets import Column, Sheet
+
+SAMPLE_ROWS = 1000
+SAMPLE_CELLS = 100_000
+
+_GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_NUMBER = {
+    mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}([{other}{_GAPS}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+    for mark, other in (".,", ",.")
+}
+_LIKE_A_NUMBER = rf"(?i)^[-+('$€£¥ ]*(inf(inity)?|[.,]?\d[\d.,{_GAPS}]*(e[-+]?\d+)?)[-)%$€£¥{_GAPS}]*$"
+_DOTTED_DATE = r"^\d{1,4}\.\d{1,2}\.\d{1,4}$"
+
+
+def _matches(text: Column, pattern: str) -> Array:
+    return np.asarray(pc.match_substring_regex(text, pattern), bool)
+
+
+def _trimmed(column: Column) -> Column:
+    return pc.utf8_trim_whitespace(pc.fill_null(pc.cast(column, pa.string()), ""))
+
+
+def _signed(column: Column) -> Column:
+    return pc.replace_substring(_trimmed(column), "\N{MINUS SIGN}", "-")
+
+
+def _is_numeric(column: Column) -> bool:
+    return any(test(column.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+
+
+def decimal_mark(sheet: Sheet, columns: list[Column]) -> str | None:
+    """The mark that a sample of the numbers speaks for, or None if it may be either."""
+    if sheet.separator is None or not columns or not len(columns[0]):
+        return "."
+    count = min(len(columns[0]), SAMPLE_ROWS, 1 + SAMPLE_CELLS // len(columns))
+    rows = np.linspace(0, len(columns[0]) - 1, count).astype(np.int64)
+    cells = _signed(pa.chunked_array([chunk for column in columns for chunk in column.take(rows).chunks]))
+    point, comma = (_matches(cells, pattern) for pattern in _NUMBER.values())
+    lead = int((point & ~comma).sum()) - int((comma & ~point).sum())
+    if lead:
+        return "." if lead > 0 else ","
+    return None
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column, in the rows that are in use."""
+
+    sheet: Sheet
+    name: str
+    column: Column
+    rows: Array
+    """Where those rows stand in the sheet."""
+
+    def fault(self, row: SupportsInt, problem: str) -> InputError:
+        value = listing([str(self.column[int(row)].as_py())])
+        place = self.sheet.place(int(self.rows[int(row)]))
+        return InputError(f"{self.sheet.path}, {place}, column {listing([self.name])}: {value} {problem}")
+
+    @cached_property
+    def _text(self) -> Column:
+        try:
+            return _trimmed(self.column)
+        except pa.ArrowException:
+            raise InputError(
+                f"{self.sheet.path}, column {listing([self.name])}: holds {self.column.type}; "
+                "give a number or a text in each cell, or add the column to classify.ignore"
+            ) from None
+
+    def texts(self) -> tuple[Array, list[str]]:
+        """Each row's place among the distinct texts, and those. `3.0` is `3`, and an empty cell is `""`."""
+        text = pc.replace_substring_regex(self._text, r"^(-?\d+)[.,](0{1,2}|0{4,})$", r"\1")
+        distinct = pc.unique(text)
+        places = np.asarray(pc.index_in(text, value_set=distinct), np.int64)
+        self._refuse_swallowed_rows(places, distinct)
+        return places, distinct.to_pylist()
+
+    def _refuse_swallowed_rows(self, places: Array, distinct: Column) -> None:
+        if (separator := self.sheet.separator) is None:
+            return
+        # A stray quote makes one cell of the lines that follow, each with a full row's separators.
+        others = len(self.sheet.names) - 1
+        for number in np.flatnonzero(_matches(distinct, r"[\r\n]")):
+            first, *lines = distinct[int(number)].as_py().splitlines()
+            if (first + "".join(lines)).count(separator) >= others * len(lines) > 1:
+                raise self.fault((places == number).argmax(), "takes in the rows below it; close or remove its quote")
+
+    def numbers(self, mark: str | None, required: bool) -> Array | None:
+        """The cells as floats, with NaN for empty ones. None if most are text, unless numbers are `required`."""
+        values = self._plain_numbers(mark)
+        if values is None:
+            values = self._written_numbers(mark, required)
+        if values is not None and (huge := np.abs(values) > np.finfo(np.float32).max).any():
+            raise self.fault(huge.argmax(), "is not finite as a 32-bit float; correct it or leave the cell empty")
+        return values
+
+    def _plain_numbers(self, mark: str | None) -> Array | None:
+        if _is_numeric(self.column):
+            return np.asarray(pc.cast(self.column, pa.float64(), safe=False))
+        if self.sheet.separator is None or not self._point_is_decimal(mark):
+            return None
+        empty = pc.equal(self.column, "")
+        column = pc.if_else(empty, None, self.column) if pc.any(empty).as_py() else self.column
+        try:
+            return np.asarray(pc.cast(column, pa.float64()))
+        except pa.ArrowInvalid:
+            return None
+
+    def _point_is_decimal(self, mark: str | None) -> bool:
+        # Semicolons are what spreadsheets write where a point may group thousands.
+        return mark == "." or (mark is None and self.sheet.separator != ";")
+
+    def _written_numbers(self, mark: str | None, required: bool) -> Array | None:
+        text = _signed(self._text)
+        good = _matches(text, _NUMBER[mark or "."])
+        rest = text.filter(pa.array(~good))
+        empty = np.asarray(pc.is_in(pc.utf8_lower(rest), value_set=pa.array(NO_VALUE)), bool)
+        if not required and not good.any() and empty.all():
+            return None  # `none` may be a category at other sites
+        if not empty.all():
+            alike = (_matches(rest, _LIKE_A_NUMBER) & ~_matches(rest, _DOTTED_DATE)).sum()
+            if not required and 2 * (good.sum() + alike) <= len(text) - empty.sum():
+                return None
+            raise self.fault(
+                np.flatnonzero(~good)[empty.argmin()],
+                f"is not a plain, finite number with the decimal mark {mark or '.'!r}; correct it, "
+                "set classify.decimal, or add the column to classify.categorical or classify.ignore",
+            )
+        if mark is None:
+            marks = "," if self._point_is_decimal(mark) else "[.,]"
+            if (unclear := good & _matches(text, marks) & _matches(text, _NUMBER[","])).any():
+                raise self.fault(unclear.argmax(), "may have decimals or thousands; set classify.decimal to '.' or ','")
+        digits = pc.replace_substring_regex(text.filter(pa.array(good)), rf"[^-+\deE{mark or '.'}]", "")
+        values = np.full(len(text), np.nan)
+        values[good] = np.asarray(pc.cast(pc.replace_substring(digits, ",", "."), pa.float64()))
+        return values

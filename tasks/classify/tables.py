@@ -1,0 +1,159 @@
+"""Turns a sheet into a pool: finds the label, the groups and the features, and counts what is empty."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import InputError
+from .cells import Cells, decimal_mark
+from .classes import number_labels
+from .features import NO_VALUE, Features, Texts
+from .pool import Array, Pool, Request, key_of, listing
+from .sheets import Sheet, read_sheet
+
+MOST_CLASSES = 1000
+INDEX_COLUMNS = ("", "unnamed: 0", "__index_level_0__")
+"""The names under which data-frame libraries write their row numbers."""
+SUMMARY_LABELS = ("total", "totals", "grand total", "sum")
+
+
+def _places_by_key(sheet: Sheet, request: Request) -> dict[str, int]:
+    places: dict[str, int] = {}
+    seen: Counter[str] = Counter()
+    for place, key in enumerate(map(key_of, sheet.names)):
+        seen[key] += 1
+        if key not in INDEX_COLUMNS:
+            places[key if seen[key] == 1 else f"{key} #{seen[key]}"] = place
+    for name in filter(None, (request.label, request.group)):
+        if seen[key_of(name)] > 1:
+            raise InputError(f"{sheet.path}: {seen[key_of(name)]} columns are named {name!r}; rename all but one")
+    if unnamed := len(sheet.names) - len(places):
+        request.notices.append(f"{sheet.path}: {unnamed} columns without a name are left out")
+    if repeated := [key for key, count in seen.items() if count > 1 and key not in INDEX_COLUMNS]:
+        request.notices.append(f"{sheet.path}: columns that share a name go by their order: {listing(repeated, 3)}")
+    return places
+
+
+def _lacking(sheet: Sheet, what: str) -> InputError:
+    return InputError(f"{sheet.path}: {what}; its columns are {listing(sheet.names, 40)}")
+
+
+def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
+    """The rows that have a label, their places among the class names, and those."""
+    places, texts = cells.texts()
+    path, named = cells.sheet.path, [text for text in texts if text.lower() not in NO_VALUE]
+    among_numbers = named and all(text.lstrip("-").isdecimal() for text in named)
+    no_label = np.array([text.lower() in NO_VALUE if among_numbers else not text for text in texts])
+    rows = np.flatnonzero(~no_label[places])
+    if not len(rows):
+        raise InputError(f"{path}: no row has a label in column {cells.name!r}; fill it in")
+    if unlabelled := len(places) - len(rows):
+        request.notices.append(f"{path}: {unlabelled} rows without a label are left out")
+    if not request.classes:
+        if len(named) > MOST_CLASSES or (len(named) > 10 and 2 * len(named) > len(rows)):
+            raise InputError(
+                f"{path}, column {cells.name!r}: {len(named)} distinct labels in {len(rows)} rows look like ids or "
+                "amounts; use another --label, list them in classify.classes, or write a --task for regression"
+            )
+        if texts[places[-1]].lower() in SUMMARY_LABELS and (places == places[-1]).sum() == 1:
+            raise cells.fault(len(places) - 1, "looks like a row of totals; remove it")
+        if doubtful := [text for text in texts if text and not among_numbers and text.lower() in NO_VALUE]:
+            request.notices.append(f"{path}: {listing(doubtful)} is taken as a class; an empty cell means no label")
+    used, places = np.unique(places[rows], return_inverse=True)
+    numbers, classes = number_labels(np.array([texts[place] for place in used], object))
+    if lone := [classes[number] for number in np.flatnonzero(np.bincount(numbers[places]) == 1)]:
+        request.notices.append(f"{path}: these classes have one row each, so may be misspelt: {listing(lone, 5)}")
+    return rows, numbers[places], classes
+
+
+def _groups(cells: Cells) -> Array:
+    places, texts = cells.texts()
+    if "" in texts:
+        raise cells.fault((places == texts.index("")).argmax(), "is empty, but the split needs it; fill it in")
+    groups: Array = np.array(texts)[places]
+    return groups
+
+
+def _feature(cells: Cells, key: str, agreed: dict[str, bool], mark: str | None, request: Request) -> Array | Texts:
+    """`agreed` says of each column in the encoding whether it holds numbers."""
+    may_be_numbers = agreed.get(key, key not in request.categorical)
+    if may_be_numbers and (numbers := cells.numbers(mark, required=key in agreed)) is not None:
+        return numbers
+    places, texts = cells.texts()
+    values: dict[str, int] = {}
+    merged = np.array([values.setdefault(key_of(text), len(values)) for text in texts])
+    return Texts(merged[places], list(values))
+
+
+def _count_empty(column: Array | Texts) -> int:
+    if isinstance(column, Texts):
+        return int((column.places == column.values.index("")).sum()) if "" in column.values else 0
+    return int(np.isnan(column).sum())
+
+
+def _tell_of_gaps(path: Path, features: dict[str, Array | Texts], request: Request) -> None:
+    if empty := {key: count for key, column in features.items() if (count := _count_empty(column))}:
+        worst = ", ".join(f"{count} in {listing([key])}" for key, count in Counter(empty).most_common(5))
+        request.notices.append(
+            f"{path}: {sum(empty.values())} empty cells ({worst}{', ...' if len(empty) > 5 else ''}) are read as "
+            f"{'the training mean' if request.options.scale else '0'}, or as no category"
+        )
+    for agreed in request.encoding.get("columns", ()):
+        if isinstance(column := features[agreed["name"]], Texts):
+            known = {"", *agreed["values"]}
+            if unknown := np.array([value not in known for value in column.values])[column.places].sum():
+                request.notices.append(
+                    f"{path}: {unknown} cells in {listing([agreed['name']])} hold a category that the run does not "
+                    "know, and are read as no category"
+                )
+
+
+def _feature_keys(sheet: Sheet, places: dict[str, int], agreed: dict[str, bool], request: Request) -> list[str]:
+    if missing := [key for key in agreed if key not in places]:
+        raise _lacking(sheet, f"the run needs {listing(missing)}, which it lacks")
+    if agreed:
+        return list(agreed)
+    if missing := [name for name in request.options.categorical if key_of(name) not in places]:
+        raise _lacking(sheet, f"classify.categorical names {listing(missing)}, which it lacks")
+    # Only a notice, since one site may have a column that the others do not.
+    if missing := [name for name in request.options.ignore if key_of(name) not in places]:
+        request.notices.append(f"{sheet.path}: has no {listing(missing)}, which classify.ignore names")
+    others = {key_of(name) for name in (request.label or "", request.group or "", *request.options.ignore)}
+    return [key for key in places if key not in others]
+
+
+def read_table(path: Path, request: Request) -> Pool:
+    if request.encoding and "columns" not in request.encoding:
+        raise InputError(f"{path}: is a table, but the run was not trained on one; give data of the run's own kind")
+    agreed = {column["name"]: "values" not in column for column in request.encoding.get("columns", ())}
+    sheet = read_sheet(path, {key_of(request.label), *agreed} if request.label else agreed)
+    places = _places_by_key(sheet, request)
+    if not sheet.columns or not (count := len(sheet.columns[0])):
+        raise InputError(f"{path}: has no rows below its header; give a row for each sample")
+    rows = np.arange(count)
+
+    def cells(name: str, role: str) -> Cells:
+        if (place := places.get(key_of(name))) is None:
+            raise _lacking(sheet, f"has no column {name!r} {role}")
+        column = sheet.columns[place]
+        return Cells(sheet, sheet.names[place], column if len(rows) == count else column.take(rows), rows)
+
+    labels, classes = np.zeros(count, np.int64), [""]
+    if request.labelled:
+        if request.label is None:
+            raise _lacking(sheet, "say which column to predict with --label COLUMN")
+        rows, labels, classes = _labels(cells(request.label, "for --label"), request)
+    groups = {request.group: _groups(cells(request.group, "to split by"))} if request.group else {}
+
+    keys = _feature_keys(sheet, places, agreed, request)
+    mark = request.options.decimal or decimal_mark(sheet, [sheet.columns[places[key]] for key in keys])
+    features = {}
+    for key in keys:
+        features[key] = _feature(cells(key, "to learn from"), key, agreed, mark, request)
+        sheet.columns[places[key]] = None  # the text of a large file is freed as its numbers arrive
+    pa.default_memory_pool().release_unused()
+    _tell_of_gaps(path, features, request)
+    inputs = Features(str(path), features, len(rows), request)
+    return Pool(str(path), inputs, labels, classes, groups=groups, origins=rows + 1)

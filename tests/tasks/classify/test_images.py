@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+from covey.errors import InputError
+from covey.tasks.base import take
+from covey.tasks.classify import images
+
+
+def paint(folder, colours=("red", "blue")):
+    for colour in colours:
+        (folder / colour).mkdir(parents=True)
+        for number in range(10):
+            Image.new("RGB", (9 + number, 12), colour).save(folder / colour / f"{number}.PNG")
+    return folder
+
+
+def test_a_set_too_large_to_hold_streams_the_same_batches(load, tmp_path, monkeypatch):
+    held = load(paint(tmp_path)).data["0"].train
+    monkeypatch.setattr(images, "MOST_BYTES_HELD", 0)
+    streamed = load(tmp_path).data["0"].train
+    assert isinstance(held, TensorDataset)
+    assert not isinstance(streamed, TensorDataset)
+    inputs, targets = take(streamed, torch.arange(7))
+    assert torch.equal(inputs, held.tensors[0])
+    assert torch.equal(inputs[:, 0, 0, 0], targets.float())  # the second class is red
+
+
+def test_sites_with_different_classes_agree(load, tmp_path):
+    paint(tmp_path / "0")
+    paint(tmp_path / "1" / "train", ["green", "red"])
+    run = load(tmp_path / "{node}", image_size=8, grey=True)
+    assert (run.task.encoding["classes"], run.task.encoding["shape"]) == (["blue", "green", "red"], [1, 8, 8])
+    assert set(run.data["1"].train.tensors[1].tolist()) == {1, 2}
+
+
+@pytest.mark.parametrize("held", [0, 2**30])
+def test_an_unreadable_image_is_named_before_training(load, tmp_path, monkeypatch, held):
+    monkeypatch.setattr(images, "MOST_BYTES_HELD", held)
+    broken = paint(tmp_path) / "red" / "3.PNG"
+    broken.write_bytes(broken.read_bytes()[:50])
+    with pytest.raises(InputError, match=r"red/3\.PNG: not a readable image"):
+        load(tmp_path)
+
+
+def test_litter_and_link_loops_are_passed_over(load, tmp_path):
+    paint(tmp_path)
+    for name in ("._0.PNG", "Thumbs.db", "notes.txt"):
+        (tmp_path / "red" / name).write_text("litter")
+    (tmp_path / "red" / "loop").symlink_to(tmp_path)
+    run = load(tmp_path, nodes=1)
+    assert len(run.data["0"].train) == 14
+    assert run.task.notices == [f"{tmp_path}: passed over 1 files that are not images: 'red/notes.txt'"]
+
+
+def test_sixteen_bit_images_keep_their_range(tmp_path):
+    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "scan.png")
+    assert images.pixels_of(tmp_path / "scan.png", "scan", [1, 4, 4]).max() == 128
+
+
+def test_predictions_name_the_files_of_a_flat_folder_or_one_image(load, tmp_path):
+    run, out = load(paint(tmp_path / "set")), tmp_path / "out.csv"
+    for source, count in (("red", 10), ("red/0.PNG", 1)):
+        path = str(tmp_path / "set" / source)
+        assert run.task.predict(run.model, path, out, torch.device("cpu"), run.method.explain) == count
+        assert [line.split(",")[0] for line in out.read_text().splitlines()[:2]] == ["file", "0.PNG"]

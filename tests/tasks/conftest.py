@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from covey.node.config import Config
+from covey.node.experiment import prepare
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("COVEY_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def load():
+    """Prepares a run as the launcher does. Keywords are the config's, or else the `[classify]` table's."""
+
+    def load(data, nodes=2, local=None, encoding=None, **settings):
+        names = [str(number) for number in range(nodes)] if isinstance(nodes, int) else nodes
+        own = {key: settings.pop(key) for key in list(settings) if key not in Config.model_fields}
+        config = Config(data=str(data), method="fedavg", tables={"classify": own}, **settings)
+        return prepare(config, names, local or names, encoding)
+
+    return load
+
+
+@pytest.fixture
+def real_data():
+    if "COVEY_TEST_DATA" not in os.environ:
+        pytest.skip("COVEY_TEST_DATA does not name a folder of real data sets")
+    return Path(os.environ["COVEY_TEST_DATA"])

@@ -1,0 +1,37 @@
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from covey.errors import InputError
+from covey.settings import Settings
+from covey.tasks.base import Setup, Task
+
+CPU = torch.device("cpu")
+
+
+class Regression(Task):
+    def read(self, path):
+        return TensorDataset(torch.tensor([[1.5, -2.0], [3.0, 4.0]]), torch.zeros(2))
+
+
+def test_own_task_predicts_its_outputs(tmp_path):
+    out = tmp_path / "out.csv"
+    assert Regression(Setup(("0",)), Settings()).predict(torch.nn.Dropout(), "new", out, CPU, None) == 2
+    assert out.read_text().splitlines() == ["row,output_0,output_1", "1,1.5,-2.0", "2,3.0,4.0"]
+
+
+def test_own_classifier_predicts_classes_with_the_explanation(tmp_path):
+    class Classifier(Regression):
+        classifies = True
+
+    def explain(logits):
+        return {"probabilities": torch.tensor([[0.75, 0.25], [0.0, 1.0]]), "epistemic": logits[:, 0]}
+
+    out = tmp_path / "out.csv"
+    Classifier(Setup(("0",)), Settings()).predict(torch.nn.Identity(), "new", out, CPU, explain)
+    assert out.read_text().splitlines() == ["row,class,probability,epistemic", "1,0,0.75,1.5", "2,1,1.0,3.0"]
+
+
+def test_a_task_without_read_is_told_to_add_it(tmp_path):
+    with pytest.raises(InputError, match=r"needs a method read\(self, path\)"):
+        Task(Setup(("0",)), Settings()).predict(torch.nn.Identity(), "new", tmp_path / "out.csv", CPU, None)
