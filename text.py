@@ -13,3 +13,10 @@ def cell(text: str) -> str:
     except ValueError:
         return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
     return text
+
+
+def columns(rows: list[list[str]]) -> str:
+    """The rows as an aligned table of plain text."""
+    rows = [[printable(text) for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -12,7 +12,9 @@ from enum import IntEnum
 from functools import cached_property
 from itertools import groupby
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -86,7 +88,7 @@ class Layout:
             self.size = start + sum(slot.size for slot in group)
             self.blocks.append(Block(kind, dtype, start, self.size, group))
         self.variances = [slot.names[0] for slot in slots if slot.names[0].endswith("running_var")]
-        self._spare: list[Tensor] = []
+        self._spare: list[NDArray[np.uint8]] = []
 
     def describe(self) -> dict[str, str]:
         """Each tensor's dtype and shape, for peers to compare."""
@@ -97,14 +99,15 @@ class Layout:
         try:
             storage = self._spare.pop()
         except IndexError:
-            storage = torch.empty(self.size, dtype=torch.uint8)
-            for block, following in zip(self.blocks, self.blocks[1:], strict=False):
-                storage[block.stop : following.start] = 0  # the gaps are sent too
-        array = storage.numpy()
+            storage = np.empty(self.size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages, and torch does not
+        start = -storage.ctypes.data % ALIGNMENT
+        array = storage[start : start + self.size]
+        for block, following in zip(self.blocks, self.blocks[1:], strict=False):
+            array[block.stop : following.start] = 0  # the gaps are sent too
         weakref.finalize(array, self._recycle, storage).atexit = False
         return array.data
 
-    def _recycle(self, storage: Tensor) -> None:
+    def _recycle(self, storage: NDArray[np.uint8]) -> None:
         if len(self._spare) < SPARE_BUFFERS:
             self._spare.append(storage)
 

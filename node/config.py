@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ..settings import Settings
+from ..topology.graph import MAX_NODES
 
 FORMAT = 1
-MAX_NODES = 1024
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 NodeName = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -49,8 +49,8 @@ class NetworkConfig(Settings):
     """Seconds after which a node with no leader or no quorum stops with an error."""
     deadline: float | None = Field(None, gt=0)
     """Seconds after which a round closes without its stragglers. Unset, it waits for every live node."""
-    buffer_mb: float = Field(64.0, gt=0)
-    """Megabytes of updates that a node fetches ahead of combining them; always at least one update."""
+    buffer_mb: float = Field(32.0, gt=0)
+    """Megabytes of updates that a node fetches ahead of combining them; always at least two updates."""
 
 
 class GossipConfig(Settings):
@@ -126,6 +126,8 @@ class Config(Settings):
     """ipc, or tcp, which is always encrypted."""
     attack: str | None = None
     """KIND:FRACTION makes that share of the nodes faulty, for experiments."""
+    audit: bool = False
+    """Keep the uploaded models, and measure what they give away about each node's records."""
 
     optimiser: OptimiserConfig = OptimiserConfig()
     network: NetworkConfig = NetworkConfig()

@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..methods.attacks import corrupt, faulty_nodes
 from ..methods.base import Method, Mode, Site
 from ..methods.training import build_optimiser
 from ..methods.weights import Binding, Layout, Weights
@@ -51,8 +52,8 @@ def _check_other_tables(config: Config, in_use: Sequence[str]) -> None:
         known[section].parse(config.tables[section], section)
 
 
-def _check_device(device: str) -> None:
-    if device == "cpu":
+def check_device(device: str) -> None:
+    if Config.parse({"device": device}).device == "cpu":
         return
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check would spoil CUDA for forked daemons
     count = torch.cuda.device_count()
@@ -72,6 +73,13 @@ class Experiment:
     data: Mapping[str, Parts]
     model: nn.Module
     first: Weights
+    faulty: frozenset[str]
+
+    def method_of(self, name: str) -> Method:
+        return corrupt(self.method, self.config.attack) if self.config.attack and name in self.faulty else self.method
+
+    def lasting(self, rounds: int) -> "Experiment":
+        return replace(self, config=self.config.model_copy(update={"rounds": rounds}))
 
     def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
         config = self.config
@@ -125,19 +133,29 @@ def _load_parts(task: Task, name: str) -> Parts:
     return parts
 
 
-def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
-    """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it."""
-    torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
-    _check_device(config.device)
-    cpu = torch.device("cpu")
-    seed_everything(derive_seed(config.seed, "data"), cpu)
-    method, task = build_method(config), build_task(config, names)
-    tables = {section_of(type(method)): method.model_dump(), section_of(type(task)): task.options.model_dump()}
+def check_settings(config: Config) -> Config:
+    """Check what needs torch but no data. Returns the config with the mode and all the tables in force filled in."""
+    check_device(config.device)
+    method, task = build_method(config), find_class(config.task, Task)
+    options = task.Options.parse(config.tables.get(section_of(task), {}), section_of(task))
+    tables = {section_of(type(method)): method.model_dump(), section_of(task): options.model_dump()}
     _check_other_tables(config, list(tables))
     mode = config.mode or method.modes[0]
     if mode not in method.modes:
         raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
-    config = config.model_copy(update={"mode": mode, "tables": tables})
+    return config.model_copy(update={"mode": mode, "tables": config.tables | tables})
+
+
+def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
+    """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it."""
+    torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
+    cpu = torch.device("cpu")
+    seed_everything(derive_seed(config.seed, "data"), cpu)
+    config = check_settings(config)
+    method, task = build_method(config), build_task(config, names)
+    faulty = faulty_nodes(config.attack, names, config.seed)
+    if config.audit and not task.classifies:
+        raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
 
     with blame_user_code("surveying the data"):
         task.encoding = task.agree({name: task.survey(name) for name in local}) if encoding is None else encoding
@@ -151,7 +169,7 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
         for parts in data.values():
             task.check(model.eval(), parts)
     with blame_user_code(f"setting up the method {config.method}"):
-        experiment = Experiment(config, tuple(names), task, method, data, model, _first_weights(model, method))
+        experiment = Experiment(config, tuple(names), task, method, data, model, _first_weights(model, method), faulty)
         for name in local:
-            method.check(experiment.site(name, model, cpu))
+            experiment.method_of(name).check(experiment.site(name, model, cpu))
     return experiment

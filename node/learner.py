@@ -53,7 +53,7 @@ def fault_in(update: Update) -> str | None:
 class Learner:
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
         self._config = experiment.config
-        self.method = experiment.method
+        self.method = experiment.method_of(name)
         self.site = experiment.site(name, model, torch.device(self._config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
         shared = experiment.first.tensors

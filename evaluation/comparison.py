@@ -1,0 +1,195 @@
+"""Runs methods by settings by seeds, and tabulates them. Given the same folder again, it goes on where it stopped."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from ..errors import CoveyError, InputError
+from ..node import runs
+from ..node.config import Config
+from ..node.config_file import load_config, locating, parse_assignments, settings_of
+from ..node.files import check_format, read_file, write_file
+from ..node.progress import format_metrics
+from ..node.run_folder import RunFolder
+from ..node.status import format_bytes
+from ..text import cell, columns, printable
+from .curves import NodeLog, converged_at, lower_is_better, mean_curve
+from .summary import Summary, exit_status, write_summary
+
+FORMAT = 1
+INDEX = "comparison.json"
+MAX_RUNS = 10_000
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    labels: dict[str, str]
+    """Its value on each axis, and its method."""
+    config: Config
+
+    @property
+    def folder(self) -> str:
+        """Ends in a digest of all the settings, so that a finished run is reused only for the very same question."""
+        digest = sha256(json.dumps(settings_of(self.config), sort_keys=True).encode()).hexdigest()[:10]
+        words = re.sub(r"[^\w.]+", "-", "-".join(Path(label).name for label in self.labels.values()), flags=re.ASCII)
+        return f"{words.strip('.-')[:100]}-seed{self.config.seed}-{digest}"
+
+
+def parse_axes(varied: Sequence[str]) -> dict[str, list[str]]:
+    axes: dict[str, list[str]] = {}
+    for axis in varied:
+        key, equals, values = axis.partition("=")
+        if not equals or key.strip() in ("method", "seed"):
+            raise InputError(f"--vary {axis}: write it as key=value,value; methods and seeds have their own options")
+        axes.setdefault(key.strip(), []).extend(map(str.strip, re.split(r",(?![^\[]*\])", values)))
+    return {key: list(dict.fromkeys(values)) for key, values in axes.items()}
+
+
+def plan_trials(
+    file: Path | None, given: Mapping[str, Any], axes: Mapping[str, Sequence[str]], seeds: int
+) -> list[Trial]:
+    """The value `none` leaves a setting at its default."""
+    first_seed, trials = load_config(file, given).seed, []
+    for values in itertools.product(*axes.values()):
+        labels = dict(zip(axes, values, strict=True))
+        chosen = parse_assignments([f"{key}={value}" for key, value in labels.items() if value.lower() != "none"])
+        settings = {key: value for key, value in given.items() if key not in labels} | chosen
+        if len(trials) + seeds > MAX_RUNS:
+            raise InputError(f"that makes more than {MAX_RUNS} runs; compare fewer things at once")
+        trials += [Trial(labels, load_config(file, settings | {"seed": first_seed + n})) for n in range(seeds)]
+    return trials
+
+
+def _see_through(trial: Trial, run: RunFolder) -> Summary:
+    if run.summary_file.exists() and exit_status(summary := json.loads(read_file(run.summary_file)), False) == 0:
+        return dict(summary)
+    if run.roster_file.exists():
+        interrupted = runs.resume(run, quiet=True)
+    else:
+        _, interrupted = runs.start(trial.config, run.path, quiet=True)
+    summary = write_summary(run)
+    if (status := exit_status(summary, interrupted)) == 130:
+        raise KeyboardInterrupt
+    if status:
+        raise CoveyError(f"{run.path} did not finish; give the same command again to go on")
+    return summary
+
+
+def _measure(run: RunFolder, summary: Summary) -> Row:
+    metric = next(iter(summary["metrics"]))
+    logs = [NodeLog.read(run, name) for name in summary["counted"]]
+    scores = [summary["nodes"][name]["metrics"][metric] for name in summary["counted"]]
+    return {
+        **summary["metrics"],
+        **{f"privacy.{key}": value for key, value in summary.get("privacy", {}).items() if isinstance(value, float)},
+        "worst node": None if None in scores else (max if lower_is_better(metric) else min)(scores),
+        "node spread": summary["spread"].get(metric),
+        "rounds to converge": converged_at(mean_curve(logs, metric), metric),
+        "bytes": sum(node["bytes_sent"] for node in summary["nodes"].values()),
+        "seconds": max(log.seconds for log in logs),
+    }
+
+
+def _tabulate(labels: dict[str, str], measured: Mapping[str, Row]) -> Row:
+    series = {key: [row.get(key) for row in measured.values()] for key in next(iter(measured.values()))}
+    whole: dict[str, Any] = {key: values for key, values in series.items() if None not in values}
+    return {
+        "labels": labels,
+        "runs": list(measured),
+        "mean": {key: fmean(whole[key]) if key in whole else None for key in series},
+        "sd": {key: stdev(whole[key]) if key in whole and len(measured) > 1 else None for key in series},
+    }
+
+
+def _check_plugins(trials: Sequence[Trial], file: Path | None, given: Mapping[str, Any]) -> None:
+    """A misspelt method should not come to light hours in."""
+    from ..node.experiment import check_settings
+
+    with locating(file, given):
+        for trial in trials:
+            check_settings(trial.config)
+
+
+def compare(
+    file: Path | None, given: Mapping[str, Any], methods: str, seeds: int, varied: Sequence[str], out: Path
+) -> list[Row]:
+    axes = parse_axes(varied) | {"method": list(dict.fromkeys(map(str.strip, methods.split(","))))}
+    trials = plan_trials(file, given, axes, seeds)
+    if not (out / INDEX).exists():
+        RunFolder(out).check_unused()
+    _check_plugins(trials, file, given)
+    out.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    if not (out / INDEX).exists():
+        _save(out, rows)
+    done = itertools.count(1)
+    for labels, group in itertools.groupby(trials, lambda trial: trial.labels):
+        measured = {}
+        for trial in group:
+            run = RunFolder(out / trial.folder)
+            summary = _see_through(trial, run)
+            measured[trial.folder] = _measure(run, summary)
+            about = f"{' '.join(labels.values())} seed {trial.config.seed}: {format_metrics(summary['metrics'])}"
+            print(printable(f"{next(done)}/{len(trials)} {about}"), file=sys.stderr, flush=True)
+        rows.append(_tabulate(labels, measured))
+        _save(out, rows)
+    return rows
+
+
+def _save(out: Path, rows: list[Row]) -> None:
+    write_file(out / INDEX, json.dumps({"format": FORMAT, "rows": rows}, indent=2) + "\n")
+    flat = [
+        {key: cell(label) for key, label in row["labels"].items()}
+        | {"seeds": len(row["runs"])}
+        | {cell(key + suffix): row[part][key] for key in row["mean"] for part, suffix in (("mean", ""), ("sd", " sd"))}
+        for row in rows
+    ]
+    table = io.StringIO()
+    writer = csv.DictWriter(table, list(dict.fromkeys(key for row in flat for key in row)))
+    writer.writeheader()
+    writer.writerows(flat)
+    write_file(out / "comparison.csv", table.getvalue())
+
+
+def read_comparison(folder: Path) -> list[Row]:
+    try:
+        stored = json.loads(read_file(folder / INDEX))
+        check_format(folder / INDEX, stored["format"], FORMAT)
+        return list(stored["rows"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / INDEX} is damaged; give the same `covey compare` command to rebuild it") from None
+
+
+def table_of(rows: Sequence[Row]) -> list[list[str]]:
+    """A header and a line for each row: means over the seeds, with the standard deviation for the scores."""
+    headline = next(iter(rows[0]["mean"]))
+    privacy = [f"privacy.{key}" for key in ("sia_accuracy", "eod") if f"privacy.{key}" in rows[0]["mean"]]
+    keys = [headline, *privacy, "worst node", "node spread", "rounds to converge", "bytes", "seconds"]
+
+    def shown(row: Row, key: str) -> str:
+        mean, sd = row["mean"].get(key), row["sd"].get(key)
+        if mean is None:
+            return "-"
+        if key in ("bytes", "seconds", "rounds to converge"):
+            return format_bytes(mean) if key == "bytes" else f"{mean:.1f}"
+        return f"{mean:.4f}" + (f" ± {sd:.4f}" if sd is not None and key in (headline, *privacy) else "")
+
+    return [
+        [*rows[0]["labels"], *keys],
+        *([*row["labels"].values(), *(shown(row, key) for key in keys)] for row in rows),
+    ]
+
+
+def format_comparison(rows: Sequence[Row]) -> str:
+    return columns(table_of(rows))

@@ -1,0 +1,262 @@
+"""The command line. Each command imports what it needs, so that only those that train pay for torch."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from covey.errors import CoveyError
+from covey.node.config import OPTIONS, Config
+from covey.text import printable
+
+if TYPE_CHECKING:
+    from covey.node.run_folder import RunFolder
+
+Command = Callable[..., Any]
+
+
+def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> "RunFolder":
+    from covey.node.run_folder import RunFolder
+
+    return RunFolder.open(path)
+
+
+run_argument = click.argument("run", callback=_open_run)
+
+
+def model_options(command: Command) -> Command:
+    command = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")(command)
+    return click.option("--node", "name", help="Whose model to use. Unset, the first honest node's.")(command)
+
+
+def config_options(command: Command) -> Command:
+    """A config file, `--set`, and an option for each plain setting."""
+    command = click.option("--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Any setting.")(
+        command
+    )
+    for name in reversed(OPTIONS):
+        field = Config.model_fields[name]
+        default = "" if field.default is None or field.annotation is bool else f"  [default: {field.default}]"
+        option = f"--{name.replace('_', '-')}"
+        flag = {"is_flag": True, "default": None} if field.annotation is bool else {"metavar": name.upper()}
+        command = click.option(option, name, help=f"{field.description}{default}", **flag)(command)  # type: ignore[arg-type]
+    return command
+
+
+config_argument = click.argument("file", metavar="[CONFIG.toml]", required=False, type=click.Path(path_type=Path))
+
+
+def _given(assignments: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    from covey.node.config_file import parse_assignments
+
+    return parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
+
+
+def _conclude(run: "RunFolder", interrupted: bool) -> int:
+    from covey.evaluation.summary import describe, exit_status, write_summary
+
+    summary = write_summary(run)
+    status = exit_status(summary, interrupted)
+    print(describe(run, summary, status))
+    return status
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="covey")
+def cli() -> None:
+    """Peer-to-peer federated learning: daemons that swap PyTorch weights and decide whom to trust."""
+
+
+@cli.command("run")
+@config_argument
+@click.option("--out", metavar="RUN", help="A new folder for the run.  [default: runs/DATE-TIME]")
+@config_options
+def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...], **options: Any) -> int:
+    """Start the daemons, show their progress and print the result."""
+    from covey.node import runs
+    from covey.node.config_file import load_config, locating
+
+    given = _given(assignments, options)
+    with locating(file, given):
+        return _conclude(*runs.start(load_config(file, given), out))
+
+
+@cli.command()
+@run_argument
+@click.option("--rounds", type=int, help="A new, greater total of rounds.")
+def resume(run: "RunFolder", rounds: int | None) -> int:
+    """Go on with a stopped, crashed or finished run."""
+    from covey.node import runs
+
+    return _conclude(run, runs.resume(run, rounds))
+
+
+@cli.command()
+@run_argument
+@click.option("--name", required=True, help="Which node to be.")
+@click.option("--bind", metavar="HOST:PORT", help="Where to listen, if not at the roster's address.")
+def node(run: "RunFolder", name: str, bind: str | None) -> int:
+    """Run one daemon in the foreground. It resumes and rejoins if it ran before."""
+    from covey.evaluation.summary import write_summary
+    from covey.node import runs
+
+    status = runs.serve(run, name, bind)
+    if status == 0:
+        write_summary(run)
+    return status
+
+
+@cli.command()
+@run_argument
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(run: "RunFolder", as_json: bool) -> None:
+    """Show each node's state, round, role, score, trusted peers and traffic, and what it waits for."""
+    from covey.node.status import format_status, run_status
+
+    found = run_status(run)
+    print(json.dumps(found) if as_json else format_status(found))
+
+
+@cli.command()
+@run_argument
+def stop(run: "RunFolder") -> None:
+    """Have every node write a checkpoint and exit."""
+    from covey.node import operating
+
+    stopped = operating.stop(run)
+    print(
+        printable(f"stopped {len(stopped)} nodes; go on with: covey resume {run.path}") if stopped else "no node runs"
+    )
+
+
+@cli.command()
+@config_argument
+@click.option("--methods", default="local,fedavg,trust", show_default=True, help="Methods, with commas between.")
+@click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="How many, counting from --seed.")
+@click.option("--vary", "varied", multiple=True, metavar="KEY=A,B", help="Any setting as a further axis.")
+@click.option("--out", type=click.Path(path_type=Path), default="runs/comparison", show_default=True)
+@config_options
+def compare(
+    file: Path | None,
+    methods: str,
+    seeds: int,
+    varied: tuple[str, ...],
+    out: Path,
+    assignments: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Run methods by settings by seeds, and tabulate them. Runs that are already in the folder are not done again."""
+    from covey.evaluation import comparison
+
+    rows = comparison.compare(file, _given(assignments, options), methods, seeds, varied, out)
+    print(comparison.format_comparison(rows))
+
+
+@cli.command()
+@click.argument("folders", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="The page to write.  [default: report.html in the first RUN]"
+)
+@click.option("--csv", "table", type=click.Path(path_type=Path), help="Also write each round's metrics to this file.")
+@click.option(
+    "--tensorboard", "logs", type=click.Path(path_type=Path), help="Also write them to this TensorBoard folder."
+)
+def report(folders: tuple[Path, ...], out: Path | None, table: Path | None, logs: Path | None) -> None:
+    """Write one HTML page, which works offline, for runs or a comparison."""
+    from covey.evaluation.report import write_report
+
+    for written in write_report(folders, out, table, logs):
+        print(printable(f"wrote {written}"))
+
+
+@cli.command()
+@run_argument
+@click.option("--data", required=True, metavar="PATH", help="Labelled data of the kind that the run learned from.")
+@model_options
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def evaluate(run: "RunFolder", data: str, name: str | None, device: str, as_json: bool) -> None:
+    """Score a finished run's model on new data."""
+    import msgspec
+
+    from covey.evaluation.trained import Trained
+    from covey.node.progress import format_metrics
+
+    trained = Trained.load(run, name, device)
+    scores = trained.evaluate(data)
+    print(
+        msgspec.json.encode(scores).decode() if as_json else printable(f"node {trained.node}: {format_metrics(scores)}")
+    )
+
+
+@cli.command()
+@run_argument
+@click.argument("source", metavar="INPUT")
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="Where to write the predictions.")
+@model_options
+def predict(run: "RunFolder", source: str, out: Path, name: str | None, device: str) -> None:
+    """Put a finished run's model to work on new inputs."""
+    from covey.evaluation.trained import Trained
+
+    trained = Trained.load(run, name, device)
+    print(printable(f"wrote {trained.predict(source, out)} predictions of node {trained.node}'s model to {out}"))
+
+
+@cli.group()
+def topology() -> None:
+    """Look at a graph, or put one in force."""
+
+
+@topology.command("show")
+@click.argument("graph")
+@click.option("--nodes", type=int, help="How many nodes a shape has.  [default: 10]")
+@click.option("--seed", type=int, default=0, help="The seed of a random shape.")
+@click.option("--draw", "picture", type=click.Path(path_type=Path), help="Also draw it, as a PNG, SVG or PDF file.")
+def topology_show(graph: str, nodes: int | None, seed: int, picture: Path | None) -> None:
+    """Print the degrees, diameter and spectral gap of a shape or a graph file."""
+    from covey.topology.load import load_graph
+    from covey.topology.show import describe, draw
+
+    loaded = load_graph(graph, nodes, seed)
+    print(describe(loaded))
+    if picture:
+        draw(loaded, picture)
+
+
+@topology.command("set")
+@run_argument
+@click.argument("graph")
+def topology_set(run: "RunFolder", graph: str) -> None:
+    """Swap the run's graph at the next round boundary, with no restart."""
+    from covey.node import operating
+
+    roster, answers = operating.set_topology(run, graph)
+    told = f"{len(operating.reports_in(answers))} of {len(answers)} nodes told; any others learn it when they return"
+    print(printable(f"the topology is {graph} from round {roster.eras[-1].first_round} ({told})"))
+
+
+def _dispatch() -> int:
+    try:
+        return int(cli.main(prog_name="covey", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return 130
+    except CoveyError as error:
+        print(printable(f"covey: {error}", keep="\n"), file=sys.stderr)
+        return error.exit_status
+
+
+def main() -> None:
+    status = _dispatch()
+    sys.stdout.flush()
+    # Unloading torch takes half a second, and a stopped daemon's worker thread may still be inside it.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""Reads and writes the config as TOML, and lays the command line's options over it."""
+
+import glob
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ..errors import InputError
+from ..settings import SettingError
+from ..topology.load import is_shape
+from .config import FORMAT, OPTIONS, SECTIONS, Config
+from .files import check_format, read_file
+
+MAX_BYTES = 1 << 20
+
+Values = dict[str, Any]
+
+
+def _key(written: str) -> str:
+    return written.strip().lower().replace("-", "_")
+
+
+def _tidy(values: Mapping[str, Any], source: str) -> Values:
+    """Keys in one spelling, so that `Batch-Size` is `batch_size`. Tables keep their hyphens, as methods' names do."""
+    tidy: Values = {}
+    for written, value in values.items():
+        key = written.strip().lower() if isinstance(value, dict) else _key(written)
+        if key in tidy:
+            raise InputError(f"{source}: {key} is set twice, in different spellings; keep one")
+        tidy[key] = _tidy(value, source) if isinstance(value, dict) else value
+    return tidy
+
+
+def _read(file: Path) -> Values:
+    if file.is_file() and file.stat().st_size > MAX_BYTES:
+        raise InputError(f"{file}: it is over {MAX_BYTES} bytes, which no config is; give a TOML file of settings")
+    try:
+        values = _tidy(tomllib.loads(read_file(file).decode("utf-8-sig")), str(file))
+    except UnicodeDecodeError:
+        raise InputError(f"{file}: it is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError, ValueError) as error:
+        raise InputError(
+            f'{file}: it is not valid TOML: {error}; write key = value, with "quotes" round text'
+        ) from None
+    check_format(file, values.pop("format", FORMAT), FORMAT)
+    return values
+
+
+def parse_value(text: str) -> Any:
+    """What `--set` was given: a TOML value where it is one, and otherwise the text itself."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError, ValueError):
+        return text
+
+
+def parse_assignments(assignments: Sequence[str]) -> Values:
+    """`section.key=value` as `{"section.key": value}`."""
+    settings: Values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {assignment}: write it as section.key=value")
+        settings[key.strip()] = text if _key(key) in OPTIONS else parse_value(text)
+    return settings
+
+
+def _anchored(spec: str, folder: Path) -> str:
+    """The spec with its path made absolute, if that path is on this machine."""
+    head, colon, tail = spec.partition(":")
+    file, _, name = spec.rpartition(":")
+    forms = [("", file, f":{name}")] if file.endswith(".py") else [("", spec, ""), (head + colon, tail, "")]
+    for prefix, written, suffix in forms:
+        path = str((folder / Path(written).expanduser()).absolute())
+        if written and glob.glob(glob.escape(path).replace("{node}", "*")):  # noqa: PTH207
+            return prefix + path + suffix
+    return spec
+
+
+def _anchor_paths(values: Values, folder: Path) -> None:
+    for key in ("topology", "data", "model", "task", "method"):
+        spec = values.get(key)
+        if not isinstance(spec, str):
+            continue
+        is_path = not is_shape(spec) if key == "topology" else key == "data" or ".py:" in spec
+        if is_path:
+            values[key] = _anchored(spec, folder)
+
+
+def _nest(settings: Mapping[str, Any]) -> Values:
+    nested: Values = {}
+    for dotted, value in settings.items():
+        section, dot, key = dotted.partition(".")
+        if not dot:
+            nested[section] = value
+        elif isinstance(nested.setdefault(section, {}), dict):
+            nested[section][key] = value
+        else:
+            raise InputError(f"--set {dotted}: {section} has no keys; a method's settings go under its own name")
+    return _tidy(nested, "--set")
+
+
+def _place(file: Path | None, key: str) -> str:
+    """Where the file sets a key, as `file:line: `, or nothing if it does not."""
+    *sections, name = key.split(".")
+    table: list[str] = []
+    for number, line in enumerate(read_file(file).decode("utf-8-sig").splitlines() if file else [], 1):
+        written = [_key(part).strip("\"'") for part in re.split(r"[=\]]", line)[0].strip(" \t[").split(".")]
+        if line.lstrip().startswith("["):
+            table, written = written, []
+        path = [_key(part) for part in (*sections, name)]
+        if (table + written)[: len(path)] == path or (written and path[: len(table + written)] == table + written):
+            return f"{file}:{number}: "
+    return ""
+
+
+@contextmanager
+def locating(file: Path | None, given: Mapping[str, Any]) -> Iterator[None]:
+    """Adds to a bad setting's error the line of the file that holds it, unless the command line gave it."""
+    try:
+        yield
+    except SettingError as error:
+        raise InputError(("" if error.key in given else _place(file, error.key)) + str(error)) from None
+
+
+def load_config(file: Path | None, settings: Mapping[str, Any] | None = None, anchor: bool = True) -> Config:
+    """The file's settings with `settings`, whose keys are dotted, on top. Paths in a file are relative to it."""
+    values, overrides = _read(file) if file else {}, _nest(settings or {})
+    if anchor:
+        _anchor_paths(values, file.parent if file else Path())
+        _anchor_paths(overrides, Path())
+    for key, value in overrides.items():
+        both_tables = isinstance(value, dict) and isinstance(values.get(key), dict)
+        values[key] = values[key] | value if both_tables else value
+    own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in OPTIONS + SECTIONS}
+    with locating(file, settings or {}):
+        if "tables" in own:
+            raise SettingError("tables", "unknown setting")
+        return Config.parse(own | {"tables": {key: value for key, value in values.items() if key not in own}})
+
+
+def settings_of(config: Config) -> Values:
+    """The config as it stands in a file. TOML has no null, so what is unset is left out."""
+    values: Values = json.loads(config.model_dump_json())
+    values |= values.pop("tables")
+    return {
+        key: {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def dump_config(config: Config) -> str:
+    return tomli_w.dumps({"format": FORMAT} | settings_of(config))

@@ -1,0 +1,243 @@
+"""One node: the asyncio shell that joins the protocol core to the sockets, the worker thread and the disk."""
+
+import asyncio
+import secrets
+import time
+from typing import Any
+
+from ..errors import CoveyError
+from ..protocol import effects as fx
+from ..protocol.core import Core
+from ..protocol.messages import OPERATOR, Decree, Offer, Query, Report, Stop
+from ..protocol.rules import Rules, Saved
+from .addresses import endpoint
+from .checkpoints import Checkpoint
+from .events import Event
+from .experiment import Experiment
+from .files import write_file
+from .journal import Journal
+from .keys import SecretKey
+from .learner import Learner, Snapshot
+from .run_folder import RunFolder
+from .signed_roster import SignedRoster
+from .terms import plan_for
+from .threads import JobThread
+from .transport import Contact, Incoming, Transport
+from .worker import Adopted, Product, Worker
+
+ANNOUNCE_WAIT_AFTER = 10.0
+
+
+class Daemon:
+    def __init__(
+        self,
+        run: RunFolder,
+        experiment: Experiment,
+        learner: Learner,
+        signed: SignedRoster,
+        rules: Rules,
+        journal: Journal,
+        listen: str,
+    ) -> None:
+        self._run, self._config, self._journal, self._name = run, experiment.config, journal, learner.site.name
+        self._loop = loop = asyncio.get_running_loop()
+        self._ending = False
+        self.ended: asyncio.Future[str] = loop.create_future()
+        """`finished` or `stopped`, once the last checkpoint is written."""
+
+        key = SecretKey.load(run.key_file(self._name))
+        if key.public != signed.roster.members[signed.roster.names.index(self._name)].key:
+            raise CoveyError(f"{run.key_file(self._name)} is not the key that the roster lists for this node")
+        saved = Saved(fx.Blob(Offer(0, 0, rules.size), experiment.first.buffer))
+        if restored := journal.checkpoints.load(lambda path, why: journal.log("damaged", file=str(path), reason=why)):
+            learner.restore(restored.learner)
+            saved = restored.protocol
+        self._snapshot = learner.snapshot()
+        self._last_round: Event = {}
+        self._bytes_received = 0
+        self._thread = JobThread("torch")
+        self._worker = Worker(
+            learner,
+            key,
+            consumed=lambda: loop.call_soon_threadsafe(self._on_consumed),
+            dropped=lambda *drop: loop.call_soon_threadsafe(self._on_dropped, *drop),
+        )
+        plan, vote = plan_for(self._config, signed, self._name), journal.checkpoints.load_vote()
+        self._core = Core(self._name, secrets.randbits(62), rules, plan, saved, vote, time.monotonic())
+        self._rounds = self._core.rounds
+        self._transport = Transport(listen, key, rules.timeout, self._on_messages, journal.refuse)
+        self._follow(signed)
+        self._poll_is_due = False
+        self._announced_at = time.monotonic()
+        self._tick()
+
+    def _follow(self, signed: SignedRoster) -> None:
+        self._signed, roster = signed, signed.roster
+        self._worker.learner.site.members = roster.names
+        is_led = self._config.mode == "leader"
+        self._adopters = {member.name: member.key for member in roster.members if is_led or member.name == self._name}
+        contacts = {member.name: Contact(endpoint(self._run, member), member.key) for member in roster.members}
+        self._transport.admit(contacts, roster.operator)
+
+    def _tick(self) -> None:
+        self._poll()
+        if time.monotonic() - self._announced_at > ANNOUNCE_WAIT_AFTER and not self._ending:
+            self._announced_at = time.monotonic()
+            if waiting := self._waiting():
+                self._journal.log("waiting", round=self._rounds.round, peers=waiting)
+        self._loop.call_later(self._core.pause, self._tick)
+
+    def _poll_soon(self) -> None:
+        if not self._poll_is_due:
+            self._poll_is_due = True
+            self._loop.call_soon(self._poll)
+
+    def _poll(self) -> None:
+        self._poll_is_due = False
+        if not self._ending:
+            for effect in self._core.poll(time.monotonic()):
+                self._perform(effect)
+            self._journal.flush(self._rounds.owes)
+
+    def _perform(self, effect: fx.Effect) -> None:
+        worker, journal = self._worker, self._journal
+        match effect:
+            case fx.Send():
+                if sent := self._transport.send(effect.to, effect.envelope, effect.data):
+                    journal.count(effect.round or min(self._rounds.round, self._config.rounds), sent)
+                else:
+                    self._core.unreachable(effect.to)
+            case fx.Feed() | fx.Close():
+                worker.hand(effect)
+            case fx.Train():
+                self._thread.submit(lambda: worker.train(effect.round), self._on_trained)
+            case fx.Combine():
+                self._thread.submit(lambda: worker.combine(effect, self._adopters), self._on_combined)
+            case fx.Adopt():
+                self._thread.submit(lambda: worker.adopt(effect), self._on_adopted)
+            case fx.RecordVote():
+                journal.checkpoints.save_vote(effect)
+            case fx.Store():
+                journal.save(self._checkpoint(), lambda: (self._rounds.stored(effect.token), self._poll_soon()))
+            case fx.Consider():
+                self._consider(effect.sender, effect.signed)
+            case fx.Log():
+                journal.log(effect.event, **effect.fields)
+            case fx.Exit():
+                self._end(CoveyError(effect.failure) if effect.failure else None)
+
+    def _on_messages(self, batch: list[Incoming]) -> None:
+        now = time.monotonic()
+        for incoming in batch:
+            envelope = incoming.envelope
+            self._bytes_received += incoming.size
+            if envelope.sender == OPERATOR:
+                self._obey(incoming)
+            elif isinstance(envelope.message, Query | Stop):
+                self._journal.refuse(envelope.sender, "it sent a command, which only the operator may")
+            else:
+                self._core.receive(envelope, incoming.data, now)
+        self._poll()
+
+    def _on_trained(self, trained: tuple[Product, Snapshot]) -> None:
+        update, self._snapshot = trained
+        if self._config.audit:
+            self._journal.save_upload(self._rounds.round, update.data, self._snapshot.start)
+        self._rounds.trained(update.data, update.notes)
+        self._poll()
+
+    def _on_consumed(self) -> None:
+        self._rounds.consumed()
+        self._poll_soon()
+
+    def _on_dropped(self, sender: str, round: int, reason: str) -> None:
+        self._journal.log("dropped", sender=sender, round=round, reason=reason)
+
+    def _on_combined(self, outcome: Product | None) -> None:
+        if outcome is None:
+            self._rounds.abandoned()
+        else:
+            self._rounds.combined(outcome.data, outcome.notes, outcome.skip)
+        self._poll()
+
+    def _on_adopted(self, adopted: Adopted) -> None:
+        if self._ending:
+            return  # the last checkpoint is from before it, so the log must be too
+        self._snapshot, self._last_round, self._announced_at = adopted.snapshot, adopted.event, time.monotonic()
+        self._rounds.adopted()
+        if adopted.final is not None:
+            self._journal.save_model(adopted.final)
+        if adopted.event["round"]:
+            self._journal.end_round(adopted.event, self._checkpoint())
+        self._poll()
+
+    def _obey(self, command: Incoming) -> None:
+        if isinstance(command.envelope.message, Decree):
+            self._consider("the operator", bytes(command.data))
+        self._transport.reply(command.route, Report(self._report()))
+        if isinstance(command.envelope.message, Stop):
+            self.stop()
+
+    def _consider(self, sender: str, content: bytes) -> None:
+        try:
+            signed = SignedRoster.parse(content, self._signed.signer)
+        except ValueError as error:
+            self._journal.refuse(sender, f"it sent a roster, but {error}")
+            return
+        roster = signed.roster
+        if roster.run != self._signed.roster.run or roster.version <= self._signed.roster.version:
+            return
+        write_file(self._run.node(self._name).roster, content)
+        era = roster.eras[-1]
+        self._journal.log("roster", version=roster.version, topology=era.source, first_round=era.first_round)
+        if self._name not in roster.names:
+            self.stop()
+            return
+        self._follow(signed)
+        self._core.replan(plan_for(self._config, signed, self._name))
+
+    def _waiting(self) -> dict[str, str]:
+        places = {member.name: f" (at {member.address})" for member in self._signed.roster.members if member.address}
+        return {name: reason + places.get(name, "") for name, reason in self._rounds.waiting().items()}
+
+    def _report(self) -> dict[str, Any]:
+        return self._rounds.role() | {
+            "name": self._name,
+            "run": self._signed.roster.run,
+            "roster": self._signed.roster.version,
+            "round": self._rounds.outcome.offer.round,
+            "metrics": self._last_round.get("metrics", {}),
+            "used": self._last_round.get("used", {}),
+            "bytes_sent": self._journal.bytes_sent,
+            "bytes_received": self._bytes_received,
+            "waiting": self._waiting(),
+            "absent": self._core.absences(),
+        }
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._snapshot, self._rounds.save())
+
+    def stop(self) -> None:
+        self._end(None)
+
+    def _end(self, failure: CoveyError | None) -> None:
+        if self._ending:
+            return
+        self._ending = True
+        state = "finished" if self._rounds.finished else "stopped"
+
+        def report() -> None:
+            if not self.ended.done():
+                self.ended.set_exception(failure) if failure else self.ended.set_result(state)
+
+        self._journal.save(self._checkpoint(), report)
+
+    def crash(self, error: BaseException) -> None:
+        """No checkpoint is written: the state may be what is wrong, or the disk."""
+        self._ending = True
+        if not self.ended.done():
+            self.ended.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    def close(self) -> None:
+        self._transport.close()
+        self._journal.flush(lambda round: False)

@@ -1,0 +1,51 @@
+"""Writes that leave either the whole new file or the old one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import CoveyError, InputError
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary path to write to, which then takes the place of `path`."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        temporary.touch(mode)
+        yield temporary
+        if durable:
+            _sync(temporary)
+        temporary.replace(path)
+        if durable:
+            _sync(path.parent)
+    except OSError as error:
+        raise CoveyError(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: str | bytes, mode: int = 0o666, durable: bool = True) -> None:
+    with replacing(path, mode, durable) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    if found != newest:
+        raise InputError(f"{path}: it has format {found!r}, and this Covey reads format {newest}; upgrade Covey")

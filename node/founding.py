@@ -1,0 +1,83 @@
+"""Makes a new run folder: the config, the keys and the signed roster."""
+
+import random
+import secrets
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+from ..errors import InputError
+from ..settings import SettingError
+from ..topology.graph import Graph, listed
+from ..topology.roster import Era, Member, Roster
+from .config import Config
+from .files import write_file
+from .keys import SecretKey
+from .run_folder import RunFolder
+from .signed_roster import SignedRoster
+
+LOCAL_PORTS = range(20000, 32000)
+"""Below the ports that the system hands to outgoing connections, which could take one before its daemon binds."""
+
+
+def choose_folder(out: str | Path | None) -> RunFolder:
+    """The folder asked for, if it is unused, or else a new name under `runs`."""
+    if out is None:
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        paths = (Path("runs", stamp if number == 1 else f"{stamp}-{number}") for number in count(1))
+        out = next(path for path in paths if not path.exists())
+    run = RunFolder(Path(out))
+    run.check_unused()
+    return run
+
+
+def check_members(config: Config, names: Sequence[str]) -> None:
+    leader = config.leader
+    if strangers := set(leader.voters) - set(names):
+        raise SettingError("leader.voters", f"{listed(strangers)} is no node; the nodes are {listed(names)}")
+    if leader.count is not None and leader.count > len(names):
+        raise SettingError("leader.count", f"should be at most the number of nodes, {len(names)}")
+    if leader.quorum > (sampled := leader.sample_size(len(names))):
+        raise SettingError("leader.quorum", f"should be at most the number of nodes that train in a round, {sampled}")
+
+
+def _free_local_addresses() -> Iterator[str]:
+    for port in random.SystemRandom().sample(LOCAL_PORTS, len(LOCAL_PORTS)):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        yield f"127.0.0.1:{port}"
+
+
+def local_members(config: Config, names: Sequence[str]) -> tuple[list[Member], dict[str, SecretKey]]:
+    keys, addresses = {name: SecretKey() for name in names}, _free_local_addresses()
+    return [
+        Member(name, keys[name].public, next(addresses) if config.transport == "tcp" else None) for name in names
+    ], keys
+
+
+def found(
+    run: RunFolder, config: Config, graph: Graph, members: Sequence[Member], keys: Mapping[str, SecretKey]
+) -> None:
+    """`keys` holds the secret keys that were made here, for the members that did not bring their own."""
+    operator = SecretKey()
+    eras = (Era.of(graph, config.topology, first_round=1),)
+    roster = Roster(secrets.token_hex(8), 0, operator.public, tuple(members), graph.names, eras)
+    signed = SignedRoster.sign(roster, operator)
+    run.check_unused()
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+        run.operator_key_file.parent.mkdir(0o700)  # of two commands given one folder, only one gets past this
+        for name in graph.names:
+            run.node(name).path.mkdir(parents=True)  # fails for names that this file system takes to be the same
+    except OSError as error:
+        raise InputError(f"cannot make {error.filename}: {error.strerror}; choose another --out") from None
+    operator.save(run.operator_key_file)
+    for name, key in keys.items():
+        key.save(run.key_file(name))
+    run.save_config(config.model_copy(update={"nodes": len(graph.names)}))
+    write_file(run.roster_file, signed.content)

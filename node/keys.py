@@ -1,0 +1,75 @@
+"""Secret keys. One secret gives the CURVE key for links, the key that opens feedback and the signing key."""
+
+import json
+from pathlib import Path
+
+from nacl.exceptions import CryptoError
+from nacl.hash import blake2b
+from nacl.public import PrivateKey, PublicKey, SealedBox
+from nacl.signing import SigningKey, VerifyKey
+from zmq.utils import z85
+
+from ..errors import InputError
+from .files import check_format, read_file, write_file
+
+FORMAT = 1
+
+
+def _to_text(key: bytes) -> str:
+    text: bytes = z85.encode(key)
+    return text.decode()
+
+
+def _from_text(text: str) -> bytes:
+    key: bytes = z85.decode(text.encode())
+    return key
+
+
+class SecretKey:
+    def __init__(self, secret: bytes | None = None) -> None:
+        self._private = PrivateKey(secret) if secret else PrivateKey.generate()
+        self.secret = _to_text(bytes(self._private))
+        self.public = _to_text(bytes(self._private.public_key))
+
+    @classmethod
+    def load(cls, path: Path) -> "SecretKey":
+        content = read_file(path)
+        if path.stat().st_mode & 0o077:
+            raise InputError(f"{path}: other users can read this secret key; run chmod 600 on it")
+        try:
+            stored = json.loads(content)
+            check_format(path, stored["format"], FORMAT)
+            return cls(bytes.fromhex(stored["secret"]))
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path}: this is not a Covey secret key") from None
+
+    def save(self, path: Path, durable: bool = True) -> None:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_file(path, json.dumps({"format": FORMAT, "secret": bytes(self._private).hex()}) + "\n", 0o600, durable)
+
+    def unseal(self, sealed: bytes) -> bytes:
+        return SealedBox(self._private).decrypt(sealed)
+
+    @property
+    def _signing(self) -> SigningKey:
+        return SigningKey(bytes.fromhex(blake2b(b"signing", key=bytes(self._private)).decode()))
+
+    @property
+    def verifier(self) -> str:
+        return bytes(self._signing.verify_key).hex()
+
+    def sign(self, content: bytes) -> str:
+        return self._signing.sign(content).signature.hex()
+
+
+def seal(content: bytes, public: str) -> bytes:
+    """Only the holder of that key's secret can read the result."""
+    return SealedBox(PublicKey(_from_text(public))).encrypt(content)
+
+
+def is_signed(content: bytes, signature: str, verifier: str) -> bool:
+    try:
+        VerifyKey(bytes.fromhex(verifier)).verify(content, bytes.fromhex(signature))
+    except (CryptoError, ValueError):
+        return False
+    return True

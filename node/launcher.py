@@ -1,0 +1,88 @@
+"""Starts a machine's daemons by forking one prepared process, and stays with them to the end."""
+
+import gc
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from .addresses import remove_socket
+from .experiment import Experiment
+from .process import STOP_SIGNALS, Placement, cores, exit_now, run_daemon
+from .run_folder import RunFolder
+
+POLL = 0.2
+
+
+class Flock:
+    """The forked daemons. If this process dies, however it dies, they write a checkpoint and exit."""
+
+    def __init__(self, run: RunFolder, experiment: Experiment, names: Sequence[str]) -> None:
+        self._run, self._names = run, names
+        self.interrupts = 0
+        self.children: dict[int, str] = {}
+        self.statuses: dict[str, int] = {}
+        # Each pipe signals by closing: when all are forked, when this process dies, when every daemon has exited.
+        (start, go), (lifeline, self._held), (self._all_gone, alive) = os.pipe(), os.pipe(), os.pipe()
+        placement = Placement(max(1, cores() // len(names)), launcher=lifeline)
+
+        def child(name: str) -> int:
+            os.close(go)
+            os.close(self._held)
+            run.node(name).claim()
+            os.read(start, 1)
+            return run_daemon(run, experiment, name, placement)
+
+        sys.stdout.flush()
+        gc.freeze()  # or the collector would touch, and so copy, every shared page
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        for name in names:
+            if (pid := os.fork()) == 0:
+                exit_now(partial(child, name))
+            self.children[pid] = name
+        gc.unfreeze()
+        for descriptor in (start, go, lifeline, alive):
+            os.close(descriptor)
+        self._handlers = {number: signal.signal(number, self._interrupt) for number in STOP_SIGNALS}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _signal_all(self, *numbers: int) -> None:
+        for pid in list(self.children):
+            for number in numbers:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def _interrupt(self, *_: object) -> None:
+        """The first asks for checkpoints; the third does not wait for them."""
+        self.interrupts += 1
+        self._signal_all(signal.SIGTERM if self.interrupts < 3 else signal.SIGKILL, signal.SIGCONT)
+
+    def _reap(self, wait: bool) -> None:
+        for pid in list(self.children):
+            ended, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
+            if ended:
+                self.statuses[self.children.pop(pid)] = os.waitstatus_to_exitcode(status)
+
+    def _any_came_back(self) -> bool:
+        return any(self._run.node(name).pid() for name, status in self.statuses.items() if status)
+
+    def wait(self, look: Callable[[], None]) -> None:
+        """Calls `look` every so often until all have exited, also those that `covey node` brought back."""
+        try:
+            while self.children or (not self.interrupts and self._any_came_back()):
+                all_gone, _, _ = select.select([self._all_gone] if self.children else [], [], [], POLL)
+                self._reap(wait=bool(all_gone))
+                look()
+        finally:
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
+            self._reap(wait=True)
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+            os.close(self._held)
+            os.close(self._all_gone)
+            for member in self._run.roster().roster.members:
+                if member.name in self._names and not self._run.node(member.name).pid():
+                    remove_socket(self._run, member)

@@ -1,0 +1,113 @@
+"""A daemon's process, from taking its name to recording why it exits."""
+
+import asyncio
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+import uvloop
+
+from ..errors import CoveyError
+from ..text import printable
+from . import events
+from .addresses import listening_endpoint, remove_socket
+from .daemon import Daemon
+from .experiment import Experiment
+from .journal import Journal
+from .learner import Learner
+from .run_folder import RunFolder
+from .terms import rules_for
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+EXIT_STATUS = {"finished": 0, "failed": 1, "stopped": 130}
+WANTED_DESCRIPTORS = 10240
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a daemon sits on its machine."""
+
+    threads: int
+    bind: str | None = None
+    launcher: int | None = None
+    """A pipe that closes when the launcher that forked this daemon dies."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _allow_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+async def _serve(
+    run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: events.EventLog
+) -> tuple[str, Journal]:
+    loop, signed = asyncio.get_running_loop(), run.roster(name)
+    member = signed.roster.members[signed.roster.names.index(name)]
+    journal = Journal(run.node(name), experiment, log)
+    rules = rules_for(experiment, signed.roster, started_together=placement.launcher is not None)
+    learner = Learner(experiment, name, experiment.model)
+    daemon = Daemon(run, experiment, learner, signed, rules, journal, listening_endpoint(run, member, placement.bind))
+    loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, daemon.stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if (launcher := placement.launcher) is not None:
+        loop.add_reader(launcher, lambda: (loop.remove_reader(launcher), daemon.stop()))
+    try:
+        return await daemon.ended, journal
+    finally:
+        daemon.close()
+        remove_socket(run, member)
+
+
+def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Placement) -> int:
+    """Run a node, whose name this process has claimed, to its end. Returns the exit status.
+
+    The worker thread may still be inside torch then, so the caller must leave through `exit_now`.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the daemon can answer them with a checkpoint
+    _allow_descriptors()
+    torch.set_num_threads(experiment.config.threads or placement.threads)
+    log, parts = events.EventLog(run.node(name).events), experiment.data[name]
+    sizes = {"train": len(parts.train), "validation": len(parts.validation), "test": len(parts.test)}
+    try:
+        log.write("start", format=events.FORMAT, pid=os.getpid(), faulty=name in experiment.faulty, samples=sizes)
+        state, journal = uvloop.new_event_loop().run_until_complete(_serve(run, experiment, name, placement, log))
+        log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
+    except Exception as error:
+        state = "failed"
+        reason = str(error) if isinstance(error, CoveyError) else traceback.format_exc().rstrip()
+        try:
+            log.write("exit", state=state, reason=reason)
+        except CoveyError:
+            print(printable(f"node {name}: {reason}", keep="\n"), file=sys.stderr)
+    return EXIT_STATUS[state]
+
+
+def exit_now(work: Callable[[], int]) -> NoReturn:
+    """Do the work and end the process, without running the exit handlers of a parent or waiting for threads."""
+    status = 1
+    try:
+        status = work()
+    except CoveyError as error:
+        print(printable(f"covey: {error}", keep="\n"), file=sys.stderr)
+        status = error.exit_status
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)

@@ -1,0 +1,165 @@
+"""Shows a run as it goes, from the nodes' logs: a live table on a terminal, and plain lines elsewhere."""
+
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import TYPE_CHECKING, Self
+
+from ..text import printable
+from .events import Event
+from .history import History
+from .run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+MAX_ROWS = 30
+MAX_NAMED = 3
+
+
+def mean_metrics(rows: Iterable[dict[str, float | None]]) -> dict[str, float | None]:
+    """The mean of each metric. It is null if any node's is, rather than a flattering mean of the rest."""
+    columns: dict[str, list[float | None]] = {}
+    for row in rows:
+        for name, value in row.items():
+            columns.setdefault(name, []).append(value)
+    return {name: None if None in values else fmean(values) for name, values in columns.items()}  # type: ignore[arg-type]
+
+
+def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    return printable(
+        "  ".join(f"{name} {'NaN' if value is None else f'{value:.4f}'}" for name, value in metrics.items())
+    )
+
+
+def announce(notices: Iterable[str]) -> None:
+    for notice in dict.fromkeys(notices):
+        print(printable(notice), file=sys.stderr)
+
+
+def describe_waiting(reasons: dict[str, str]) -> str:
+    named = [f"{name} ({reason})" for name, reason in list(reasons.items())[:MAX_NAMED]]
+    return ", ".join(named) + (f" and {len(reasons) - MAX_NAMED} more" if len(reasons) > MAX_NAMED else "")
+
+
+def _remark(name: str, event: Event) -> tuple[object, str] | None:
+    """What to say of an event, after a key under which it is said only once."""
+    match event:
+        case {"event": "exit", "state": "failed", "reason": reason}:
+            return reason, f"node {name} failed: {reason}"
+        case {"event": "leader", "leader": leader, "term": term}:
+            return ("leader", term), f"node {leader} leads (term {term})"
+        case {"event": "roster", "version": version, "topology": topology, "first_round": first}:
+            return ("roster", version), f"the topology is {topology} from round {first}"
+        case {"event": "peer", "peer": peer, "alive": False, "reason": reason, "time": time}:
+            return (peer, time // 10), f"node {name} goes on without node {peer}: {reason}"
+        case {"event": "refused", "peer": peer, "reason": reason}:
+            return (peer, reason), f"node {name} refuses {peer}: {reason.removeprefix('refused: ')}"
+        case {"event": "dropped", "sender": sender, "reason": reason}:
+            return ("dropped", sender), f"node {name} dropped an update from node {sender}: {reason}"
+        case {"event": "catch-up", "round": round}:
+            return (name, round), f"node {name} catches up at round {round}"
+        case {"event": "damaged", "file": file, "reason": reason}:
+            return file, f"{file} is damaged ({reason}); node {name} falls back to the state before it"
+        case {"event": "waiting", "round": round, "peers": peers}:
+            return ("waiting", round), f"node {name} waits in round {round} for {describe_waiting(peers)}"
+    return None
+
+
+class Progress:
+    def __init__(self, run: RunFolder, names: Sequence[str], rounds: int, quiet: bool = False) -> None:
+        self.histories: dict[str, History] = {name: run.node(name).history() for name in names}
+        self._rounds, self._quiet = rounds, quiet
+        self._said: set[object] = set()
+        self._scores: dict[int, dict[str, dict[str, float | None]]] = {}
+        self.gone: set[str] = set()
+        """Nodes that no line of progress should wait for."""
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.gone = set(self.histories)
+        self.refresh()
+        if self._live:
+            self._live.stop()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Refreshes from a thread, for a process that is itself the daemon."""
+        over = threading.Event()
+
+        def follow() -> None:
+            while not over.wait(0.2):
+                self.refresh()
+
+        thread = threading.Thread(target=follow, daemon=True)
+        with self:
+            thread.start()
+            try:
+                yield
+            finally:
+                over.set()
+                thread.join()
+
+    def say(self, text: str) -> None:
+        text = printable(text, keep="\n")
+        if self._live:
+            self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def refresh(self) -> None:
+        for name, history in self.histories.items():
+            for event in history.refresh():
+                if event["event"] == "round" and history.honest:
+                    self._scores.setdefault(event["round"], {})[name] = event["metrics"]
+                elif event["event"] == "start":
+                    self.gone.discard(name)
+                elif (remark := _remark(name, event)) and remark[0] not in self._said:
+                    self._said.add(remark[0])
+                    if not self._quiet or event["event"] == "exit":
+                        self.say(remark[1])
+        going = [history.round for name, history in self.histories.items() if name not in self.gone]
+        for round in sorted(round for round in self._scores if round <= min(going, default=round)):
+            scores = self._scores.pop(round)
+            if not self._quiet and not sys.stdout.isatty():
+                means = format_metrics(mean_metrics(scores.values()))
+                print(f"round {round}/{self._rounds}  {means}  ({len(scores)} nodes)", flush=True)
+        if not self._quiet and sys.stdout.isatty():
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._live is None:
+            from rich.live import Live
+
+            self._live = Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+            self._live.start()
+        self._live.update(self._table(), refresh=True)
+
+    def _table(self) -> "RenderableType":
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table("node", "", "round", "held-out scores", "mixes", "", box=None, header_style="dim")
+        for name, history in list(self.histories.items())[:MAX_ROWS]:
+            used = history.last_round.get("used")
+            is_leader = history.last_round.get("leader") == name
+            state = history.state(name not in self.gone and history.exit is None, self._rounds)
+            notes = ["leader"] * is_leader + ["faulty"] * (not history.honest) + [state] * (state != "running")
+            table.add_row(
+                Text(printable(name)),
+                ProgressBar(self._rounds, history.round, width=16),
+                f"{history.round}/{self._rounds}",
+                Text(format_metrics(history.metrics)),
+                f"{len(used.keys() - {name})} peers" if used else "",
+                " ".join(notes),
+            )
+        means = format_metrics(mean_metrics(history.metrics for history in self.histories.values() if history.honest))
+        table.add_row(f"all {len(self.histories)}", "", "", Text(means), style="bold")
+        return table

@@ -1,0 +1,178 @@
+"""The files of a run."""
+
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ..errors import InputError
+from ..topology.graph import listed, quoted
+from .config import Config
+from .config_file import dump_config, load_config
+from .events import EventReader
+from .files import check_format, read_file, write_file
+from .history import History
+from .keys import SecretKey
+from .signed_roster import SignedRoster
+
+ENCODING_FORMAT = 1
+MAX_FILE_NAME = 200
+LOCK_PATIENCE = 0.5
+
+
+def file_name(name: str) -> str:
+    """A node's name as one safe part of a path. Only what would change the path's meaning is %-escaped."""
+    safe = re.sub(r"^\.|[/%\x00-\x1f\x7f]", lambda match: quote(match[0], safe="").replace(".", "%2E"), name)
+    if len(safe.encode()) > MAX_FILE_NAME:
+        return f"{safe[:32]}%-{sha256(name.encode()).hexdigest()[:16]}"
+    return safe
+
+
+@dataclass(frozen=True)
+class NodeFolder:
+    name: str
+    path: Path
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def roster(self) -> Path:
+        """The newest roster that reached the node while it ran."""
+        return self.path / "roster.json"
+
+    def upload(self, round: int) -> Path:
+        """For an audit: the update that the node sent in a round, and the weights that it was trained from."""
+        return self.path / "uploads" / f"{round:06}.safetensors"
+
+    def history(self) -> History:
+        history = History(EventReader(self.events))
+        history.refresh()
+        return history
+
+    def claim(self) -> None:
+        """Hold this name until the process ends, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path / "pid", os.O_RDWR | os.O_CREAT, 0o644)
+        deadline = time.monotonic() + LOCK_PATIENCE  # `pid()` in another process holds the lock for a moment
+        while not _lock(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                os.close(descriptor)
+                raise InputError(f"node {quoted(self.name)} is already running, as process {self.pid()}")
+            time.sleep(0.01)
+        os.ftruncate(descriptor, os.pwrite(descriptor, f"{os.getpid()}\n".encode(), 0))
+        for leftover in self.path.glob(".*"):
+            if leftover.name.endswith(".partial") or leftover.name.startswith(".tmp"):
+                leftover.unlink()
+
+    def pid(self) -> int | None:
+        """The daemon's process, if it runs on this machine."""
+        try:
+            with (self.path / "pid").open() as file:
+                return None if _lock(file.fileno(), fcntl.LOCK_SH) else int(file.readline() or 0) or None
+        except FileNotFoundError:
+            return None
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: str | Path) -> "RunFolder":
+        run = cls(Path(path))
+        if not run.roster_file.is_file():
+            raise InputError(f"{path} is not a run folder, as it has no roster.json; give the folder that --out named")
+        return run
+
+    def check_unused(self) -> None:
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise InputError(f"{self.path} already exists; choose another --out, or go on with `covey resume`")
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def roster_file(self) -> Path:
+        return self.path / "roster.json"
+
+    @property
+    def encoding_file(self) -> Path:
+        return self.path / "encoding.json"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def operator_key_file(self) -> Path:
+        return self.path / "keys" / "operator.key"
+
+    def key_file(self, name: str) -> Path:
+        return self.path / "keys" / f"node-{file_name(name)}.key"
+
+    def node(self, name: str) -> NodeFolder:
+        return NodeFolder(name, self.path / "nodes" / file_name(name))
+
+    def config(self) -> Config:
+        return load_config(self.config_file, anchor=False)
+
+    def save_config(self, config: Config) -> None:
+        write_file(self.config_file, dump_config(config))
+
+    def roster(self, name: str | None = None) -> SignedRoster:
+        """The operator's roster or, if that node has since been given a newer one, the node's."""
+        signed = SignedRoster.load(self.roster_file)
+        if name is not None and self.node(name).roster.exists():
+            learned = SignedRoster.load(self.node(name).roster, signed.signer)
+            signed = max(signed, learned, key=lambda each: each.roster.version)
+        if name is not None and name not in signed.roster.names:
+            raise InputError(f"{self.path} has no node {quoted(name)}; its nodes are {listed(signed.roster.names, 20)}")
+        return signed
+
+    def operator_key(self) -> SecretKey:
+        if not self.operator_key_file.exists():
+            raise InputError(f"{self.operator_key_file} is missing; only the run's operator, who has it, can do this")
+        return SecretKey.load(self.operator_key_file)
+
+    def encoding(self) -> dict[str, Any] | None:
+        if not self.encoding_file.exists():
+            return None
+        try:
+            stored = json.loads(read_file(self.encoding_file))
+            check_format(self.encoding_file, stored["format"], ENCODING_FORMAT)
+            return dict(stored["encoding"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.encoding_file} is damaged; put the original back") from None
+
+    def save_encoding(self, encoding: dict[str, Any]) -> None:
+        write_file(self.encoding_file, json.dumps({"format": ENCODING_FORMAT, "encoding": encoding}) + "\n")
+
+    @contextmanager
+    def amending(self) -> Iterator[None]:
+        """Keeps two commands from changing the roster at once."""
+        with self.operator_key_file.open("r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield

@@ -1,0 +1,70 @@
+"""The protocol's rules and plan, worked out from the config and the roster."""
+
+import json
+from hashlib import sha256
+
+from ..protocol.messages import MAX_CHUNK
+from ..protocol.rules import Plan, Rules
+from ..protocol.transfer import MIN_CHUNK
+from ..tasks.plugins import section_of
+from ..topology.roster import Roster
+from .config import Config
+from .config_file import settings_of
+from .experiment import Experiment
+from .signed_roster import SignedRoster
+
+EACH_SITES_OWN = frozenset(
+    {"data", "model", "task", "method", "device", "threads", "transport", "nodes", "topology", "network", "checkpoint"}
+)
+"""Paths and hardware differ between hosts; the nodes and the topology come from the roster."""
+
+
+def shared_facts(experiment: Experiment, roster: Roster) -> dict[str, str]:
+    """What the greeting compares."""
+    facts = {
+        "run": roster.run,
+        "task": section_of(type(experiment.task)),
+        "method": section_of(type(experiment.method)),
+    }
+    for key, value in settings_of(experiment.config).items():
+        if key not in EACH_SITES_OWN:
+            entries = value.items() if isinstance(value, dict) else [("", value)]
+            facts |= {f"{key}.{name}".rstrip("."): json.dumps(item) for name, item in entries}
+    for key, value in experiment.task.encoding.items():
+        facts[f"the data's {key} (digest)"] = sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return facts | {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
+
+
+def rules_for(experiment: Experiment, roster: Roster, started_together: bool) -> Rules:
+    config, layout, network = experiment.config, experiment.first.layout, experiment.config.network
+    assert config.mode is not None
+    return Rules(
+        mode=config.mode,
+        rounds=config.rounds,
+        facts=shared_facts(experiment, roster),
+        size=layout.size,
+        allocate=layout.allocate,
+        seed=config.seed,
+        timeout=network.timeout,
+        join=min(network.join, 3 * network.timeout) if started_together else network.join,
+        give_up=network.give_up,
+        deadline=network.deadline,
+        buffered=max(2, int(network.buffer_mb * 1e6 / max(1, layout.size))),
+        first_chunk=MAX_CHUNK if started_together else MIN_CHUNK,
+        staleness=config.gossip.staleness,
+        quorum=config.leader.quorum,
+        rotate_every=config.leader.rotate_every,
+    )
+
+
+def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
+    roster = signed.roster
+    members = frozenset(roster.names)
+
+    def mixing(round: int) -> dict[str, float]:
+        graph = roster.graph(round, config.seed, config.gossip.redraw_every)
+        weights = graph.mixing(name) if name in graph.neighbours else roster.graph(2**62).mixing(name)
+        return {other: weight for other, weight in weights.items() if other in members}
+
+    voters = tuple(member for member in roster.names if member in config.leader.voters or not config.leader.voters)
+    return Plan(roster.names, voters, mixing, config.leader.sample_size(len(members)), roster.version, signed.content)

@@ -1,0 +1,272 @@
+"""All of ZeroMQ: a daemon's sockets, and the operator's.
+
+A daemon receives on one ROUTER and sends on one DEALER for each peer. On TCP every socket runs CURVE, only listed keys
+are let in, and the sender's name comes from its key.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from ..errors import CoveyError
+from ..protocol import wire
+from ..protocol.messages import MAX_CHUNK, OPERATOR, Envelope, Message, Report
+from .keys import SecretKey
+
+CURVE_OVERHEAD = 64
+SEND_QUEUE = 64
+RECEIVE_QUEUE = 16
+MAX_SOCKETS = 4096
+READ_BATCH = 64
+GOODBYE_MS = 500
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+
+# Plain integers, as arithmetic on pyzmq's enums costs more than a send.
+_NOW, _NOW_AND_MORE, _READABLE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
+
+Socket = zmq.Socket[bytes]
+
+
+@dataclass(frozen=True)
+class Contact:
+    endpoint: str
+    key: str
+
+    @property
+    def encrypted(self) -> bool:
+        return not self.endpoint.startswith("ipc://")
+
+
+@dataclass(frozen=True)
+class Incoming:
+    envelope: Envelope
+    data: bytes | memoryview
+    size: int
+    route: bytes
+
+
+def _socket(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
+    socket = context.socket(kind)
+    socket.linger, socket.ipv6 = 0, True
+    socket.sndhwm, socket.rcvhwm = SEND_QUEUE, RECEIVE_QUEUE
+    socket.maxmsgsize = max(MAX_CHUNK, wire.MAX_HEADER) + CURVE_OVERHEAD
+    # After a partition TCP would back off for minutes; a fresh connection is there at once.
+    socket.tcp_maxrt, socket.connect_timeout = int(4000 * timeout), int(1000 * timeout)
+    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
+    socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 250
+    return socket
+
+
+def _dealer(context: zmq.Context[Socket], key: SecretKey, contact: Contact, timeout: float) -> Socket:
+    socket = _socket(context, zmq.DEALER, timeout)
+    if contact.encrypted:
+        socket.curve_secretkey, socket.curve_publickey = key.secret.encode(), key.public.encode()
+        socket.curve_serverkey = contact.key.encode()
+    return socket
+
+
+def _connect(socket: Socket, contact: Contact) -> None:
+    try:
+        socket.connect(contact.endpoint)
+    except zmq.ZMQError as error:
+        raise CoveyError(f"cannot connect to {contact.endpoint}: {zmq.strerror(error.errno)}") from None
+
+
+class Transport:
+    """`deliver` is called with each batch of messages, and `refuse` with a sender and what was wrong."""
+
+    def __init__(
+        self,
+        listen: str,
+        key: SecretKey,
+        timeout: float,
+        deliver: Callable[[list[Incoming]], None],
+        refuse: Callable[[str, str], None],
+    ) -> None:
+        self._key, self._timeout, self._deliver, self._refuse = key, timeout, deliver, refuse
+        self._encrypted = Contact(listen, key.public).encrypted
+        self._contacts: Mapping[str, Contact] = {}
+        self._names: dict[str, str] = {}
+        self._dealers: dict[str, Socket] = {}
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.max_sockets = MAX_SOCKETS
+        self._loop = asyncio.get_running_loop()
+        self._router = router = _socket(self._context, zmq.ROUTER, timeout)
+        router.backlog = 1024
+        self._read_by_loop = [router]
+        if self._encrypted:
+            self._gate = self._context.socket(zmq.REP)
+            self._gate.bind(ZAP_ENDPOINT)
+            self._watch(self._gate, self._check_keys)
+            self._read_by_loop.append(self._gate)
+            router.curve_secretkey, router.curve_server = key.secret.encode(), True
+            router.zap_domain, router.zap_enforce_domain = b"covey", True  # with no gate, nobody gets in
+        try:
+            router.bind(listen)
+        except zmq.ZMQError as error:
+            raise CoveyError(f"cannot listen on {listen}: {zmq.strerror(error.errno)}") from None
+        self._watch(router, self._read)
+
+    def _watch(self, socket: Socket, read: Callable[[], None]) -> None:
+        self._loop.add_reader(socket.fileno(), read)
+        self._loop.call_soon(read)  # the descriptor signals only changes
+
+    def admit(self, contacts: Mapping[str, Contact], operator: str) -> None:
+        """From now on, talk to these and to nobody else."""
+        for name in [name for name in self._dealers if contacts.get(name) != self._contacts[name]]:
+            self._dealers.pop(name).close()
+        self._contacts = contacts
+        self._names = {contact.key: name for name, contact in contacts.items()} | {operator: OPERATOR}
+
+    def _check_keys(self) -> None:
+        while not self._gate.closed and self._gate.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+            version, request, _, address, _, mechanism, *credentials = self._gate.recv_multipart()
+            key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+            listed = key.decode() in self._names
+            if not listed:
+                self._refuse(address.decode(), f"its key {key.decode()} is not on the roster")
+            self._gate.send_multipart([version, request, b"200" if listed else b"400", b"", key, b""])
+
+    def _read(self) -> None:
+        router, batch = self._router, []
+        if router.closed:
+            return
+        for _ in range(READ_BATCH):
+            try:
+                route = router.recv(_NOW)
+            except zmq.Again:
+                break
+            frames = [router.recv(_NOW, copy=False)]
+            while frames[-1].more:
+                frames[2:] = [router.recv(_NOW, copy=False)]  # keeps at most three
+            if incoming := self._open(route, frames):
+                batch.append(incoming)
+        else:
+            self._loop.call_soon(self._read)  # more is waiting, but timers and the worker get their turn first
+        if batch:
+            self._deliver(batch)
+
+    def _open(self, route: bytes, frames: list[zmq.Frame]) -> Incoming | None:
+        proven = None
+        if self._encrypted:
+            key = str(frames[0].get("User-Id"))
+            if (proven := self._names.get(key)) is None:
+                self._refuse(key, "its key was revoked")
+                return None
+        try:
+            if len(frames) > 2:
+                raise wire.Malformed("a message of more than two frames")
+            envelope = wire.decode(frames[0].buffer)
+            if proven not in (None, envelope.sender):
+                raise wire.Malformed(f"it claims to be {envelope.sender or 'the operator'}")
+        except wire.Malformed as error:
+            self._refuse("a local process" if proven is None else proven or "the operator", str(error))
+            if isinstance(error, wire.OtherVersion):
+                self.reply(route, Report({}))  # its first byte tells the sender our version
+            return None
+        return Incoming(envelope, frames[1].buffer if len(frames) > 1 else b"", sum(map(len, frames)), route)
+
+    def send(self, to: str, envelope: Envelope, data: bytes | memoryview | None) -> int:
+        """The bytes queued; 0 if the peer is not connected or has stopped reading."""
+        if to not in self._dealers:
+            if to not in self._contacts:
+                return 0
+            self._dealers[to] = dealer = _dealer(self._context, self._key, self._contacts[to], self._timeout)
+            dealer.immediate, dealer.rcvhwm = True, 1
+            _connect(dealer, self._contacts[to])
+        dealer, header = self._dealers[to], wire.encode(envelope)
+        try:
+            dealer.send(header, _NOW if data is None else _NOW_AND_MORE)
+            if data is not None:
+                dealer.send(data, _NOW, copy=False)
+        except zmq.Again:
+            return 0
+        return len(header) + len(data or b"")
+
+    def reply(self, route: bytes, report: Report) -> None:
+        self._router.send_multipart([route, wire.encode(Envelope(OPERATOR, 0, 0, 0, report))], _NOW)
+        self._loop.call_soon(self._read)  # sending may have swallowed the descriptor's signal
+
+    def close(self) -> None:
+        """Gives the last messages a moment to leave."""
+        for socket in self._read_by_loop:
+            self._loop.remove_reader(socket.fileno())
+        self._context.destroy(GOODBYE_MS)
+
+
+@dataclass(frozen=True)
+class Silence:
+    """Why a daemon gave the operator no report."""
+
+    kind: str
+    """`unreachable`, `not answering`, `key refused`, `another run` or `another version`."""
+    detail: str
+
+
+_HANDSHAKE_VERDICTS = {
+    zmq.EVENT_CONNECTED: Silence("not answering", "the connection opens, but nothing comes back"),
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Silence("key refused", "it does not accept this operator's key"),
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Silence("another run", "what listens there does not have this node's key"),
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Silence("another run", "what listens there does not have this node's key"),
+    zmq.EVENT_CONNECT_RETRIED: Silence("unreachable", "nothing listens there, or the host is unknown"),
+}
+
+
+class OperatorLink:
+    """The operator's connections to some daemons."""
+
+    def __init__(self, key: SecretKey, contacts: Mapping[str, Contact], timeout: float) -> None:
+        self._timeout = timeout
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.max_sockets = MAX_SOCKETS
+        self._dealers = {name: _dealer(self._context, key, contact, timeout) for name, contact in contacts.items()}
+        events = sum(_HANDSHAKE_VERDICTS)
+        self._monitors = {name: dealer.get_monitor_socket(events) for name, dealer in self._dealers.items()}
+        self._silences: dict[str, Silence] = {}
+        for name, dealer in self._dealers.items():
+            _connect(dealer, contacts[name])
+
+    def close(self) -> None:
+        self._context.destroy(0)
+
+    def ask(self, message: Message, data: bytes | None = None) -> dict[str, Report | Silence]:
+        """Send it to every daemon that has not been found silent, and wait for the reports."""
+        answers: dict[str, Report | Silence] = dict(self._silences)
+        waiting = {name: Silence("unreachable", "the host does not answer") for name in self._dealers.keys() - answers}
+        frames = [wire.encode(Envelope(OPERATOR, 0, 0, 0, message)), *([] if data is None else [data])]
+        poller, owners = zmq.Poller(), {}
+        for name in waiting:
+            self._dealers[name].send_multipart(frames, _NOW)
+            for socket in (self._dealers[name], self._monitors[name]):
+                poller.register(socket, zmq.POLLIN)
+                owners[socket] = name
+        deadline = time.monotonic() + self._timeout
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            for socket, _ in sorted(poller.poll(int(1000 * left) + 1), key=lambda ready: ready[0].type != zmq.DEALER):
+                name = owners[socket]
+                if name not in waiting:
+                    poller.unregister(socket)
+                elif socket is self._dealers[name]:
+                    answers[name] = _report_in(socket.recv_multipart()[0])
+                    del waiting[name]
+                elif (event := recv_monitor_message(socket)["event"]) == zmq.EVENT_CONNECTED:
+                    waiting[name] = _HANDSHAKE_VERDICTS[zmq.EVENT_CONNECTED]
+                else:
+                    answers[name] = _HANDSHAKE_VERDICTS[zmq.Event(event)]
+                    del waiting[name]
+        answers |= waiting
+        self._silences = {name: answer for name, answer in answers.items() if isinstance(answer, Silence)}
+        return {name: answers[name] for name in self._dealers}
+
+
+def _report_in(header: bytes) -> Report | Silence:
+    try:
+        message = wire.decode(header).message
+    except wire.Malformed as error:
+        return Silence("another version", str(error))
+    return message if isinstance(message, Report) else Silence("another version", "it answers with no report")

@@ -1,0 +1,161 @@
+"""Does the protocol's jobs with the learner, and translates between blobs and the methods' updates and outcomes.
+
+All but `hand` runs in the worker thread.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from torch import Tensor
+
+from ..methods.base import Outcome, Update
+from ..methods.weights import Weights
+from ..protocol.effects import Adopt, Close, Combine, Feed
+from .events import Event
+from .keys import SecretKey, seal
+from .learner import Learner, Result, Snapshot, fault_in
+
+
+@dataclass(frozen=True)
+class Product:
+    """A model to hand to the protocol."""
+
+    data: memoryview
+    notes: dict[str, Any]
+    skip: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Adopted:
+    snapshot: Snapshot
+    event: Event
+    final: dict[str, Tensor] | None
+
+
+@dataclass
+class _RoundRecord:
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("train", "combine", "score"), 0.0))
+    training: dict[str, float] = field(default_factory=dict)
+    used: dict[str, float] = field(default_factory=dict)
+    judgements: dict[str, Any] = field(default_factory=dict)
+    combined: memoryview | None = None
+
+
+class _Abandoned(BaseException):
+    """Unwinds a method's `combine`, past any `except Exception` of its own."""
+
+
+class Worker:
+    def __init__(
+        self, learner: Learner, key: SecretKey, consumed: Callable[[], None], dropped: Callable[[str, int, str], None]
+    ) -> None:
+        self.learner, self._key, self._consumed, self._dropped = learner, key, consumed, dropped
+        self._site = learner.site
+        self._layout = learner.site.start.layout
+        self._feeds: SimpleQueue[Feed | Close] = SimpleQueue()
+        self._record = _RoundRecord()
+
+    @contextmanager
+    def _timing(self, step: str, sign: int = 1) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._record.seconds[step] += sign * (time.perf_counter() - began)
+
+    def train(self, round: int) -> tuple[Product, Snapshot]:
+        with self._timing("train"):
+            update = self.learner.train(round)
+        self._record.training = update.notes
+        return Product(
+            update.weights.buffer, {"samples": update.samples, "notes": update.notes}
+        ), self.learner.snapshot()
+
+    def hand(self, item: Feed | Close) -> None:
+        self._feeds.put(item)
+
+    def _checked(self, feed: Feed, round: int, ids: dict[str, int]) -> Update | None:
+        if feed.blob is None:
+            return Update(feed.name, self._site.weights, 0, {}, feed.mixing)
+        notes = feed.blob.notes
+        weights = self._site.weights if feed.blob.data is self._site.weights.buffer else None
+        weights = weights or Weights(self._layout, feed.blob.data)
+        update = Update(feed.name, weights, notes.get("samples", 0), notes.get("notes", {}), feed.mixing)
+        if fault := fault_in(update):
+            self._dropped(feed.name, round, fault)
+            return None
+        ids[feed.name] = feed.blob.offer.id
+        return update
+
+    def _updates(self, round: int, ids: dict[str, int]) -> Iterator[Update]:
+        while True:
+            with self._timing("combine", -1):
+                item = self._feeds.get()
+            if isinstance(item, Close):
+                if item.wanted:
+                    return
+                raise _Abandoned
+            if update := self._checked(item, round, ids):
+                yield update
+            del item, update
+            self._consumed()
+
+    def combine(self, job: Combine, keys: Mapping[str, str]) -> Product | None:
+        """`keys` has the public key of each node that will adopt the result."""
+        ids: dict[str, int] = {}
+        updates = self._updates(job.round, ids)
+        try:
+            with self._timing("combine"):
+                outcome = self.learner.combine(job.round, (update for update in updates))
+                for _ in updates:  # whatever the method left unread
+                    pass
+        except _Abandoned:
+            return None
+        if fault := outcome.weights.fault():
+            self._dropped(self._site.name, job.round, f"in the combined model, {fault}")
+            outcome = Outcome(self._site.start, {}, self._site.carried, judgements=outcome.judgements)
+        record = self._record
+        record.used = {name: float(share) for name, share in outcome.used.items() if share > 0}
+        record.judgements, record.combined = outcome.judgements, outcome.weights.buffer
+        counted = {name: ids[name] for name in record.used if name in ids and name in keys}
+        feedback = {
+            name: seal(json.dumps(entry).encode(), keys[name])
+            for name, entry in outcome.feedback.items()
+            if name in keys
+        }
+        # Earlier entries stay, for a node that misses this outcome and adopts a later one.
+        notes = {
+            "carried": json.dumps(outcome.carried),
+            "counted": job.previous.get("counted", {}) | counted,
+            "feedback": job.previous.get("feedback", {}) | feedback,
+        }
+        return Product(outcome.weights.buffer, notes, frozenset(outcome.skip))
+
+    def _result(self, job: Adopt) -> Result:
+        notes, name = job.outcome.notes, self._site.name
+        weights = Weights(self._layout, job.outcome.data)
+        if job.outcome.data is not self._record.combined:
+            self._record.used, self._record.judgements = {}, {}
+            if fault := weights.fault():
+                self._dropped(job.leader or name, job.outcome.offer.round, fault)
+                return Result(self._site.start, False, self._site.carried)
+        sealed = notes.get("feedback", {}).get(name)
+        return Result(
+            weights,
+            counted=job.update is not None and notes.get("counted", {}).get(name) == job.update,
+            carried=json.loads(notes.get("carried", "{}")),
+            feedback=json.loads(self._key.unseal(sealed)) if sealed else None,
+        )
+
+    def adopt(self, job: Adopt) -> Adopted:
+        round = job.outcome.offer.round
+        with self._timing("score"):
+            metrics = self.learner.adopt(round, self._result(job))
+        record, self._record = self._record, _RoundRecord()
+        event = {"round": round, "time": time.time(), "leader": job.leader, "used": record.used, "metrics": metrics}
+        event |= {"training": record.training, "judgements": record.judgements, "seconds": record.seconds}
+        final = self.learner.state_dict() if round == self._site.rounds else None
+        return Adopted(self.learner.snapshot(), event, final)

@@ -1,0 +1,98 @@
+"""Gathers one round's updates and feeds them to the method in name order, holding only a few at a time."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from .effects import Blob, Close, Combine, Feed
+from .messages import Offer
+from .peers import Peers
+from .transfer import Transfers
+
+Prospect = Offer | str | None
+"""A node's update: on offer, worth waiting for (with the reason), or not coming."""
+
+
+class Collection:
+    def __init__(
+        self,
+        peers: Peers,
+        transfers: Transfers,
+        combine: Combine,
+        mixing: Mapping[str, float],
+        at_hand: Mapping[str, Blob | None],
+    ) -> None:
+        self._peers, self._transfers, self._mixing = peers, transfers, mixing
+        self._pending = deque(sorted(mixing))
+        self._arrived = dict(at_hand)
+        self._unconsumed = 0
+        self.fed = 0
+        self.closed = False
+        peers.effects.append(combine)
+
+    @property
+    def complete(self) -> bool:
+        return not self._pending
+
+    def consumed(self) -> None:
+        self._unconsumed -= 1
+
+    def assured(self, prospect: Callable[[str], Prospect]) -> int:
+        """How many updates the round would have if it waited for nobody."""
+        return self.fed + sum(name in self._arrived or isinstance(prospect(name), Offer) for name in self._pending)
+
+    def advance(self, prospect: Callable[[str], Prospect], patient: bool) -> None:
+        while self._pending and self._settle(self._pending[0], prospect, patient):
+            self._pending.popleft()
+        if not self._pending:
+            return
+        fetches, buffered = self._transfers.fetches, self._peers.rules.buffered
+        first, *later = self._pending
+        if self._unconsumed == 0 or self._unconsumed + len(fetches) < buffered:
+            self._fetch(first, prospect)
+        for name in later:
+            if self._unconsumed + len(fetches) + (first not in fetches) >= buffered:
+                break  # a place is always kept for the update that is next in line
+            self._fetch(name, prospect)
+
+    def _fetch(self, name: str, prospect: Callable[[str], Prospect]) -> None:
+        if name not in self._arrived and name not in self._transfers.fetches:
+            offer = prospect(name)
+            if isinstance(offer, Offer) and not self._transfers.has_failed(name, offer):
+                self._transfers.start(name, offer)
+
+    def _settle(self, name: str, prospect: Callable[[str], Prospect], patient: bool) -> bool:
+        """Feed the update, or do without it. False if it is still to come."""
+        if name not in self._arrived and (blob := self._transfers.take(name)):
+            self._arrived[name] = blob
+        if name in self._arrived:
+            self._peers.effects.append(Feed(name, self._arrived.pop(name), self._mixing[name]))
+            self.fed += 1
+            self._unconsumed += 1
+            return True
+        found = prospect(name)
+        if isinstance(found, Offer) and not self._transfers.has_failed(name, found):
+            if name in self._transfers.fetches:
+                self._transfers.start(name, found)  # a peer that restarted offers a new one
+            return False
+        self._transfers.cancel(name)
+        if isinstance(found, str) and not patient:
+            self._peers.log("straggler", peer=name, reason=found)
+        return not (isinstance(found, str) and patient)
+
+    def close(self, wanted: bool = True) -> None:
+        self.closed = True
+        for name in self._pending:
+            self._transfers.cancel(name)
+        self._pending.clear()
+        self._arrived.clear()
+        self._peers.effects.append(Close(wanted))
+
+    def waiting(self, prospect: Callable[[str], Prospect]) -> dict[str, str]:
+        reasons = {}
+        for name in self._pending:
+            if name in self._transfers.fetches:
+                if not self._transfers.fetches[name].complete:
+                    reasons[name] = self._transfers.progress(name)
+            elif name not in self._arrived and isinstance(found := prospect(name), str):
+                reasons[name] = found
+        return reasons

@@ -1,0 +1,146 @@
+"""One node's side of the protocol, as a state machine: events and the time go in, effects come out.
+
+The driver passes in messages with `receive` and the worker's results through `rounds`, then calls `poll` and carries
+out what it returns. It also calls `poll` once `pause` seconds have gone by.
+"""
+
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+
+from .async_gossip import AsyncGossip
+from .effects import Consider, Effect, Exit, RecordVote
+from .gossip import Gossip
+from .leader import Led
+from .messages import Chunk, Decree, Envelope, Gone, Hello, Status, Want
+from .peers import FIRST_RETRY, TICK, Peer, Peers
+from .rounds import Rounds
+from .rules import Plan, Rules, Saved
+from .transfer import Transfers
+
+
+class Core:
+    def __init__(
+        self, name: str, boot: int, rules: Rules, plan: Plan, saved: Saved, vote: RecordVote, now: float
+    ) -> None:
+        self._clock = now
+        self._peers = peers = Peers(name, boot, rules, 0.0)
+        self._transfers = Transfers(peers)
+        self.rounds: Rounds
+        if rules.mode == "leader":
+            self.rounds = Led(peers, self._transfers, plan, saved, vote)
+        else:
+            self.rounds = (AsyncGossip if rules.mode == "async" else Gossip)(peers, self._transfers, plan, saved)
+        self._members = frozenset(plan.members)
+        self._next_tick = 0.0
+        self._news: Hashable = None
+        self._to_answer: dict[str, Peer] = {}
+        self._decreed_at: dict[str, float] = {}
+        self.pause = FIRST_RETRY
+
+    def _set_time(self, now: float) -> None:
+        """The core's own clock stands still while this node is frozen or starved, so that it blames nobody for that."""
+        self._peers.now += min(now - self._clock, 2 * TICK)
+        self._clock = now
+
+    def receive(self, envelope: Envelope, data: bytes | memoryview, now: float) -> None:
+        """The driver has checked that the envelope comes from its sender."""
+        self._set_time(now)
+        peers, message = self._peers, envelope.message
+        if envelope.sender not in self._members or envelope.sender == peers.name or self.rounds.exited:
+            return
+        peer = peers[envelope.sender]
+        if isinstance(message, Hello):
+            peers.hear_hello(peer, envelope, message)
+            self._to_answer[peer.name] = peer
+            return
+        if envelope.boot != peer.boot:
+            if peers.now - peer.greeted_at >= FIRST_RETRY:
+                peers.greet(peer, answer=True)
+            return
+        peers.hear(peer, envelope)
+        match message:
+            case Status() if peers.hear_status(peer, envelope, message):
+                self.rounds.hear_status(peer, message)
+                if message.ballot or peer.told is None:
+                    self._to_answer[peer.name] = peer
+                self._pass_on_plan(peer, message)
+            case Want():
+                self._transfers.serve(peer, message, self.rounds.offered_to(peer))
+            case Chunk():
+                self._transfers.hear_chunk(peer, message, data)
+            case Gone():
+                self._transfers.hear_gone(peer, message)
+            case Decree():
+                peers.effects.append(Consider(peer.name, bytes(data)))
+
+    def unreachable(self, name: str) -> None:
+        self._peers.unreachable(self._peers[name])
+
+    def absences(self) -> dict[str, str]:
+        """The peers that this node has dealings with but does without, and why."""
+        return {peer.name: peer.absence for peer in self._peers.contacts if peer.absence}
+
+    def replan(self, plan: Plan) -> None:
+        self.rounds.plan, self._members = plan, frozenset(plan.members)
+        self._peers.expel(plan.members)
+
+    def _pass_on_plan(self, peer: Peer, status: Status) -> None:
+        plan, now = self.rounds.plan, self._peers.now
+        if (
+            status.plan < plan.version
+            and now >= self._decreed_at.get(peer.name, float("-inf")) + self._peers.rules.timeout / 5
+        ):
+            self._decreed_at[peer.name] = now
+            self._peers.send(peer, Decree(), plan.signed)
+
+    def poll(self, now: float) -> list[Effect]:
+        self._set_time(now)
+        peers = self._peers
+        if self.rounds.exited:
+            return []
+        ticks = peers.now >= self._next_tick
+        if ticks:
+            peers.tick()
+            self._transfers.tick()
+        watched = peers.watched
+        self.rounds.advance()
+        news = self.rounds.news(), self.rounds.exited
+        if ticks or news != self._news or watched != peers.watched:
+            self._speak_to_all(news != self._news)
+            self._news = news
+        for peer in self._to_answer.values():
+            if peer.boot is not None and (peer.name in peers.watched or peer.watches_until > peers.now):
+                self._tell(peer)
+        self._to_answer.clear()
+        if self.rounds.exited:
+            peers.effects.append(Exit(self.rounds.failure))
+        effects, peers.effects = peers.effects, []
+        return effects
+
+    def _speak_to_all(self, has_news: bool) -> None:
+        peers, beat = self._peers, self._peers.beat
+        self.pause = TICK
+        for peer in peers.contacts:
+            if peer.boot is None:
+                if peers.now - peer.greeted_at >= peer.retry:
+                    peers.greet(peer, answer=True)
+                    peer.retry = min(beat, peer.retry * 1.5)
+                self.pause = min(self.pause, peer.retry)
+            elif peers.now - peer.sent_at >= beat:
+                self._tell(peer, repeat=True)
+            elif has_news:
+                self._tell(peer)
+        self._next_tick = peers.now + self.pause * 0.9
+
+    def _tell(self, peer: Peer, repeat: bool = False) -> None:
+        rounds = self.rounds
+        status = replace(
+            rounds.status_for(peer),
+            plan=rounds.plan.version,
+            watching=peer.name in self._peers.watched,
+            leaving=rounds.exited and rounds.finished,
+        )
+        if repeat or status != peer.told:
+            peer.told, peer.sent_at = status, self._peers.now
+            self._peers.send(peer, status)

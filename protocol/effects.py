@@ -1,0 +1,105 @@
+"""What the core asks its driver to do. The driver does these in order."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .messages import Envelope, Offer
+
+
+@dataclass(frozen=True, eq=False)
+class Blob:
+    """A model as the protocol sees it: bytes that never change, and notes that it does not read."""
+
+    offer: Offer
+    data: memoryview
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Send:
+    """May be dropped. If the link is known to be down, say so with `Core.unreachable`."""
+
+    to: str
+    envelope: Envelope
+    data: bytes | memoryview | None = None
+    round: int | None = None
+    """For a chunk, the round that its model belongs to."""
+
+
+@dataclass(frozen=True)
+class Train:
+    """Answer with `trained`."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Feeds follow, and then one `Close`. `previous` holds the notes of the outcome that the round began with."""
+
+    round: int
+    previous: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Answer with `consumed` once it is no longer needed. There is no blob for the own model when catching up."""
+
+    name: str
+    blob: Blob | None
+    mixing: float
+
+
+@dataclass(frozen=True)
+class Close:
+    """Answer with `combined`, or with `abandoned` if the result is not wanted."""
+
+    wanted: bool = True
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Answer with `adopted`. `update` is the id of the own update whose fate this outcome settles."""
+
+    outcome: Blob
+    update: int | None
+    leader: str | None = None
+
+
+@dataclass(frozen=True)
+class RecordVote:
+    """Must be on disk before any later effect is carried out."""
+
+    term: int
+    voted_for: str | None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write a checkpoint now, and answer with `stored(token)`."""
+
+    token: int
+
+
+@dataclass(frozen=True)
+class Consider:
+    """A member passed on a plan. If its signature holds and it is newer, answer with `replan`."""
+
+    sender: str
+    signed: bytes
+
+
+@dataclass(frozen=True)
+class Log:
+    event: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The run is over for this node. With a `failure`, it has given up."""
+
+    failure: str | None = None
+
+
+Effect = Send | Train | Combine | Feed | Close | Adopt | RecordVote | Store | Consider | Log | Exit

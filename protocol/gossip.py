@@ -1,0 +1,162 @@
+"""Synchronous gossip: a round closes when every live neighbour's update for that round is in.
+
+A node keeps an update until its live neighbours are past that round, and so never runs more than two rounds ahead of
+them. A node that finds its neighbours gone ahead without it jumps to their round, and first combines without training.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from statistics import median_low
+
+from .collection import Prospect
+from .effects import Blob
+from .messages import Status
+from .peers import Peer, Peers
+from .rounds import Rounds, why_silent
+from .rules import Plan, Saved
+from .transfer import Transfers
+
+
+class Gossip(Rounds):
+    def __init__(self, peers: Peers, transfers: Transfers, plan: Plan, saved: Saved) -> None:
+        super().__init__(peers, transfers, plan, saved)
+        self._skip = self._next_skip = saved.skip
+        self._graphs = {round: plan.mixing(round) for round in self.updates}
+        """The neighbours in the current round, and in each round whose update is still kept."""
+        self._begun = False
+        self._catching_up = False
+        self._accompanied = False
+        self._collecting_since = 0.0
+        self._look_ahead()
+
+    @property
+    def _mixing(self) -> Mapping[str, float]:
+        return self._graphs[min(self.round, self.rules.rounds)]
+
+    def _neighbours(self, mixing: Mapping[str, float]) -> list[Peer]:
+        return [self.peers[name] for name in mixing if name != self.name]
+
+    def _look_ahead(self) -> None:
+        current = min(self.round, self.rules.rounds)
+        self._graphs = {round: self._graphs[round] for round in self.updates}
+        self._graphs.setdefault(current, self.plan.mixing(current))
+        self._planned = self.plan.version
+        self.peers.watch(name for mixing in self._graphs.values() for name in mixing if name in self.plan.members)
+
+    def advance(self) -> None:
+        self._release()
+        if self.finished:
+            self.peers.end_joining()
+            if not self._behind(self.rules.rounds):
+                self._exit()
+            return
+        if not self._begun:
+            if self._planned != self.plan.version:
+                self._look_ahead()
+            if not self._may_begin():
+                return
+            self._begin()
+        if not self.busy:
+            self._collecting_since = self.peers.now
+            self._open()
+        if self.collection and not self.collection.closed:
+            self.collection.advance(self._prospect, patient=not self._overdue(self._collecting_since))
+            if self.collection.complete:
+                self.collection.close()
+
+    def _behind(self, round: int) -> list[Peer]:
+        """The live neighbours of a round that are not past it."""
+        neighbours = self._neighbours(self._graphs.get(round, {}))
+        return [peer for peer in neighbours if peer.alive and (peer.status is None or peer.status.round <= round)]
+
+    def _release(self) -> None:
+        for round in [round for round in self.updates if round < min(self.round, self.rules.rounds)]:
+            too_old = self.rules.deadline is not None and round < self.round - 1
+            if too_old or not self._behind(round):
+                del self.updates[round]
+
+    def _holding_back(self) -> dict[str, str]:
+        neighbours = self._neighbours(self._mixing)
+        if not self._accompanied:
+            # Training alone from the start would pass off a broken set-up as a finished run.
+            self._accompanied = not neighbours or any(peer.alive and peer.status for peer in neighbours)
+            if not self._accompanied:
+                return {peer.name: why_silent(peer) for peer in neighbours}
+        reasons = {peer.name: why_silent(peer) for peer in neighbours if peer.alive and not peer.status}
+        for round in self.updates:
+            if round < self.round - 1:
+                reasons |= {peer.name: f"it is not past round {round}" for peer in self._behind(round)}
+        return reasons
+
+    def _may_begin(self) -> bool:
+        held_back = self._holding_back()
+        refused = all(reason.startswith("refused") for reason in held_back.values())
+        self._give_up_if(
+            not self._accompanied, "no neighbour can be worked with", self.rules.timeout if refused else None
+        )
+        return not held_back
+
+    def _others_round(self) -> int:
+        """The round that most neighbours could still serve. One neighbour far ahead does not drag this node along."""
+        statuses = [peer.status for peer in self._neighbours(self._mixing) if peer.alive and peer.status]
+        oldest = [min([status.round, *(offer.round for offer in status.offers)]) for status in statuses]
+        return min(median_low(oldest or [0]), self.rules.rounds)
+
+    def _begin(self) -> None:
+        self._begun = True
+        if (target := self._others_round()) > self.round:
+            self.peers.log("catch-up", round=target, skipped=target - self.round)
+            self.round, self._catching_up, self._skip = target, True, frozenset()
+            self.updates.clear()
+            self._look_ahead()
+        elif self.round not in self.updates:
+            self._train()
+
+    def _open(self) -> None:
+        mixing = {name: weight for name, weight in self._mixing.items() if name == self.name or name not in self._skip}
+        self._collect(mixing, {self.name: self.updates.get(self.round)})
+
+    def _prospect(self, name: str) -> Prospect:
+        peer = self.peers[name]
+        if not peer.alive:
+            return None
+        if peer.status is None:
+            return why_silent(peer)
+        for offer in peer.status.offers:
+            if offer.round == self.round:
+                return offer
+        return f"it is at work on round {peer.status.round}" if peer.status.trains <= self.round else None
+
+    def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
+        self._next_skip = skip
+        self._adopt(outcome)
+
+    def adopted(self) -> None:
+        super().adopted()
+        self._skip, self._begun, self._catching_up = self._next_skip, False, False
+        self._look_ahead()
+
+    @property
+    def _trains(self) -> int:
+        return self.round + (self._catching_up or self.round in self.updates)
+
+    def owes(self, round: int) -> bool:
+        return round in self.updates and not self.transfers.has_served(self._behind(round), self.updates[round])
+
+    def offered_to(self, peer: Peer) -> Iterable[Blob]:
+        return [update for round, update in self.updates.items() if peer.name in self._graphs[round]]
+
+    def status_for(self, peer: Peer) -> Status:
+        return Status(self.round, self._trains, tuple(update.offer for update in self.offered_to(peer)))
+
+    def news(self) -> Hashable:
+        return self._trains, self._begun
+
+    def waiting(self) -> dict[str, str]:
+        if self.finished:
+            return {peer.name: "it has not finished" for peer in self._behind(self.rules.rounds)}
+        if self.collection:
+            return self.collection.waiting(self._prospect)
+        return {} if self._begun else self._holding_back()
+
+    def save(self) -> Saved:
+        return Saved(self.outcome, tuple(self.updates.values()), self._skip)

@@ -1,0 +1,138 @@
+"""What nodes say to each other.
+
+Nearly everything is said by `Status`, which states all that one node has to tell another, is sent when that changes,
+and is repeated as the heartbeat. So a lost, late or doubled message needs no handling of its own.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+MAX_CHUNK = 1 << 20
+CHUNKS_PER_WANT = 4
+OPERATOR = ""
+"""The sender of commands. No node can have this name."""
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Name = Annotated[str, Meta(max_length=256)]
+Stamp = tuple[Count, Count]
+"""The term in which an outcome was last proposed, and its round. The greater stamp is the newer outcome."""
+
+
+class Record(Struct, frozen=True, array_like=True):
+    pass
+
+
+class Offer(Record, frozen=True):
+    """A model that the recipient may fetch."""
+
+    id: Count
+    round: Count
+    size: Count
+    base: Count = 0
+    """Under a leader, the id of the outcome that an update was trained from."""
+
+
+class Role(IntEnum):
+    FOLLOWER = 0
+    PROBING = 1  # asks whether it would win, before it disturbs anyone with a new term
+    CANDIDATE = 2
+    LEADER = 3
+
+
+class Ballot(Record, frozen=True):
+    term: Count
+    role: Role
+    stamp: Stamp
+    stored: bool
+    """Whether the stamped outcome is on disk."""
+    backs: bool
+    """Whether the sender would vote for the probing recipient."""
+    voted: bool
+    """Whether the sender voted for the recipient in this term."""
+
+
+class Orders(Record, frozen=True):
+    """From the leader."""
+
+    outcome: Offer
+    committed: bool
+    train: bool
+    take_over: bool
+
+
+class Hello(Record, frozen=True, tag=0):
+    digest: Annotated[str, Meta(max_length=64)]
+    answer: bool = False
+    """Whether the sender wants a greeting back."""
+    again: bool = False
+    """Whether the sender has gone on without the recipient, which is then joining a run under way."""
+    facts: dict[str, str] | None = None
+    """What the digest was made from. Sent only after a mismatch, so that both sides can name it."""
+
+
+class Status(Record, frozen=True, tag=1):
+    round: Count
+    """The round that the sender is in; one past the last once it has finished."""
+    trains: Count = 0
+    """The first round for which it may yet offer an update."""
+    offers: Annotated[tuple[Offer, ...], Meta(max_length=4)] = ()
+    ballot: Ballot | None = None
+    orders: Orders | None = None
+    plan: Count = 0
+    watching: bool = False
+    """Whether the sender wants heartbeats from the recipient."""
+    leaving: bool = False
+
+
+class Want(Record, frozen=True, tag=2):
+    """Credit for up to `CHUNKS_PER_WANT` chunks."""
+
+    id: Count
+    offset: Count
+    chunk: Annotated[int, Meta(ge=1, le=MAX_CHUNK)]
+
+
+class Chunk(Record, frozen=True, tag=3):
+    """Its bytes follow in a frame of their own. The first one carries the model's notes."""
+
+    id: Count
+    offset: Count
+    notes: dict[str, Any] | None = None
+
+
+class Gone(Record, frozen=True, tag=4):
+    id: Count
+
+
+class Decree(Record, frozen=True, tag=5):
+    """A plan signed by the operator follows in a frame of its own. Any member may pass it on."""
+
+
+class Query(Record, frozen=True, tag=6):
+    """From the operator: how are you?"""
+
+
+class Stop(Record, frozen=True, tag=7):
+    """From the operator: write a checkpoint and exit."""
+
+
+class Report(Record, frozen=True, tag=8):
+    """The answer to anything that the operator sends."""
+
+    state: dict[str, Any]
+
+
+Message = Hello | Status | Want | Chunk | Gone | Decree | Query | Stop | Report
+
+
+class Envelope(Record, frozen=True):
+    sender: Name
+    boot: Count
+    """A random number that tells one life of a daemon from the next."""
+    sequence: Count
+    """Counts up from `boot` on each link."""
+    heard: Count
+    """The recipient's highest sequence number that has reached the sender."""
+    message: Message

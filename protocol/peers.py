@@ -1,0 +1,198 @@
+"""Greeting and liveness.
+
+A peer is alive while it keeps acknowledging our newer messages, which shows that the link works both ways. Slow is not
+dead: a chunk that we asked for is a sign of life too, and time that this node itself lost is not held against anyone.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .effects import Effect, Log, Send
+from .messages import Envelope, Hello, Message, Status
+from .rules import Rules
+
+TICK = 0.1
+FIRST_RETRY = 0.02
+BEAT = 0.25
+BEAT_PER_CONTACT = 0.02
+CUT_GRACE = 0.3
+"""How long a broken connection may take to come back before its peer counts as dead."""
+MAX_FACTS = 4000
+
+
+@dataclass(eq=False)
+class Peer:
+    name: str
+    sequence: int
+    acknowledged: int
+    confirmed_at: float
+    boot: int | None = None
+    """Of the daemon that we have greeted."""
+    heard: int = 0
+    status: Status | None = None
+    status_sequence: int = 0
+    told: Status | None = None
+    met: bool = False
+    """Whether it has ever answered this daemon."""
+    absence: str | None = None
+    """Why it is not waited for."""
+    missed: bool = False
+    cut_at: float | None = None
+    watches_until: float = float("-inf")
+    sent_at: float = float("-inf")
+    greeted_at: float = float("-inf")
+    retry: float = FIRST_RETRY
+
+    @property
+    def alive(self) -> bool:
+        """Not known to be dead. A peer that was never heard gets the benefit of the doubt for a while."""
+        return self.absence is None
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    if ours.get("run") != theirs.get("run"):
+        return "it belongs to another run"
+    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    named = [
+        f"{key:.80} is {theirs.get(key, 'absent'):.80} there and {ours.get(key, 'absent')} here" for key in keys[:3]
+    ]
+    return "; ".join(named) + (f"; and {len(keys) - 3} more differences" if len(keys) > 3 else "")
+
+
+class Peers:
+    """Everyone that this node has had to do with, and the effects that have piled up since the last poll."""
+
+    def __init__(self, name: str, boot: int, rules: Rules, now: float) -> None:
+        self.name, self.boot, self.rules, self.now = name, boot, rules, now
+        self.effects: list[Effect] = []
+        self.watched: frozenset[str] = frozenset()
+        self.joining = True
+        """While so, peers that were never heard may simply not have been started yet."""
+        self.rejoined = False
+        self._all: dict[str, Peer] = {}
+        self._contacts: dict[str, Peer] = {}
+        self._facts = dict(list(rules.facts.items())[:MAX_FACTS])
+        self._digest = hashlib.sha256(json.dumps(rules.facts, sort_keys=True).encode()).hexdigest()[:32]
+
+    def __getitem__(self, name: str) -> Peer:
+        if name not in self._all:
+            self._all[name] = Peer(name, self.boot, self.boot, self.now)
+        return self._all[name]
+
+    def log(self, event: str, **fields: Any) -> None:
+        self.effects.append(Log(event, fields))
+
+    def send(
+        self, peer: Peer, message: Message, data: bytes | memoryview | None = None, round: int | None = None
+    ) -> None:
+        peer.sequence += 1
+        envelope = Envelope(self.name, self.boot, peer.sequence, peer.heard, message)
+        self.effects.append(Send(peer.name, envelope, data, round))
+
+    @property
+    def contacts(self) -> Iterable[Peer]:
+        """Those who get our heartbeats: the peers that we watch, and the peers that watch us."""
+        return self._contacts.values()
+
+    @property
+    def beat(self) -> float:
+        return min(self.rules.timeout / 5, max(BEAT, BEAT_PER_CONTACT * len(self._contacts)))
+
+    def watch(self, names: Iterable[str]) -> None:
+        watched = frozenset(names) - {self.name}
+        for name in sorted(watched - self.watched):
+            self._add_contact(self[name])
+            self[name].sent_at = float("-inf")
+        self.watched = watched
+
+    def _add_contact(self, peer: Peer) -> None:
+        if peer.name not in self._contacts:
+            self._contacts[peer.name] = peer
+            peer.confirmed_at, peer.cut_at = self.now, None
+
+    def expel(self, members: Iterable[str]) -> None:
+        """Forget all but these."""
+        for name in self._all.keys() - set(members):
+            self._contacts.pop(name, None)
+            self._all[name].absence = "it was removed from the run"
+
+    def greet(self, peer: Peer, answer: bool, explain: bool = False) -> None:
+        peer.greeted_at = self.now
+        self.send(peer, Hello(self._digest, answer, peer.missed, self._facts if explain else None))
+
+    def hear_hello(self, peer: Peer, envelope: Envelope, hello: Hello) -> None:
+        if hello.digest != self._digest:
+            peer.boot = peer.status = None
+            if hello.facts is not None:
+                self.pass_over(peer, f"refused: {differences(self._facts, hello.facts)}", "refused")
+            if hello.answer:
+                self.greet(peer, answer=hello.facts is None, explain=True)
+            return
+        if envelope.boot != peer.boot:
+            peer.missed |= peer.boot is not None
+            peer.boot, peer.status = envelope.boot, None
+            peer.heard = peer.status_sequence = 0
+        peer.told = None
+        self.hear(peer, envelope)
+        if hello.again:
+            self.rejoined = True
+            self.end_joining()
+        if hello.answer:
+            self.greet(peer, answer=False)
+
+    def hear(self, peer: Peer, envelope: Envelope) -> None:
+        peer.heard = max(peer.heard, envelope.sequence)
+        if peer.acknowledged < envelope.heard <= peer.sequence:
+            peer.acknowledged = envelope.heard
+            self.confirm(peer)
+
+    def hear_status(self, peer: Peer, envelope: Envelope, status: Status) -> bool:
+        """Whether it is news."""
+        if envelope.sequence <= peer.status_sequence:
+            return False
+        peer.status, peer.status_sequence = status, envelope.sequence
+        if status.leaving:
+            peer.absence = "it has finished"
+        elif status.watching:
+            peer.watches_until = self.now + self.rules.timeout
+            self._add_contact(peer)
+        return True
+
+    def confirm(self, peer: Peer) -> None:
+        if peer.status is not None and peer.status.leaving:
+            return
+        if not peer.alive:
+            self.log("peer", peer=peer.name, alive=True, reason="it answers again")
+        peer.confirmed_at, peer.cut_at, peer.met, peer.absence = self.now, None, True, None
+
+    def pass_over(self, peer: Peer, reason: str, event: str = "peer") -> None:
+        if peer.absence != reason:
+            self.log(event, peer=peer.name, alive=False, reason=reason)
+        peer.absence, peer.missed = reason, True
+
+    def unreachable(self, peer: Peer) -> None:
+        if peer.met and peer.cut_at is None:
+            peer.cut_at = self.now
+
+    def end_joining(self) -> None:
+        if self.joining:
+            self.joining = False
+            for peer in self.contacts:
+                if not peer.met:
+                    peer.confirmed_at = self.now
+
+    def tick(self) -> None:
+        now, rules = self.now, self.rules
+        for peer in list(self.contacts):
+            if peer.name not in self.watched and now > peer.watches_until:
+                del self._contacts[peer.name]
+                peer.status = peer.told = None
+            elif not peer.alive:
+                continue
+            elif peer.cut_at is not None and now - peer.cut_at >= CUT_GRACE:
+                self.pass_over(peer, "its connection closed")
+            elif now - peer.confirmed_at > (rules.join if self.joining and not peer.met else rules.timeout):
+                self.pass_over(peer, "it has fallen silent" if peer.met else "it never answered")

@@ -1,0 +1,139 @@
+"""The round that all modes share: train, collect, combine, adopt. A mode decides when each step is due."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from .collection import Collection
+from .effects import Adopt, Blob, Combine, Train
+from .messages import Offer, Status
+from .peers import Peer, Peers
+from .rules import Plan, Saved
+from .transfer import Transfers
+
+
+class Rounds(ABC):
+    def __init__(self, peers: Peers, transfers: Transfers, plan: Plan, saved: Saved) -> None:
+        self.peers, self.transfers, self.plan = peers, transfers, plan
+        self.name, self.rules = peers.name, peers.rules
+        self.outcome = saved.adopted
+        self.round = saved.adopted.offer.round + 1
+        self.updates = {update.offer.round: update for update in saved.updates}
+        self.collection: Collection | None = None
+        self.busy = False
+        """Whether the worker has a job. It gets one at a time."""
+        self.exited = False
+        self.failure: str | None = None
+        self._adopting = saved.adopted
+        self._blobs_made = 0
+        self._stuck_since: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.round > self.rules.rounds
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Take every step that is due."""
+
+    @abstractmethod
+    def offered_to(self, peer: Peer) -> Iterable[Blob]: ...
+
+    @abstractmethod
+    def status_for(self, peer: Peer) -> Status: ...
+
+    @abstractmethod
+    def news(self) -> Hashable:
+        """Changes whenever the peers should be told at once, rather than with the next heartbeat."""
+
+    @abstractmethod
+    def waiting(self) -> dict[str, str]:
+        """Whom this node waits for, and why."""
+
+    @abstractmethod
+    def save(self) -> Saved: ...
+
+    @abstractmethod
+    def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
+        """Take the result of this node's own combining."""
+
+    def hear_status(self, peer: Peer, status: Status) -> None:  # noqa: B027
+        """Called for each new status, before `advance`."""
+
+    def stored(self, token: int) -> None:  # noqa: B027
+        """The checkpoint that `Store(token)` asked for is on disk."""
+
+    def owes(self, round: int) -> bool:
+        """Whether a peer is still expected to fetch this node's model of a round that it has finished."""
+        return False
+
+    def role(self) -> dict[str, Any]:
+        return {"role": "peer"}
+
+    def _make_blob(self, data: memoryview, notes: dict[str, Any]) -> Blob:
+        self._blobs_made += 1
+        return Blob(
+            Offer(self.peers.boot + self._blobs_made, self.round, len(data), self.outcome.offer.id), data, notes
+        )
+
+    def _train(self) -> None:
+        self.busy = True
+        self.peers.effects.append(Train(self.round))
+
+    def trained(self, data: memoryview, notes: dict[str, Any]) -> None:
+        self.busy = False
+        self.updates[self.round] = self._make_blob(data, notes)
+
+    def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None]) -> Collection:
+        self.busy = True
+        self.collection = Collection(
+            self.peers, self.transfers, Combine(self.round, self.outcome.notes), mixing, at_hand
+        )
+        return self.collection
+
+    def consumed(self) -> None:
+        if self.collection:
+            self.collection.consumed()
+
+    def combined(self, data: memoryview, notes: dict[str, Any], skip: frozenset[str] = frozenset()) -> None:
+        self.busy, self.collection = False, None
+        self._accept(self._make_blob(data, notes), skip)
+
+    def abandoned(self) -> None:
+        self.busy, self.collection = False, None
+
+    def _adopt(self, outcome: Blob, leader: str | None = None) -> None:
+        self.busy, self._adopting = True, outcome
+        own = self.updates.get(self.round)
+        self.peers.effects.append(Adopt(outcome, own.offer.id if own else None, leader))
+
+    def adopted(self) -> None:
+        self.busy, self.outcome = False, self._adopting
+        self.round = self.outcome.offer.round + 1
+        self.peers.end_joining()
+
+    def _overdue(self, since: float) -> bool:
+        return self.rules.deadline is not None and self.peers.now - since >= self.rules.deadline
+
+    def _stuck_for(self, stuck: bool) -> float:
+        """For how long the node has been unable to go on by any peer's mere slowness."""
+        if not stuck:
+            self._stuck_since = None
+            return 0.0
+        if self._stuck_since is None:
+            self._stuck_since = self.peers.now
+        return self.peers.now - self._stuck_since
+
+    def _give_up_if(self, stuck: bool, problem: str, patience: float | None = None) -> None:
+        if patience is None:
+            patience = max(self.rules.join, self.rules.give_up) if self.peers.joining else self.rules.give_up
+        if self._stuck_for(stuck) > patience:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in list(self.waiting().items())[:10])
+            self._exit(f"gave up after {patience:g} s: {problem}" + (f" ({reasons})" if reasons else ""))
+
+    def _exit(self, failure: str | None = None) -> None:
+        self.exited, self.failure = True, failure
+
+
+def why_silent(peer: Peer) -> str:
+    return peer.absence or "it has not answered yet"

@@ -1,0 +1,57 @@
+"""What the core is told at the start: the rules of the run, the operator's plan, and what it saved."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .effects import Blob
+from .messages import MAX_CHUNK
+
+
+@dataclass(frozen=True)
+class Rules:
+    mode: Literal["gossip", "async", "leader"]
+    rounds: int
+    facts: Mapping[str, str]
+    """What peers must have in common: the run's identity, the shared settings and the model's shape."""
+    size: int
+    """Of every model, in bytes."""
+    allocate: Callable[[], memoryview]
+    seed: int = 0
+    timeout: float = 5.0
+    join: float = 600.0
+    give_up: float = 120.0
+    deadline: float | None = None
+    buffered: int = 2
+    """How many updates may be fetched and not yet combined."""
+    first_chunk: int = MAX_CHUNK
+    staleness: int = 3
+    quorum: int = 1
+    rotate_every: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the operator may change during a run."""
+
+    members: tuple[str, ...]
+    voters: tuple[str, ...]
+    mixing: Callable[[int], Mapping[str, float]]
+    """For a round, the weights of this node's neighbours and of itself."""
+    sample_size: int
+    version: int = 0
+    signed: bytes = b""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The core's part of a checkpoint. With it, a stopped run goes on exactly as if it had not stopped."""
+
+    adopted: Blob
+    """The outcome that the node last adopted; at first the initial model, as round 0."""
+    updates: tuple[Blob, ...] = ()
+    """Own updates that others may still need."""
+    skip: frozenset[str] = field(default_factory=frozenset)
+    held: Blob | None = None
+    """The leader's newest outcome, which may not be committed."""
+    held_term: int = 0

@@ -1,0 +1,165 @@
+"""Models cross in chunks, and only when the receiver asks for them.
+
+Each `Want` is credit for a few chunks and at most two are outstanding, so memory on the way is bounded. The chunk size
+follows the link's speed, so that a heartbeat is never more than a fraction of the failure timeout behind a model.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .effects import Blob
+from .messages import CHUNKS_PER_WANT, MAX_CHUNK, Chunk, Gone, Offer, Want
+from .peers import Peer, Peers
+
+MIN_CHUNK = 1 << 12
+OPEN_WANTS = 2
+GROWTH = 4
+STALLED_TIMEOUTS = 4
+
+
+@dataclass(frozen=True)
+class Credit:
+    end: int
+    asked_at: float
+    outstanding: int
+
+
+@dataclass(eq=False)
+class Fetch:
+    offer: Offer
+    buffer: memoryview
+    moved_at: float
+    asked_at: float
+    received: int = 0
+    asked: int = 0
+    credits: deque[Credit] = field(default_factory=deque)
+    notes: dict[str, Any] | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.notes is not None and self.received == self.offer.size
+
+
+class Transfers:
+    """At most one fetch from each peer at a time."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._rules = peers.rules
+        self.fetches: dict[str, Fetch] = {}
+        self._failed: dict[str, int] = {}
+        self._chunk: dict[str, int] = {}
+        self._serving: dict[str, Blob] = {}
+        self._served: dict[str, int] = {}
+
+    def serve(self, peer: Peer, want: Want, offered: Iterable[Blob]) -> None:
+        """A model that a peer has begun to fetch stays there for it, even if it is no longer on offer."""
+        begun = self._serving.pop(peer.name, None)
+        blob = next((blob for blob in (begun, *offered) if blob and blob.offer.id == want.id), None)
+        if blob is None or want.offset >= max(1, len(blob.data)):
+            self._peers.send(peer, Gone(want.id))
+            return
+        end = min(want.offset + want.chunk * CHUNKS_PER_WANT, len(blob.data))
+        for offset in range(want.offset, end, want.chunk) or [0]:
+            chunk = Chunk(want.id, offset, None if offset else blob.notes)
+            self._peers.send(peer, chunk, blob.data[offset : offset + want.chunk], blob.offer.round)
+        if end < len(blob.data):
+            self._serving[peer.name] = blob
+        else:
+            self._served[peer.name] = blob.offer.id
+
+    def has_served(self, peers: Iterable[Peer], blob: Blob) -> bool:
+        return all(self._served.get(peer.name) == blob.offer.id for peer in peers)
+
+    def has_failed(self, name: str, offer: Offer) -> bool:
+        return self._failed.get(name) == offer.id
+
+    def forgive(self, name: str) -> None:
+        self._failed.pop(name, None)
+
+    def start(self, name: str, offer: Offer) -> None:
+        """Replaces any other fetch from this peer."""
+        if name in self.fetches and self.fetches[name].offer.id == offer.id:
+            return
+        if offer.size != self._rules.size:
+            self._fail(name, offer, f"it is {offer.size} bytes, not {self._rules.size}")
+            return
+        self.cancel(name)
+        self.fetches[name] = fetch = Fetch(offer, self._rules.allocate(), self._peers.now, self._peers.now)
+        self._ask(self._peers[name], fetch)
+
+    def cancel(self, name: str) -> None:
+        self.fetches.pop(name, None)
+
+    def take(self, name: str) -> Blob | None:
+        """The model, if it has all arrived."""
+        fetch = self.fetches.get(name)
+        if fetch is None or not fetch.complete:
+            return None
+        del self.fetches[name]
+        return Blob(fetch.offer, fetch.buffer, fetch.notes or {})
+
+    def progress(self, name: str) -> str:
+        fetch = self.fetches[name]
+        return f"its model is crossing: {fetch.received} of {fetch.offer.size} bytes"
+
+    def _fail(self, name: str, offer: Offer, reason: str | None) -> None:
+        self.cancel(name)
+        self._failed[name] = offer.id
+        if reason:
+            self._peers.log("dropped", sender=name, round=offer.round, reason=reason)
+
+    def _ask(self, peer: Peer, fetch: Fetch) -> None:
+        now, size = self._peers.now, fetch.offer.size
+        chunk = self._chunk.get(peer.name, self._rules.first_chunk)
+        while not fetch.credits or (len(fetch.credits) < OPEN_WANTS and fetch.asked < size):
+            self._peers.send(peer, Want(fetch.offer.id, fetch.asked, chunk))
+            fetch.asked, fetch.asked_at = min(size, fetch.asked + chunk * CHUNKS_PER_WANT), now
+            fetch.credits.append(Credit(fetch.asked, now, fetch.asked - fetch.received))
+
+    def hear_gone(self, peer: Peer, gone: Gone) -> None:
+        if (fetch := self.fetches.get(peer.name)) and fetch.offer.id == gone.id and not fetch.complete:
+            self._fail(peer.name, fetch.offer, None)
+
+    def hear_chunk(self, peer: Peer, chunk: Chunk, data: bytes | memoryview) -> None:
+        fetch = self.fetches.get(peer.name)
+        if fetch is None or fetch.complete or (chunk.id, chunk.offset) != (fetch.offer.id, fetch.received):
+            return
+        end = fetch.received + len(data)
+        if end > fetch.offer.size or (not data and fetch.offer.size) or (chunk.notes is None) != (chunk.offset > 0):
+            self._fail(peer.name, fetch.offer, "a chunk of it is malformed")
+            return
+        fetch.buffer[fetch.received : end] = data
+        fetch.received, fetch.asked, fetch.moved_at = end, max(end, fetch.asked), self._peers.now
+        if chunk.notes is not None:
+            fetch.notes = chunk.notes
+        self._peers.confirm(peer)
+        while fetch.credits and fetch.credits[0].end <= end:
+            self._adapt(peer.name, fetch.credits.popleft())
+        if not fetch.complete:
+            self._ask(peer, fetch)
+
+    def _adapt(self, name: str, credit: Credit) -> None:
+        """Size the chunks so that a full window crosses in a fifth of the failure timeout."""
+        chunk = self._chunk.get(name, self._rules.first_chunk)
+        elapsed, allowed = self._peers.now - credit.asked_at, self._rules.timeout / 5
+        fitting = credit.outstanding * allowed / max(elapsed, 1e-6) / (OPEN_WANTS * CHUNKS_PER_WANT)
+        # A quick answer to a small request says nothing against larger chunks.
+        target = fitting if elapsed > allowed else max(chunk, min(fitting, chunk * GROWTH))
+        self._chunk[name] = int(min(MAX_CHUNK, max(min(MIN_CHUNK, self._rules.first_chunk), target)))
+
+    def tick(self) -> None:
+        now, timeout = self._peers.now, self._rules.timeout
+        for name, fetch in list(self.fetches.items()):
+            if fetch.complete:
+                continue
+            if now - fetch.moved_at > timeout * STALLED_TIMEOUTS:
+                self._fail(name, fetch.offer, "its transfer stalled")
+            elif now - max(fetch.moved_at, fetch.asked_at) > timeout / 2:
+                self._chunk[name] = min(MIN_CHUNK, self._rules.first_chunk)
+                fetch.credits.clear()
+                fetch.asked = fetch.received
+                self._ask(self._peers[name], fetch)
+        self._serving = {name: blob for name, blob in self._serving.items() if self._peers[name].alive}

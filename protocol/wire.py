@@ -1,0 +1,69 @@
+"""Envelopes as bytes: a version byte, then msgpack. Tensors never pass through here."""
+
+from typing import Any, NoReturn
+
+import msgpack
+import msgspec
+
+from .messages import Envelope
+
+VERSION = 1
+MAX_HEADER = 1 << 20
+MAX_ITEMS = 1 << 14
+"""In one array or map. An array's room is taken when it is announced, so this bounds what a short header can claim."""
+MAX_DEPTH = 32
+
+_PREFIX = bytes([VERSION])
+
+
+class Malformed(Exception):
+    """The peer sent something that is no message of ours."""
+
+
+class OtherVersion(Malformed):
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it speaks protocol version {version}, and this side {VERSION}")
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
+    return packed
+
+
+def _refuse_extension(code: int, data: bytes) -> NoReturn:
+    raise ValueError("an extension type")
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    return msgpack.unpackb(data, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS, ext_hook=_refuse_extension)
+
+
+def encode(envelope: Envelope) -> bytes:
+    header = _PREFIX + pack(envelope)
+    if len(header) > MAX_HEADER:
+        raise ValueError(f"a message of {len(header)} bytes is over the limit of {MAX_HEADER}")
+    return header
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
+            return
+    raise ValueError(f"nested more than {MAX_DEPTH} deep")
+
+
+def decode(header: bytes | memoryview) -> Envelope:
+    if not 0 < len(header) <= MAX_HEADER:
+        raise Malformed(f"a header of {len(header)} bytes")
+    if header[0] != VERSION:
+        raise OtherVersion(header[0])
+    try:
+        envelope = msgspec.convert(unpack(header[1:]), Envelope)
+        if free_form := getattr(envelope.message, "notes", None) or getattr(envelope.message, "state", None):
+            _check_depth(free_form)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException, msgspec.MsgspecError) as error:
+        raise Malformed(f"a malformed header: {error!s:.120}") from None
+    return envelope

@@ -1,0 +1,99 @@
+"""Seeded storms for the simulator. `python tests/support/fault_schedules.py FIRST LAST` runs a range of them."""
+
+import random
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.simulator import Network, full, ring, shifting_ring
+
+RECOVERY = 15.0
+"""Seconds of calm, with a failure timeout of 1, in which every node must finish a round."""
+
+
+def build(seed):
+    pick = random.Random(seed)
+    nodes, mode = pick.choice([2, 3, 3, 4, 5]), pick.choice(["leader", "leader", "leader", "gossip", "gossip", "async"])
+    network = Network(
+        nodes,
+        mode,
+        rounds=pick.choice([1, 2, 4, 8]),
+        seed=seed,
+        graph=pick.choice([full, ring, shifting_ring]),
+        voters=pick.choice([None, None, None, ["0"], ["0", "1", "2"][:nodes]]),
+        sample=pick.choice([nodes, 2]),
+        quorum=pick.choice([1, 2]),
+        deadline=pick.choice([None, None, 0.5]),
+        rotate_every=pick.choice([0, 0, 1, 3]),
+        first_chunk=pick.choice([3, 24]),
+    )
+    for node in network:
+        node.train_time = pick.choice([0.05, 0.3, 0.6])
+    return network
+
+
+def strike(network):
+    pick = network.random
+    node = network.leader() if network.leaders and pick.random() < 0.5 else pick.choice(list(network))
+    match pick.choice(["noise", "partition", "one-way", "crash", "crash", "start", "start", "freeze", "all", "swap"]):
+        case "noise":
+            network.loss, network.duplicates = pick.uniform(0, 0.3), pick.uniform(0, 0.2)
+            network.reordering, network.delay = pick.uniform(0, 0.1), pick.uniform(0, 0.15)
+        case "partition":
+            network.cut = set()
+            network.partition([node.name, *pick.sample(network.names, pick.randint(0, 1))])
+        case "one-way":
+            network.cut |= {tuple(pick.sample(network.names, 2)) for _ in range(pick.randint(1, 3))}
+        case "crash":
+            node.crash()
+            if pick.random() < 0.5:
+                node.start()
+        case "start":
+            network.start()
+        case "freeze":
+            node.frozen_until = network.now + pick.uniform(0.1, 2)
+        case "all":
+            for each in network:
+                each.crash()
+            network.start()
+        case "swap" if node.core:
+            network.swap(pick.choice([full, ring]), node.name)
+
+
+def calm(network):
+    """Heal, and see each node finish a round. As an operator would, bring back whoever has exited."""
+    network.heal()
+    before = {node: len(node.adoptions) for node in network}
+
+    def progressed():
+        return all(len(node.adoptions) > count or node.round > network.rules.rounds for node, count in before.items())
+
+    network.start()
+    if not network.run(RECOVERY / 3, progressed):
+        network.start()  # the finished may have left just as the network healed
+        assert network.run(RECOVERY, progressed), f"no progress after healing: {network.describe()}"
+
+
+def run_schedule(seed):
+    network = build(seed).start()
+    pick = network.random
+    for _ in range(2):
+        for _ in range(pick.randint(1, 5)):
+            network.run(pick.expovariate(1.5))
+            strike(network)
+        network.run(pick.uniform(0, 2))
+        calm(network)
+    while not all(node.round > network.rules.rounds for node in network):
+        calm(network)
+    network.finish(RECOVERY)
+    assert all(node.final for node in network)
+
+
+if __name__ == "__main__":
+    first, last = map(int, sys.argv[1:])
+    for seed in range(first, last):
+        try:
+            run_schedule(seed)
+        except AssertionError as error:
+            sys.exit(f"seed {seed}: {error}")
+    print(f"{last - first} schedules passed")

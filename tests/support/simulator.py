@@ -1,0 +1,283 @@
+"""Drives protocol cores over a seeded, faulty network with a made-up clock, and checks their safety as it goes.
+
+A model is a hash of all that went into it, so two nodes hold equal bytes only if they had equal histories.
+"""
+
+import hashlib
+import heapq
+import itertools
+import random
+import weakref
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from covey.protocol import effects as fx
+from covey.protocol.core import Core
+from covey.protocol.messages import Chunk, Offer, Role, Status
+from covey.protocol.rules import Plan, Rules, Saved
+
+QUEUE_LIMIT = 64
+
+
+class Buffer(bytearray):
+    """A bytearray that can be counted through weak references."""
+
+    __hash__ = object.__hash__
+
+
+def full(names, name, round):
+    return [other for other in names if other != name]
+
+
+def ring(names, name, round):
+    at = names.index(name)
+    return {names[at - 1], names[(at + 1) % len(names)]} - {name}
+
+
+def shifting_ring(names, name, round):
+    return ring(random.Random(round).sample(names, len(names)), name, round)
+
+
+class Node:
+    def __init__(self, network, name):
+        self.network, self.name = network, name
+        first = fx.Blob(Offer(0, 0, network.size), memoryview(bytes(network.size)), {"counted": []})
+        self.disk, self.vote = Saved(first), fx.RecordVote(0, None)
+        self.core = self.exit = self.final = None
+        self.train_time = 0.05
+        self.frozen_until = 0.0
+        self.facts = {"run": "a"}
+        self.shuns = frozenset()
+        self.adoptions, self.logs, self.trainings = [], [], []
+        self.buffers = weakref.WeakSet()
+
+    @property
+    def round(self):
+        return self.core.rounds.round if self.core else self.disk.adopted.offer.round + 1
+
+    def allocate(self):
+        buffer = Buffer(self.network.size)
+        self.buffers.add(buffer)
+        assert len(self.buffers) <= self.network.buffer_limit, "too many models in memory"
+        return memoryview(buffer)
+
+    def digest(self, *parts):
+        buffer = self.allocate()
+        buffer[:] = hashlib.shake_128(repr(parts).encode()).digest(self.network.size)
+        return buffer
+
+    def start(self):
+        network = self.network
+        rules = replace(network.rules, allocate=self.allocate, facts=self.facts)
+        self.core = Core(
+            self.name, network.random.getrandbits(62), rules, self.plan(), self.disk, self.vote, network.now
+        )
+        self.exit, self.poll_due, self.model = None, False, bytes(self.disk.adopted.data)
+        self.tick()
+
+    def plan(self, version=0):
+        network = self.network
+        graph = network.graphs[version]
+
+        def mixing(round):
+            return dict.fromkeys([*graph(network.names, self.name, round), self.name], 1.0)
+
+        return Plan(tuple(network.names), network.voters, mixing, network.sample, version, bytes([version]))
+
+    def crash(self):
+        self.core = None
+
+    def stop(self):
+        if self.core:
+            self.disk = self.core.rounds.save()
+        self.crash()
+
+    def later(self, delay, action):
+        """Runs unless this daemon has died by then; a frozen one does it on thawing."""
+        core = weakref.ref(self.core)
+
+        def run():
+            if self.core is None or self.core is not core():
+                return
+            if self.network.now < self.frozen_until:
+                self.network.at(self.frozen_until, run)
+                return
+            action()
+            if not self.poll_due:
+                self.poll_due = True
+                self.network.at(self.network.now, self.poll)
+
+        self.network.at(self.network.now + delay, run)
+
+    def tick(self):
+        self.later(self.core.pause, self.tick)
+
+    def poll(self):
+        self.poll_due = False
+        if self.core:
+            for effect in self.core.poll(self.network.now):
+                self.perform(effect)
+
+    def perform(self, effect):
+        network, rounds = self.network, self.core.rounds
+        match effect:
+            case fx.Send():
+                network.send(self, effect)
+            case fx.Train(round):
+                self.trainings.append(round)
+                update = self.digest(self.name, round, self.model)
+                notes = {"by": self.name, "round": round, "from": self.model, "bytes": bytes(update)}
+                self.later(self.train_time * network.random.uniform(0.5, 1.5), lambda: rounds.trained(update, notes))
+            case fx.Combine():
+                self.combining, self.fed = effect, {}
+            case fx.Feed(name, blob):
+                self.check_feed(name, blob)
+                self.fed[name] = blob and (blob.offer.id, bytes(blob.data))
+                self.later(0.001, rounds.consumed)
+            case fx.Close(wanted=False):
+                self.later(0.002, rounds.abandoned)
+            case fx.Close():
+                self.close()
+            case fx.Adopt():
+                self.later(0.005, lambda: self.adopt(effect))
+            case fx.RecordVote():
+                self.vote = effect
+            case fx.Store(token):
+                saved = rounds.save()
+                self.later(0.02, lambda: (setattr(self, "disk", saved), rounds.stored(token)))
+            case fx.Consider(signed=signed) if signed[0] > rounds.plan.version:
+                self.core.replan(self.plan(signed[0]))
+            case fx.Log(event, fields):
+                self.logs.append({"event": event, "time": network.now, **fields})
+            case fx.Exit():
+                self.stop()
+                self.exit = effect
+
+    def check_feed(self, name, blob):
+        assert all(name > earlier for earlier in self.fed), "an update was fed twice or out of order"
+        if blob:
+            assert (blob.notes["by"], blob.notes["bytes"]) == (name, bytes(blob.data)), "an update was mangled"
+            mode = self.network.rules.mode
+            assert mode == "async" or blob.notes["round"] == self.combining.round, "an update of another round"
+            assert mode != "leader" or blob.notes["from"] == self.model, "an update trained from another model"
+
+    def close(self):
+        ids = [fed[0] for fed in self.fed.values() if fed]
+        earlier = self.combining.previous["counted"]
+        assert self.network.rules.mode == "async" or not set(ids) & set(earlier), "an update counted in two rounds"
+        outcome = self.digest(self.model, [fed and fed[1] for fed in self.fed.values()])
+        notes = {"counted": earlier[-50:] + ids, "used": list(self.fed)}
+        self.later(0.002, lambda: self.core.rounds.combined(outcome, notes, self.shuns))
+
+    def adopt(self, effect):
+        network, outcome = self.network, effect.outcome
+        self.core.rounds.adopted()
+        self.model = bytes(outcome.data)
+        record = {"round": outcome.offer.round, "used": outcome.notes.get("used"), "leader": effect.leader}
+        self.adoptions.append(record | {"time": network.now, "model": self.model})
+        if outcome.offer.round == network.rules.rounds:
+            self.final = self.model
+            network.finals.add(self.model)
+            assert network.rules.mode != "leader" or len(network.finals) == 1, "conflicting final models"
+        elif network.random.random() < network.checkpoint_rate:
+            self.disk = replace(self.core.rounds.save(), updates=())
+
+
+class Network:
+    def __init__(self, nodes, mode="gossip", rounds=4, seed=0, graph=full, voters=None, sample=None, size=24, **rules):
+        self.random, self.size = random.Random(seed), size
+        self.names = [str(index) for index in range(nodes)]
+        self.graphs, self.voters, self.sample = [graph], tuple(voters or self.names), sample or nodes
+        rules = {"timeout": 1.0, "join": 3.0, "give_up": 20.0, "first_chunk": 8} | rules
+        self.rules = Rules(mode, rounds, {}, size, None, **rules)
+        self.buffer_limit = 12 + self.rules.buffered + (3 * nodes if mode == "async" else 0)
+        self.nodes = {name: Node(self, name) for name in self.names}
+        self.now, self.checkpoint_rate = 0.0, 0.5
+        self.events, self.order = [], itertools.count()
+        self.queued, self.free_at = Counter(), defaultdict(float)
+        self.messages, self.payload = Counter(), 0
+        self.leaders, self.finals = {}, set()
+        self.bandwidth = self.drops = None
+        self.heal()
+
+    def __getitem__(self, name):
+        return self.nodes[str(name)]
+
+    def __iter__(self):
+        return iter(self.nodes.values())
+
+    def heal(self):
+        self.loss = self.duplicates = self.reordering = 0.0
+        self.delay, self.cut = 0.004, set()
+
+    def partition(self, side):
+        side = {str(name) for name in side}
+        self.cut |= {(a, b) for a in self.names for b in self.names if (a in side) != (b in side)}
+
+    def swap(self, graph, told):
+        self.graphs.append(graph)
+        self[told].core.replan(self[told].plan(len(self.graphs) - 1))
+
+    def at(self, time, action):
+        heapq.heappush(self.events, (time, next(self.order), action))
+
+    def send(self, node, send):
+        link, message, target = (node.name, send.to), send.envelope.message, self.nodes[send.to]
+        if isinstance(message, Status) and message.ballot and message.ballot.role == Role.LEADER:
+            assert self.leaders.setdefault(message.ballot.term, node.name) == node.name, "two leaders in a term"
+        self.messages[node.name] += 1
+        data = bytes(send.data or b"")
+        self.payload += len(data) * isinstance(message, Chunk)
+        if link in self.cut or self.random.random() < self.loss or (self.drops and self.drops(link, message)):
+            return
+        if target.core is None:
+            node.core.unreachable(send.to)
+            return
+        for _ in range(1 + (self.random.random() < self.duplicates)):
+            self.free_at[link] = max(self.now, self.free_at[link]) + (len(data) + 60) / (self.bandwidth or 1e12)
+            arrival = self.free_at[link] + self.delay
+            if self.random.random() < self.reordering:
+                arrival += self.random.uniform(0, 2 * self.rules.timeout)
+            self.queued[link] += 1
+            assert self.queued[link] <= QUEUE_LIMIT * (1 + 4 * self.duplicates + 8 * self.reordering), "a long queue"
+            self.at(arrival, lambda: self.deliver(link, send.envelope, data))
+
+    def deliver(self, link, envelope, data):
+        self.queued[link] -= 1
+        target = self.nodes[link[1]]
+        if target.core:
+            target.later(0, lambda: target.core.receive(envelope, data, self.now))
+
+    def start(self):
+        for node in self:
+            if node.core is None:
+                node.start()
+        return self
+
+    def run(self, seconds, until=None):
+        """Whether `until` came true within that time."""
+        end, checked = self.now + seconds, -1.0
+        while self.events and self.events[0][0] <= end:
+            if until and self.events[0][0] > checked:
+                checked = self.events[0][0]
+                if until():
+                    return True
+            self.now, _, action = heapq.heappop(self.events)
+            action()
+        if until and until():
+            return True
+        self.now = end
+        return False
+
+    def finish(self, seconds=120):
+        assert self.run(seconds, lambda: not any(node.core for node in self)), self.describe()
+        return self
+
+    def leader(self):
+        return self[self.leaders[max(self.leaders)]]
+
+    def describe(self):
+        return {
+            node.name: (node.round, node.core.rounds.role(), node.core.rounds.waiting()) if node.core else node.exit
+            for node in self
+        }

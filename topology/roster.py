@@ -1,0 +1,80 @@
+"""Who is in a run, where they listen, and which graph holds from which round."""
+
+import random
+from functools import lru_cache
+
+from msgspec import Struct
+
+from ..seeds import derive_seed
+from .graph import Graph
+from .load import is_shape, load_graph
+
+ERAS_KEPT = 4
+
+
+class Member(Struct, frozen=True, omit_defaults=True):
+    name: str
+    key: str
+    """Its public CURVE key, in Z85."""
+    address: str | None = None
+    """The HOST:PORT at which the others reach it; none on `ipc`."""
+    login: str | None = None
+    """What to give to `ssh` to reach its host, if Covey started it that way."""
+
+
+class Era(Struct, frozen=True):
+    """A graph and the round from which it holds. The edges are spelled out, so that no host needs the file."""
+
+    first_round: int
+    source: str
+    names: tuple[str, ...]
+    edges: tuple[tuple[int, int], ...] | None
+    """By position in `names`; none for the full graph."""
+
+    @classmethod
+    def of(cls, graph: Graph, source: str, first_round: int) -> "Era":
+        if all(len(linked) == len(graph.names) - 1 for linked in graph.neighbours.values()):
+            return cls(first_round, source, graph.names, None)
+        position = {name: index for index, name in enumerate(graph.names)}
+        return cls(first_round, source, graph.names, tuple((position[a], position[b]) for a, b in graph.edges))
+
+
+@lru_cache(maxsize=ERAS_KEPT)
+def _draw(era: Era, seed: int | None) -> Graph:
+    if era.edges is None:
+        return load_graph("full", era.names, 0)
+    names = era.names if seed is None else random.Random(seed).sample(era.names, len(era.names))
+    if seed is not None and is_shape(era.source):
+        return load_graph(era.source, names, seed)
+    return Graph.from_edges(names, ((names[a], names[b]) for a, b in era.edges))
+
+
+class Roster(Struct, frozen=True):
+    """Only the operator can sign one. A node follows the highest version that it has seen."""
+
+    run: str
+    version: int
+    operator: str
+    """The operator's public CURVE key."""
+    members: tuple[Member, ...]
+    founders: tuple[str, ...]
+    """The members at the start, among whom a single data set was split."""
+    eras: tuple[Era, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(member.name for member in self.members)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether `covey run` starts all the daemons on the operator's own machine."""
+        return all(member.login is None for member in self.members)
+
+    def graph(self, round: int, seed: int = 0, redraw_every: int = 0) -> Graph:
+        era = next((era for era in reversed(self.eras) if era.first_round <= round), self.eras[0])
+        draw = (round - 1) // redraw_every if redraw_every else 0
+        return _draw(era, derive_seed(seed, "graph", draw) if draw else None)
+
+    def amended(self, era: Era, members: tuple[Member, ...] | None = None) -> "Roster":
+        eras = (*(old for old in self.eras if old.first_round < era.first_round), era)[-ERAS_KEPT:]
+        return Roster(self.run, self.version + 1, self.operator, members or self.members, self.founders, eras)
