@@ -41,7 +41,7 @@ class Trial:
     @property
     def folder(self) -> str:
         """Ends in a digest of all the settings, so that a finished run is reused only for the very same question."""
-        digest = sha256(json.dumps(settings_of(self.config), sort_keys=True).encode()).hexdigest()[:10]
+        digest = sha256(json.dumps(settings_of(self.config, only_given=True), sort_keys=True).encode()).hexdigest()[:10]
         words = re.sub(r"[^\w.]+", "-", "-".join(Path(label).name for label in self.labels.values()), flags=re.ASCII)
         return f"{words.strip('.-')[:100]}-seed{self.config.seed}-{digest}"
 

@@ -97,6 +97,8 @@ class Method(Settings):
     name: ClassVar[str]
     modes: ClassVar[tuple[Mode, ...]] = ("gossip", "async", "leader")
     """The modes that the method's maths allows. The first is its default."""
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Run settings, by dotted key, that the method needs where the user sets none. They come before the task's."""
 
     def check(self, site: Site) -> None:
         """Raise `InputError` if the method cannot serve this task or these settings. Runs before any training."""

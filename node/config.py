@@ -1,6 +1,7 @@
 """Every setting of a run: one validated model behind both the TOML file and the options."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -71,6 +72,8 @@ class LeaderConfig(Settings):
     """The fewest updates that a round may close with."""
     rotate_every: int = Field(0, ge=0)
     """Hand the lead to the next voter every this many rounds; 0 never does."""
+    lose: float = Field(0.0, ge=0, lt=1)
+    """For experiments: the chance, drawn from the seed, that an update is lost on its way to the leader."""
 
     @model_validator(mode="after")
     def _one_sample_size(self) -> Self:
@@ -91,10 +94,10 @@ class Config(Settings):
     """Each plain field is also an option of `covey run`."""
 
     nodes: int | None = Field(None, ge=1, le=MAX_NODES)
-    """How many nodes: 10, unless a topology file or the hosts say."""
+    """How many nodes: 10, unless a topology file, the hosts or a {node} pattern say."""
     topology: str = "full"
     """full, ring, star, grid, regular:K, erdos:P, smallworld:K:P, or a file."""
-    method: str = "fedavg"
+    method: str = "trust"
     """A built-in method, or file.py:Class."""
     mode: Annotated[Literal["gossip", "async", "leader"], AnyCase] | None = None
     """gossip, async or leader. Each method has its own default."""
@@ -143,6 +146,14 @@ class Config(Settings):
         if (device not in ("cpu", "cuda") and not device.removeprefix("cuda:").isdecimal()) or device.isdecimal():
             raise ValueError("should be cpu, cuda or cuda:N")
         return device
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """These values, by dotted key, wherever the user gave none."""
+        values = self.model_dump(exclude_unset=True)
+        for dotted, value in defaults.items():
+            section, _, key = dotted.rpartition(".")
+            (values.setdefault(section, {}) if section else values).setdefault(key, value)
+        return Config.parse(values)
 
 
 OPTIONS = [name for name, field in Config.model_fields.items() if field.description and name != "tables"]

@@ -145,10 +145,10 @@ def load_config(file: Path | None, settings: Mapping[str, Any] | None = None, an
         return Config.parse(own | {"tables": {key: value for key, value in values.items() if key not in own}})
 
 
-def settings_of(config: Config) -> Values:
+def settings_of(config: Config, only_given: bool = False) -> Values:
     """The config as it stands in a file. TOML has no null, so what is unset is left out."""
-    values: Values = json.loads(config.model_dump_json())
-    values |= values.pop("tables")
+    values: Values = json.loads(config.model_dump_json(exclude_unset=only_given))
+    values |= values.pop("tables", {})
     return {
         key: {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
         for key, value in values.items()
@@ -157,4 +157,5 @@ def settings_of(config: Config) -> Values:
 
 
 def dump_config(config: Config) -> str:
-    return tomli_w.dumps({"format": FORMAT} | settings_of(config))
+    """All the settings once `check_settings` has filled them in, and until then those that the user gave."""
+    return tomli_w.dumps({"format": FORMAT} | settings_of(config, only_given=True))

@@ -140,10 +140,11 @@ def check_settings(config: Config) -> Config:
     options = task.Options.parse(config.tables.get(section_of(task), {}), section_of(task))
     tables = {section_of(type(method)): method.model_dump(), section_of(task): options.model_dump()}
     _check_other_tables(config, list(tables))
+    config = config.with_defaults(task.defaults | method.defaults)
     mode = config.mode or method.modes[0]
     if mode not in method.modes:
         raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
-    return config.model_copy(update={"mode": mode, "tables": config.tables | tables})
+    return Config.parse(config.model_dump() | {"mode": mode, "tables": config.tables | tables})
 
 
 def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:

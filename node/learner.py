@@ -80,8 +80,13 @@ class Learner:
 
     def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
         self._enter(round, "combine")
+        if self.site.mode == "leader" and self._config.leader.lose:
+            updates = (update for update in updates if not self._is_lost(update.name, round))
         with torch.no_grad():
             return self.method.combine(self.site, updates)
+
+    def _is_lost(self, name: str, round: int) -> bool:
+        return derive_seed(self.site.seed, name, round, "lose") / 2**63 < self._config.leader.lose
 
     def adopt(self, round: int, result: Result) -> dict[str, float]:
         """Returns the scores on the node's test data."""

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from ..errors import InputError
 from ..text import printable
 from ..topology.graph import listed
-from ..topology.load import load_graph
 from .config import Config
 from .config_file import locating
 from .founding import check_members, choose_folder, found, local_members
+from .naming import first_graph
 from .operating import TopologyWatch
 from .progress import Progress, announce
 from .run_folder import RunFolder
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def start(config: Config, out: str | Path | None, quiet: bool = False) -> tuple[RunFolder, bool]:
     """Make a run and see it through. Returns its folder, and whether it was interrupted."""
     run = choose_folder(out)
-    graph = load_graph(config.topology, config.nodes, config.seed)
+    graph = first_graph(config)
     check_members(config, graph.names)
     from .experiment import prepare
 

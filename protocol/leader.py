@@ -147,8 +147,9 @@ class Led(Rounds):
         due, self._due = self._due, None
         if due and due[0].offer.id != self.outcome.offer.id:
             self._adopt(*due)
-        elif (orders := self._orders()) and orders.train and orders.outcome.id == self.outcome.offer.id:
-            if not self.updates and not self.finished:
+        elif not self.updates and not self.finished:
+            orders = self._orders()
+            if orders and orders.train and orders.outcome.id == self.outcome.offer.id:
                 self._train()
 
     def adopted(self) -> None:

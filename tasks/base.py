@@ -68,6 +68,9 @@ class Task:
     Options: ClassVar[type[Settings]] = Settings
     """The settings under the task's own table of the config file."""
 
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Run settings, by dotted key, that suit the task where the user sets none."""
+
     classifies: ClassVar[bool] = False
     """Whether the model returns logits and the targets are class numbers."""
 

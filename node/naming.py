@@ -1,0 +1,24 @@
+"""Who the nodes of a new run are."""
+
+import glob
+import re
+from pathlib import Path
+
+from ..topology.graph import Graph, natural_key
+from ..topology.load import is_shape, load_graph
+from .config import Config
+
+
+def _sites(pattern: str) -> list[str]:
+    """The names for which a `{node}` pattern matches something on this machine."""
+    first, *rest = map(re.escape, pattern.rstrip("/").split("{node}"))
+    shape = re.compile(first + "(?P<name>[^/]+)" + "(?P=name)".join(rest))
+    paths = glob.glob(glob.escape(pattern.rstrip("/")).replace("{node}", "*"))  # noqa: PTH207
+    folders = [path for path in paths if Path(path).is_dir()]  # a stray file among the sites' folders is no site
+    return sorted({match["name"] for path in folders or paths if (match := shape.fullmatch(path))}, key=natural_key)
+
+
+def first_graph(config: Config) -> Graph:
+    """The nodes are those of the topology file, or `nodes` many, or else one for each match of the data's pattern."""
+    unnamed = config.nodes is None and is_shape(config.topology) and "{node}" in config.data
+    return load_graph(config.topology, (unnamed and _sites(config.data)) or config.nodes, config.seed)
