@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from ..tasks.base import Batch, Json, Parts, Task
@@ -148,3 +149,7 @@ class Method(Settings):
     def explain(self, logits: Tensor) -> dict[str, Tensor]:
         """A classifier's `probabilities` and, by name, any other column to put beside a prediction."""
         return {"probabilities": logits.float().softmax(1)}
+
+    def panels(self, run: RunView) -> Iterable[Panel]:
+        """The method's own part of `covey report`."""
+        return ()

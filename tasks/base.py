@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ..errors import InputError
+from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from .plugins import load_object
@@ -145,6 +146,10 @@ class Task:
         else:
             columns = number_columns({"output": outputs})
         return write_columns(out, {"row": range(1, len(outputs) + 1), **columns})
+
+    def panels(self, run: RunView) -> Iterable[Panel]:
+        """The task's own part of `covey report`. `encoding` is set from the run folder."""
+        return ()
 
     def divide(self, samples: Samples, node: str) -> Parts:
         """A seeded 70/10/20 division, for samples that are independent of one another."""

@@ -1,0 +1,86 @@
+"""What a task or method may add to the report. Give plain text throughout: the report escapes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .tasks.base import Parts
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | float | None]]
+    """Numbers are rounded for show, and None is a dash."""
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A chart by round."""
+
+    title: str
+    series: Mapping[str, Mapping[int, float | None]]
+    """Each line's values by round. None leaves a gap."""
+    reference: tuple[str, float] | None = None
+    """A named level to mark, such as chance."""
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    values: Mapping[str, float | None]
+    reference: tuple[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A row of pictures side by side. Small ones are enlarged without smoothing."""
+
+    title: str
+    pngs: Mapping[str, bytes]
+    """The content of a PNG file under each caption."""
+
+
+Figure = Table | Lines | Bars | Pictures
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    note: str = ""
+    figures: Sequence[Figure] = ()
+
+
+class RunView(Protocol):
+    """A run, finished or not, as a `panels` method sees it.
+
+    Let any error rise: the report keeps the panels yielded so far, and says in one line why the rest are missing.
+    """
+
+    @property
+    def rounds(self) -> Mapping[str, Sequence[Mapping[str, Any]]]:
+        """Each honest node's `round` events, in order."""
+
+    def finished_node(self) -> str:
+        """The first honest node whose final model is at hand."""
+
+    def model(self, node: str) -> "nn.Module":
+        """The node's final model, on the CPU and in evaluation mode."""
+
+    def data(self, node: str) -> "Parts":
+        """The node's data, read again from where the run had it."""
+
+
+def by_round(run: RunView, *keys: str) -> dict[str, dict[int, float | None]]:
+    """For `Lines`: each node's number at a place in its round events, such as `by_round(run, "training", "loss")`."""
+
+    def find(value: Any) -> Any:
+        for key in keys:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value
+
+    return {name: {event["round"]: find(event) for event in events} for name, events in run.rounds.items()}
