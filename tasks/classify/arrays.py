@@ -47,7 +47,7 @@ class Arrays:
         survey: Json = {"shape": list(self.x.shape[1:]), "integers": self._whole}
         survey["pixels"] = self.pixels
         if self.standardise:
-            survey["channels"] = [moments_of(self.x[rows, channel]) for channel in range(self.x.shape[1])]
+            survey["channels"] = [moments_of(channel) for channel in np.moveaxis(self.x[rows], 1, 0)]
         return survey
 
     def encode(self, rows: Array, encoding: Json) -> Tensor:
@@ -62,8 +62,10 @@ class Arrays:
         x: Array = self.x[rows].astype(np.int64 if encoding.get("integers") else np.float32, order="C", copy=False)
         if self.pixels or (encoding.get("pixels") and self.x.dtype == np.uint8):
             x /= 255
-        for channel, scaling in enumerate(encoding.get("channels", ())):
-            x[:, channel] = (x[:, channel] - scaling["mean"]) / scaling["scale"]
+        if channels := encoding.get("channels"):
+            channels_last = np.moveaxis(x, 1, -1)
+            channels_last -= [channel["mean"] for channel in channels]
+            channels_last /= [channel["scale"] for channel in channels]
         return torch.from_numpy(x)
 
 

@@ -29,6 +29,10 @@ def _matches(text: Column, pattern: str) -> Array:
     return np.asarray(pc.match_substring_regex(text, pattern), bool)
 
 
+def _floats(column: Column) -> Array:
+    return np.asarray(pc.cast(column, pa.float64(), safe=False))
+
+
 def _trimmed(column: Column) -> Column:
     return pc.utf8_trim_whitespace(pc.fill_null(pc.cast(column, pa.string()), ""))
 
@@ -109,13 +113,13 @@ class Cells:
 
     def _plain_numbers(self, mark: str | None) -> Array | None:
         if _is_numeric(self.column):
-            return np.asarray(pc.cast(self.column, pa.float64(), safe=False))
+            return _floats(self.column)
         if self.sheet.separator is None or not self._point_is_decimal(mark):
             return None
         empty = pc.equal(self.column, "")
         column = pc.if_else(empty, None, self.column) if pc.any(empty).as_py() else self.column
         try:
-            return np.asarray(pc.cast(column, pa.float64()))
+            return _floats(column)
         except pa.ArrowInvalid:
             return None
 
@@ -145,5 +149,5 @@ class Cells:
                 raise self.fault(unclear.argmax(), "may have decimals or thousands; set classify.decimal to '.' or ','")
         digits = pc.replace_substring_regex(text.filter(pa.array(good)), rf"[^-+\deE{mark or '.'}]", "")
         values = np.full(len(text), np.nan)
-        values[good] = np.asarray(pc.cast(pc.replace_substring(digits, ",", "."), pa.float64()))
+        values[good] = _floats(pc.replace_substring(digits, ",", "."))
         return values

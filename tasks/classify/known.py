@@ -74,6 +74,7 @@ _SETS = [
         wearables.parse_uci_har,
         wearables.HAR_CLASSES,
         "by:subject",
+        standardise=True,
         checksums={
             f"{UCI}/240/human+activity+recognition+using+smartphones.zip": (
                 "sha256:c00b803081a5c797cd5e4b83700a9810b38d53d9d84e01917e090e1fdbc81031"

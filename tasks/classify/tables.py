@@ -153,6 +153,7 @@ def read_table(path: Path, request: Request) -> Pool:
     for key in keys:
         features[key] = _feature(cells(key, "to learn from"), key, agreed, mark, request)
         sheet.columns[places[key]] = None  # the text of a large file is freed as its numbers arrive
+    sheet.columns.clear()
     pa.default_memory_pool().release_unused()
     _tell_of_gaps(path, features, request)
     inputs = Features(str(path), features, len(rows), request)

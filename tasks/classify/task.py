@@ -1,6 +1,7 @@
 """The task itself: from a source's pool to each node's parts, and the model, loss and scores."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import StackDataset, TensorDataset
 
 from ...errors import InputError
-from ..base import Explain, Json, Parts, Samples, Setup, Task, take
+from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task, take
 from ..plugins import blame_user_code, is_user_code
 from ..predictions import class_columns, write_columns
 from .arrays import agree_on_arrays
@@ -147,6 +148,11 @@ class Classify(Task):
             self._tell_once(
                 f"{name} takes the integers in x as amounts; for token ids, give a --model that embeds them"
             )
+
+    def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
+        """As many batches as usual, but even: a last step on two or three samples can wreck a model with BatchNorm."""
+        order = torch.randperm(len(samples), generator=generator)
+        return (take(samples, indices) for indices in order.tensor_split(math.ceil(len(order) / size)))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(outputs, targets)

@@ -117,3 +117,10 @@ def test_an_own_model_gets_what_it_asks_for_and_keeps_its_defaults(with_model):
 def test_a_model_that_does_not_fit_is_caught(with_model, name, message):
     with pytest.raises(InputError, match=message):
         with_model(name)
+
+
+def test_an_epoch_has_no_tiny_last_batch(load, npz):
+    run = load(npz(x=X, y=Y))
+    batches = list(run.task.batches(run.data["0"].train, 32, torch.Generator().manual_seed(0)))
+    assert [len(targets) for _, targets in batches] == [18, 17]
+    assert len(torch.cat([inputs[:, 0] for inputs, _ in batches]).unique()) == 35

@@ -70,7 +70,7 @@ def har(tmp_path):
 
 @pytest.mark.parametrize("name", ["UCI HAR Dataset", "inner.zip", "outer.zip"])
 def test_uci_har_is_read_from_a_folder_a_zip_or_a_zip_in_a_zip(load, har, name):
-    run = load(f"uci-har:{har / name}")
+    run = load(f"uci-har:{har / name}", scale=False)
     inputs, targets = run.data["1"].train.tensors
     assert torch.equal(inputs[:, 560].long() - 1, targets)
     assert widths(run.model) == [561, 256, 128]
