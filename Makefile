@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow check
+.PHONY: setup demo test test-slow check bench
 
 setup: $(READY)
 
@@ -27,4 +27,9 @@ check: $(READY)
 	mkdir -p .venv/link && ln -sfn ../.. .venv/link/covey
 	cd .venv/link && MYPYPATH=. ../bin/mypy --config-file ../../pyproject.toml covey/*.py \
 		$(addprefix covey/,protocol topology tasks methods node evaluation)
-	cd .venv/link && ../bin/lint-imports --config ../../pyproject.toml --no-cache
+	cd .venv/link && ../bin/lint-imports --no-cache --no-logo ../../pyproject.toml
+
+# Flower's pins clash with ours, so it gets a folder of its own, and a network with nowhere to call out to.
+bench: $(READY)
+	test -d .venv/flower || $(BIN)/pip install --quiet --target .venv/flower flwr==1.42.0
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/rounds.py'

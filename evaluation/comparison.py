@@ -17,7 +17,7 @@ from ..errors import CoveyError, InputError
 from ..node import runs
 from ..node.config import Config
 from ..node.config_file import load_config, locating, parse_assignments, settings_of
-from ..node.files import check_format, read_file, write_file
+from ..node.files import read_file, read_json, write_file, write_json
 from ..node.progress import format_metrics
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
@@ -60,7 +60,8 @@ def plan_trials(
     file: Path | None, given: Mapping[str, Any], axes: Mapping[str, Sequence[str]], seeds: int
 ) -> list[Trial]:
     """The value `none` leaves a setting at its default."""
-    first_seed, trials = load_config(file, given).seed, []
+    first_seed = load_config(file, given).seed
+    trials: list[Trial] = []
     for values in itertools.product(*axes.values()):
         labels = dict(zip(axes, values, strict=True))
         chosen = parse_assignments([f"{key}={value}" for key, value in labels.items() if value.lower() != "none"])
@@ -148,7 +149,7 @@ def compare(
 
 
 def _save(out: Path, rows: list[Row]) -> None:
-    write_file(out / INDEX, json.dumps({"format": FORMAT, "rows": rows}, indent=2) + "\n")
+    write_json(out / INDEX, FORMAT, rows=rows)
     flat = [
         {key: cell(label) for key, label in row["labels"].items()}
         | {"seeds": len(row["runs"])}
@@ -163,12 +164,7 @@ def _save(out: Path, rows: list[Row]) -> None:
 
 
 def read_comparison(folder: Path) -> list[Row]:
-    try:
-        stored = json.loads(read_file(folder / INDEX))
-        check_format(folder / INDEX, stored["format"], FORMAT)
-        return list(stored["rows"])
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / INDEX} is damaged; give the same `covey compare` command to rebuild it") from None
+    return list(read_json(folder / INDEX, FORMAT, "rows"))
 
 
 def table_of(rows: Sequence[Row]) -> list[list[str]]:

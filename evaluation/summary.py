@@ -19,7 +19,7 @@ Summary = dict[str, Any]
 def summarise(run: RunFolder) -> Summary:
     """`metrics` is the mean over the honest nodes that finished or, until one has, over all the honest nodes."""
     rounds = run.config().rounds
-    nodes = {}
+    nodes: dict[str, dict[str, Any]] = {}
     for name in run.roster().roster.names:
         history = run.node(name).history()
         nodes[name] = {

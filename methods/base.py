@@ -4,7 +4,7 @@ A round calls `train` and `send` on each node, `combine` on each node that combi
 leader), and `adopt` on each node.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -82,6 +82,15 @@ class Site:
     """Private state that lasts through rounds and restarts: tensors and JSON values, nested at will."""
     carried: Json = field(default_factory=dict)
     feedback: Json = field(default_factory=dict)
+    ledger: Callable[[str, int], dict[str, int]] | None = None
+
+    def tally(self, key: str, amount: int) -> dict[str, int]:
+        """Add to a count that no restart sets back, unlike `memory`, and return all the counts."""
+        if self.ledger:
+            return self.ledger(key, amount)
+        counts = self.memory.setdefault("tally", {})
+        counts[key] = counts.get(key, 0) + amount
+        return dict(counts)
 
     def generator(self, purpose: str) -> torch.Generator:
         return torch.Generator().manual_seed(derive_seed(self.seed, self.name, self.round, purpose))

@@ -24,7 +24,7 @@ from ..methods.weights import Layout, Weights
 from ..protocol.effects import Blob, RecordVote
 from ..protocol.messages import Offer
 from ..protocol.rules import Saved
-from .files import check_format, read_file, replacing, write_file
+from .files import check_format, read_json, replacing, write_json
 from .learner import Snapshot
 from .run_folder import NodeFolder
 
@@ -205,14 +205,7 @@ class Checkpoints:
         return None
 
     def save_vote(self, vote: RecordVote) -> None:
-        write_file(self._vote_file, json.dumps({"format": FORMAT, "term": vote.term, "voted_for": vote.voted_for}))
+        write_json(self._vote_file, FORMAT, vote=[vote.term, vote.voted_for])
 
     def load_vote(self) -> RecordVote:
-        if not self._vote_file.exists():
-            return RecordVote(0, None)
-        try:
-            stored = json.loads(read_file(self._vote_file))
-            check_format(self._vote_file, stored["format"], FORMAT)
-            return RecordVote(stored["term"], stored["voted_for"])
-        except (ValueError, KeyError, TypeError):
-            raise CoveyError(f"{self._vote_file} is damaged; stop the run, delete the file and resume") from None
+        return RecordVote(*(read_json(self._vote_file, FORMAT, "vote") if self._vote_file.exists() else (0, None)))

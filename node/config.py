@@ -18,15 +18,15 @@ NodeName = Annotated[str, BeforeValidator(lambda value: str(value) if type(value
 class OptimiserConfig(Settings):
     name: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
     """`sgd`, `adam` or `adamw`. Its state stays on the node and lasts through rounds."""
-    momentum: float = Field(0.0, ge=0, lt=1)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
     """Momentum, for `sgd`."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Weight decay."""
     schedule: Annotated[Literal["constant", "cosine", "step"], AnyCase] = "constant"
     """How the rate changes over rounds: `constant`, `cosine` or `step`."""
-    step_rounds: int = Field(10, ge=1)
+    step_rounds: int = Field(default=10, ge=1)
     """Rounds between the cuts of the `step` schedule."""
-    step_factor: float = Field(0.5, gt=0, le=1)
+    step_factor: float = Field(default=0.5, gt=0, le=1)
     """What each cut multiplies the rate by."""
 
     @model_validator(mode="after")
@@ -42,37 +42,37 @@ class OptimiserConfig(Settings):
 
 
 class NetworkConfig(Settings):
-    timeout: float = Field(5.0, ge=0.5)
+    timeout: float = Field(default=5.0, ge=0.5)
     """Seconds of silence after which a peer is passed over. Training does not count as silence."""
-    join: float = Field(600.0, gt=0)
+    join: float = Field(default=600.0, gt=0)
     """Seconds to wait for peers that are started one by one."""
-    give_up: float = Field(120.0, gt=0)
+    give_up: float = Field(default=120.0, gt=0)
     """Seconds after which a node with no leader or no quorum stops with an error."""
-    deadline: float | None = Field(None, gt=0)
+    deadline: float | None = Field(default=None, gt=0)
     """Seconds after which a round closes without its stragglers. Unset, it waits for every live node."""
-    buffer_mb: float = Field(32.0, gt=0)
+    buffer_mb: float = Field(default=32.0, gt=0)
     """Megabytes of updates that a node fetches ahead of combining them; always at least two updates."""
 
 
 class GossipConfig(Settings):
-    staleness: int = Field(3, ge=0)
+    staleness: int = Field(default=3, ge=0)
     """In `async` mode, for how many further rounds of its own a node reuses a neighbour's model."""
-    redraw_every: int = Field(0, ge=0)
+    redraw_every: int = Field(default=0, ge=0)
     """Draw the topology afresh, with the nodes in new places, every this many rounds; 0 never does."""
 
 
 class LeaderConfig(Settings):
     voters: tuple[NodeName, ...] = ()
     """The nodes that vote and may lead. Empty means all; a single voter is a fixed leader."""
-    fraction: float | None = Field(None, gt=0, le=1)
+    fraction: float | None = Field(default=None, gt=0, le=1)
     """The share of the nodes that train in a round. Unset, all do."""
-    count: int | None = Field(None, ge=1)
+    count: int | None = Field(default=None, ge=1)
     """The number of nodes that train in a round, in place of `fraction`."""
-    quorum: int = Field(1, ge=1)
+    quorum: int = Field(default=1, ge=1)
     """The fewest updates that a round may close with."""
-    rotate_every: int = Field(0, ge=0)
+    rotate_every: int = Field(default=0, ge=0)
     """Hand the lead to the next voter every this many rounds; 0 never does."""
-    lose: float = Field(0.0, ge=0, lt=1)
+    lose: float = Field(default=0.0, ge=0, lt=1)
     """For experiments: the chance, drawn from the seed, that an update is lost on its way to the leader."""
 
     @model_validator(mode="after")
@@ -86,14 +86,14 @@ class LeaderConfig(Settings):
 
 
 class CheckpointConfig(Settings):
-    every: float = Field(2.0, ge=0)
+    every: float = Field(default=2.0, ge=0)
     """The fewest seconds between checkpoints; large models get more. 0 writes one after every round."""
 
 
 class Config(Settings):
     """Each plain field is also an option of `covey run`."""
 
-    nodes: int | None = Field(None, ge=1, le=MAX_NODES)
+    nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
     """How many nodes: 10, unless a topology file, the hosts or a {node} pattern say."""
     topology: str = "full"
     """full, ring, star, grid, regular:K, erdos:P, smallworld:K:P, or a file."""
@@ -111,19 +111,19 @@ class Config(Settings):
     """iid, dirichlet:ALPHA or by:COLUMN. Each data set has its own default."""
     model: str | None = None
     """A built-in model, or file.py:callable. Unset, one is picked to suit the data."""
-    rounds: int = Field(20, ge=1, le=10**9)
+    rounds: int = Field(default=20, ge=1, le=10**9)
     """Rounds to run."""
-    epochs: int = Field(2, ge=0)
+    epochs: int = Field(default=2, ge=0)
     """Passes over a node's data in a round; 0 only exchanges and combines."""
-    batch_size: int = Field(32, ge=1)
+    batch_size: int = Field(default=32, ge=1)
     """Samples in a training step."""
-    lr: float = Field(0.1, gt=0)
+    lr: float = Field(default=0.1, gt=0)
     """The learning rate."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the split, the first weights and every random choice in training."""
     device: Annotated[str, AnyCase] = "cpu"
     """cpu, cuda or cuda:N."""
-    threads: int | None = Field(None, ge=1, le=1024)
+    threads: int | None = Field(default=None, ge=1, le=1024)
     """Torch threads for each node. Unset, the cores are shared out."""
     transport: Annotated[Literal["ipc", "tcp"], AnyCase] = "ipc"
     """ipc, or tcp, which is always encrypted."""

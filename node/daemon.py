@@ -118,7 +118,7 @@ class Daemon:
             case fx.RecordVote():
                 journal.checkpoints.save_vote(effect)
             case fx.Store():
-                journal.save(self._checkpoint(), lambda: (self._rounds.stored(effect.token), self._poll_soon()))
+                journal.save(self._checkpoint(), lambda: self._on_stored(effect.token))
             case fx.Consider():
                 self._consider(effect.sender, effect.signed)
             case fx.Log():
@@ -149,6 +149,10 @@ class Daemon:
     def _on_consumed(self) -> None:
         self._rounds.consumed()
         self._poll_soon()
+
+    def _on_stored(self, token: int) -> None:
+        self._rounds.stored(token)
+        self._poll()
 
     def _on_dropped(self, sender: str, round: int, reason: str) -> None:
         self._journal.log("dropped", sender=sender, round=round, reason=reason)

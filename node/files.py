@@ -1,9 +1,11 @@
 """Writes that leave either the whole new file or the old one."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..errors import CoveyError, InputError
 
@@ -49,3 +51,17 @@ def read_file(path: Path) -> bytes:
 def check_format(path: Path, found: object, newest: int) -> None:
     if found != newest:
         raise InputError(f"{path}: it has format {found!r}, and this Covey reads format {newest}; upgrade Covey")
+
+
+def write_json(path: Path, format: int, **content: Any) -> None:
+    write_file(path, json.dumps({"format": format, **content}) + "\n")
+
+
+def read_json(path: Path, format: int, key: str) -> Any:
+    """One entry of a file that `write_json` wrote."""
+    try:
+        stored = json.loads(read_file(path))
+        check_format(path, stored["format"], format)
+        return stored[key]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged; put the original back") from None

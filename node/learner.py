@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..methods.base import Outcome, Update
+from ..methods.dropout import speed_up_dropout
 from ..methods.weights import Weights
 from ..seeds import derive_seed
 from ..tasks.base import Json
@@ -54,6 +55,7 @@ class Learner:
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
         self._config = experiment.config
         self.method = experiment.method_of(name)
+        speed_up_dropout(model)
         self.site = experiment.site(name, model, torch.device(self._config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
         shared = experiment.first.tensors

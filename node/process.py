@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -22,6 +23,7 @@ from .daemon import Daemon
 from .experiment import Experiment
 from .journal import Journal
 from .learner import Learner
+from .ledger import add_to_ledger
 from .run_folder import RunFolder
 from .terms import rules_for
 
@@ -58,13 +60,19 @@ async def _serve(
     journal = Journal(run.node(name), experiment, log)
     rules = rules_for(experiment, signed.roster, started_together=placement.launcher is not None)
     learner = Learner(experiment, name, experiment.model)
+    learner.site.ledger = partial(add_to_ledger, run.node(name).path / "ledger.json")
     daemon = Daemon(run, experiment, learner, signed, rules, journal, listening_endpoint(run, member, placement.bind))
     loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, daemon.stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if (launcher := placement.launcher) is not None:
-        loop.add_reader(launcher, lambda: (loop.remove_reader(launcher), daemon.stop()))
+
+        def orphaned() -> None:
+            loop.remove_reader(launcher)
+            daemon.stop()
+
+        loop.add_reader(launcher, orphaned)
     try:
         return await daemon.ended, journal
     finally:

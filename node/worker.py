@@ -52,7 +52,11 @@ class _Abandoned(BaseException):
 
 class Worker:
     def __init__(
-        self, learner: Learner, key: SecretKey, consumed: Callable[[], None], dropped: Callable[[str, int, str], None]
+        self,
+        learner: Learner,
+        key: SecretKey,
+        consumed: Callable[[], object],
+        dropped: Callable[[str, int, str], object],
     ) -> None:
         self.learner, self._key, self._consumed, self._dropped = learner, key, consumed, dropped
         self._site = learner.site

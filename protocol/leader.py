@@ -30,7 +30,7 @@ class Led(Rounds):
         """A committed outcome that awaits the worker, and who led its round."""
         self.election = Election(peers, plan.voters, vote, self._stamp)
         self._known_leader: tuple[str | None, int] = (None, 0)
-        self._collecting = self._known_leader
+        self._collecting: tuple[str | None, int] = (None, 0)
         self._watching: Hashable = None
         self._forget_round()
 

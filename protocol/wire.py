@@ -10,7 +10,7 @@ from .messages import Envelope
 VERSION = 1
 MAX_HEADER = 1 << 20
 MAX_ITEMS = 1 << 14
-"""In one array or map. An array's room is taken when it is announced, so this bounds what a short header can claim."""
+"""In one array or map."""
 MAX_DEPTH = 32
 
 _PREFIX = bytes([VERSION])
@@ -35,7 +35,12 @@ def _refuse_extension(code: int, data: bytes) -> NoReturn:
 
 
 def unpack(data: bytes | memoryview) -> Any:
-    return msgpack.unpackb(data, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS, ext_hook=_refuse_extension)
+    # An array's room is taken when it is announced, so first see, building nothing, that its items are all there.
+    walker = msgpack.Unpacker(max_buffer_size=len(data))
+    walker.feed(data)
+    walker.skip()
+    limits = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_ITEMS, "max_ext_len": 0}  # timestamps pass by the hook
+    return msgpack.unpackb(data, ext_hook=_refuse_extension, **limits)
 
 
 def encode(envelope: Envelope) -> bytes:
