@@ -17,11 +17,13 @@ NodeName = Annotated[str, BeforeValidator(lambda value: str(value) if type(value
 
 class OptimiserConfig(Settings):
     name: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
-    """`sgd`, `adam` or `adamw`. Its state stays on the node and lasts through rounds."""
+    """`sgd`, `adam` or `adamw`. Its state stays on the node."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """Momentum, for `sgd`."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Weight decay."""
+    fresh: bool = False
+    """Start each round with an empty optimiser state."""
     schedule: Annotated[Literal["constant", "cosine", "step"], AnyCase] = "constant"
     """How the rate changes over rounds: `constant`, `cosine` or `step`."""
     step_rounds: int = Field(default=10, ge=1)

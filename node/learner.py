@@ -74,6 +74,8 @@ class Learner:
         """Returns what the others are sent."""
         self._enter(round, "train")
         site = self.site
+        if self._config.optimiser.fresh and isinstance(site.optimiser, torch.optim.Optimizer):
+            site.optimiser.state.clear()
         site.weights = site.start.clone()
         site.binding.load(site.weights)
         notes = {key: float(value) for key, value in self.method.train(site).items()}

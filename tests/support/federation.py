@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from statistics import fmean
 
-from covey.methods.attacks import corrupt, faulty_nodes
+from covey.methods.attacks import faulty_nodes
 from covey.methods.base import Update
 from covey.node.config import Config
 from covey.node.experiment import prepare
@@ -31,10 +31,7 @@ class Federation:
         self.fetched = 0
 
     def _learner(self, name):
-        experiment = self.experiment
-        if name in self.faulty:
-            experiment = replace(experiment, method=corrupt(experiment.method, self.config.attack))
-        return Learner(experiment, name, copy.deepcopy(experiment.model))
+        return Learner(self.experiment, name, copy.deepcopy(self.experiment.model))
 
     def site(self, name):
         return self.learners[name].site
