@@ -1,6 +1,6 @@
 """What a task or method may add to the report. Give plain text throughout: the report escapes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -75,12 +75,14 @@ class RunView(Protocol):
         """The node's data, read again from where the run had it."""
 
 
+def values_by_round(events: Iterable[Mapping[str, Any]], *keys: str) -> dict[int, float | None]:
+    """The number at a place in one node's round events, for the rounds that have it."""
+    values: dict[int, Any] = {event["round"]: event for event in events}
+    for key in keys:
+        values = {round: value[key] for round, value in values.items() if value and key in value}
+    return values
+
+
 def by_round(run: RunView, *keys: str) -> dict[str, dict[int, float | None]]:
     """For `Lines`: each node's number at a place in its round events, such as `by_round(run, "training", "loss")`."""
-
-    def find(value: Any) -> Any:
-        for key in keys:
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return value
-
-    return {name: {event["round"]: find(event) for event in events} for name, events in run.rounds.items()}
+    return {name: values_by_round(events, *keys) for name, events in run.rounds.items()}

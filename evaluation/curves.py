@@ -29,6 +29,14 @@ class NodeLog:
         return cls(events, dict(sorted({e["round"]: e for e in events if e["event"] == "round"}.items())))
 
     @property
+    def start(self) -> Event:
+        return next((event for event in self.events if event["event"] == "start"), {})
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(event.get("bytes_sent", 0) for event in self.events)
+
+    @property
     def seconds(self) -> float:
         """For how long its daemons ran, without the pause before a resume."""
         gaps = (

@@ -1,7 +1,9 @@
 """A finished run's model, put to use."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,21 +11,35 @@ from torch import nn
 from ..errors import InputError
 from ..methods.base import Method
 from ..node.checkpoints import load_model
+from ..node.config import Config
+from ..node.config_file import load_config
 from ..node.experiment import build_method, build_task, check_device
 from ..node.progress import announce
 from ..node.run_folder import RunFolder
+from ..settings import SettingError
 from ..tasks.base import Task
-from ..tasks.plugins import blame_user_code
+from ..tasks.plugins import blame_user_code, find_class, section_of
 from ..topology.graph import quoted
 
+MOVABLE = ("model", "task", "method")
 
-def _choose_node(run: RunFolder, name: str | None) -> str:
+
+def choose_node(run: RunFolder, name: str | None) -> str:
     names = run.roster(name).roster.names
     for each in names if name is None else [name]:
         if run.node(each).model.exists() and (name is not None or run.node(each).history().honest):
             return each
     whose = "no node has a" if name is None else f"node {quoted(name)} has no"
     raise InputError(f"{run.path}: {whose} final model yet; finish the run with `covey resume`")
+
+
+def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
+    config = load_config(run.config_file, overrides, anchor=False)
+    table = section_of(find_class(config.task, Task))
+    for key in overrides:
+        if key.partition(".")[0].strip().lower() not in (*MOVABLE, table):
+            raise SettingError(key, f"cannot change after training; only {', '.join(MOVABLE)} and {table}.KEY can")
+    return config
 
 
 @dataclass(frozen=True)
@@ -35,14 +51,16 @@ class Trained:
     device: torch.device
 
     @classmethod
-    def load(cls, run: RunFolder, name: str | None = None, device: str = "cpu") -> "Trained":
-        """Needs the user's model file where the run had it, but none of the training data."""
-        name, config = _choose_node(run, name), run.config()
+    def load(
+        cls, run: RunFolder, name: str | None = None, device: str = "cpu", overrides: Mapping[str, Any] | None = None
+    ) -> "Trained":
+        """Needs none of the training data. `overrides`, by dotted key, set the task's options or name a moved file."""
+        name, config = choose_node(run, name), _overridden(run, overrides or {})
         check_device(device)
         about, state = load_model(run.node(name).model)
         task = build_task(config, run.roster().roster.founders)
         task.encoding = about["encoding"]
-        with blame_user_code("building the model and loading its weights"):
+        with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
             model = task.model()
             model.load_state_dict(state, strict=True)
         return cls(name, task, build_method(config), model.to(device).eval(), torch.device(device))

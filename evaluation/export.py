@@ -1,0 +1,73 @@
+"""Each node's numbers round by round, as a CSV file or TensorBoard logs."""
+
+import csv
+import importlib.util
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..node.events import Event
+from ..node.run_folder import file_name
+from ..text import cell
+from .record import Record
+
+LABELS = ("run", "node", "honest", "round", "time", "leader", "bytes_sent")
+TENSORBOARD_FILE = "events.out.tfevents.covey"
+"""Always the same, so that a second export replaces the first."""
+
+Row = dict[str, Any]
+
+
+def _numbers(event: Event, separator: str) -> Row:
+    metrics = {f"metrics{separator}{key}" if key in LABELS else key: value for key, value in event["metrics"].items()}
+    others = {
+        f"{part}{separator}{key}": value for part in ("training", "seconds") for key, value in event[part].items()
+    }
+    return {"bytes_sent": event["bytes_sent"]} | metrics | others
+
+
+def rows_of(record: Record) -> Iterator[Row]:
+    for name, log in record.logs.items():
+        for round, event in log.rounds.items():
+            labels = (cell(record.label), cell(name), name not in record.faulty, round, event["time"])
+            yield dict(zip(LABELS, (*labels, cell(event["leader"] or "")), strict=False)) | _numbers(event, ".")
+
+
+def as_csv(rows: Sequence[Row]) -> bytes:
+    header = dict.fromkeys([*LABELS, *(key for row in rows for key in row)])
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(map(cell, header))
+    writer.writerows(map(row.get, header) for row in rows)
+    return table.getvalue().encode(errors="backslashreplace")
+
+
+def check_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise InputError("--tensorboard needs the tensorboard extra; install it with: pip install tensorboard")
+
+
+def tensorboard_files(record: Record) -> Iterator[tuple[Path, bytes]]:
+    """A log for each node, and one of the honest nodes' mean scores, each after its place in the folder."""
+    folder, times = Path(file_name(record.label)), dict[int, float]()
+    for name, log in record.logs.items():
+        times |= {round: event["time"] for round, event in log.rounds.items()}
+        steps = [(round, event["time"], _numbers(event, "/")) for round, event in log.rounds.items()]
+        yield folder / "nodes" / file_name(name) / TENSORBOARD_FILE, _tensorboard_log(steps)
+    means = [(round, times[round], {key: mean}) for key in record.metrics for round, mean in record.mean(key).items()]
+    yield folder / "mean" / TENSORBOARD_FILE, _tensorboard_log(sorted(means, key=lambda step: step[0]))
+
+
+def _tensorboard_log(steps: Sequence[tuple[int, float, Row]]) -> bytes:
+    from tensorboard.compat.proto import event_pb2
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    content = io.BytesIO()
+    writer = RecordWriter(content)
+    writer.write(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
+    for round, time, numbers in steps:
+        values = [{"tag": tag, "simple_value": value} for tag, value in numbers.items() if value is not None]
+        writer.write(event_pb2.Event(step=round, wall_time=time, summary={"value": values}).SerializeToString())
+    return content.getvalue()

@@ -1,0 +1,81 @@
+"""A run, finished or not, as the report and the tasks' and methods' panels read it."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from ..node.events import Event
+from ..node.run_folder import RunFolder
+from ..seeds import derive_seed
+from ..topology.graph import natural_key
+from .curves import NodeLog, mean_curve
+from .summary import summarise
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ..tasks.base import Parts, Task
+
+
+class Record:
+    """Serves as the `RunView` of `covey.panels`. Only `task`, `model` and `data` import torch and the user's files."""
+
+    def __init__(self, run: RunFolder, label: str) -> None:
+        self.run, self.label = run, label
+        self.config, self.roster, self.summary = run.config(), run.roster().roster, summarise(run)
+        # A node that was removed is in no roster, but has left its log.
+        logged = {unquote(log.parent.name) for log in run.path.glob("nodes/*/events.jsonl")}
+        names = {*self.roster.names, *(name for name in logged if run.node(name).events.exists())}
+        self.logs = {name: NodeLog.read(run, name) for name in sorted(names, key=natural_key)}
+        self.faulty = frozenset(name for name, log in self.logs.items() if log.start.get("faulty"))
+        self.last_round = max(max(log.rounds, default=0) for log in self.logs.values())
+        self.metrics = list(
+            dict.fromkeys(
+                key for log in self.logs.values() for event in log.rounds.values() for key in event["metrics"]
+            )
+        )
+
+    def state(self, name: str) -> str:
+        return str(self.summary["nodes"].get(name, {"state": "removed"})["state"])
+
+    def mean(self, metric: str) -> dict[int, float]:
+        """By round, over the honest nodes."""
+        return mean_curve([log for name, log in self.logs.items() if name not in self.faulty], metric)
+
+    @property
+    def seconds(self) -> float:
+        return max(log.seconds for log in self.logs.values())
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(log.bytes_sent for log in self.logs.values())
+
+    @property
+    def rounds(self) -> dict[str, list[Event]]:
+        return {name: list(log.rounds.values()) for name, log in self.logs.items() if name not in self.faulty}
+
+    @cached_property
+    def task(self) -> "Task":
+        from ..node.experiment import build_task
+
+        task = build_task(self.config, list(dict.fromkeys((*self.roster.founders, *self.roster.names))))
+        task.encoding = self.run.encoding() or {}
+        return task
+
+    def finished_node(self) -> str:
+        from .trained import choose_node
+
+        return choose_node(self.run, None)
+
+    def model(self, node: str) -> "nn.Module":
+        from .trained import Trained
+
+        return Trained.load(self.run, node).model
+
+    def data(self, node: str) -> "Parts":
+        import torch
+
+        from ..node.experiment import seed_everything
+
+        seed_everything(derive_seed(self.config.seed, "data"), torch.device("cpu"))
+        return self.task.data(node)

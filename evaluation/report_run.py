@@ -1,0 +1,149 @@
+"""One run's chapter of the report."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import CoveyError
+from ..node.config import SECTIONS
+from ..node.config_file import settings_of
+from ..node.files import read_file
+from ..node.status import format_bytes
+from ..panels import Lines, Panel, Table, values_by_round
+from .axes import Axis, shown
+from .drawings import Drawing, Folded, Section, Span, Strip, line_plot, section, sheet, strip_plot
+from .record import Record
+from .report_timeline import timeline_section
+from .report_trust import trust_section
+
+MOST_CHARTS = 12
+STEPS = {"train": "training", "combine": "combining", "score": "scoring", "wait": "waiting and sending"}
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    about: str
+    tiles: list[tuple[str, str]]
+    """The headline figures: meaning and value."""
+    sections: list[Section]
+
+
+def progress_of(record: Record) -> str:
+    states = [record.state(name) for name in record.roster.names]
+    if (finished := states.count("finished")) == len(states):
+        return "finished"
+    if "running" in states:
+        return "running"
+    return f"finished without {len(states) - finished} of {len(states)} nodes" if finished else "not finished"
+
+
+def _scores(record: Record) -> Section:
+    def chart(title: str, *keys: str, mean: Mapping[int, float] | None = None) -> list[Drawing]:
+        series = {name: values_by_round(log.rounds.values(), *keys) for name, log in record.logs.items()}
+        return [line_plot(Lines(title, series), mean, record.faulty)] if any(series.values()) else []
+
+    metrics = record.metrics[:MOST_CHARTS]
+    drawings = [each for key in metrics for each in chart(f"Held-out {key}", "metrics", key, mean=record.mean(key))]
+    rows: list[list[Any]] = []
+    for name, log in record.logs.items():
+        latest = {key: value for event in log.rounds.values() for key, value in event["metrics"].items()}
+        sizes = [log.start.get("samples", {}).get(part) for part in ("train", "test")]
+        state = record.state(name) + ", faulty" * (name in record.faulty)
+        rows.append([name, state, max(log.rounds, default=0), *sizes, *map(latest.get, record.metrics)])
+    table = sheet(Table("", ["node", "state", "round", "training samples", "test samples", *record.metrics], rows))
+    if not record.last_round:
+        return Section("Scores", "No round has finished yet.", [table])
+    details = Folded(
+        "Each node's latest scores, and the training loss", [table, *chart("Training loss", "training", "loss")]
+    )
+    note = "On each node's own test data. The mean is over honest nodes, and a gap is a score that was not finite."
+    return Section("Scores", note, [*drawings, details])
+
+
+def _costs(record: Record) -> Section:
+    times, traffic, longest = [], [], 0.0
+    for name, log in record.logs.items():
+        spent = {step: sum(event["seconds"].get(step, 0) for event in log.rounds.values()) for step in STEPS}
+        spent["wait"] = log.seconds - sum(spent.values())
+        spans, reached = [], 0.0
+        for step, seconds in spent.items():
+            if seconds > 0:
+                spans.append(Span(reached, reached + seconds, step, f"{name}: {seconds:.2f} s {STEPS[step]}"))
+                reached += seconds
+        times.append(Strip(name, spans))
+        longest, sent = max(longest, reached), format_bytes(log.bytes_sent)
+        traffic.append(Strip(name, [Span(0, log.bytes_sent, "c0", f"{name}: {sent}")] * bool(log.bytes_sent), sent))
+    axis = Axis.covering([0, *(log.bytes_sent for log in record.logs.values())])
+    axis = Axis(axis.low, axis.high, {count: format_bytes(count) for count in axis.ticks})
+    megabytes: dict[int, float] = {}
+    slowest: dict[str, dict[int, float]] = {step: {} for step in STEPS if step != "wait"}
+    for log in record.logs.values():
+        for round, event in log.rounds.items():
+            megabytes[round] = megabytes.get(round, 0) + event["bytes_sent"] / 1e6
+            for step, by_round in slowest.items():
+                by_round[round] = max(by_round.get(round, 0), event["seconds"].get(step, 0))
+    drawings = [
+        strip_plot("Time by node", times, Axis.covering([0, longest]), "seconds", list(STEPS.items()), height=280),
+        strip_plot("Bytes sent by node", traffic, axis, height=280),
+        line_plot(Lines("Seconds of the slowest node, by round", {STEPS[step]: slowest[step] for step in slowest})),
+        line_plot(Lines("Megabytes sent, by round", {"all nodes": megabytes}), from_zero=True),
+    ]
+    return Section("Time and bytes", "Times are by the clock, so nodes that share a core stretch them.", drawings)
+
+
+def _settings(record: Record) -> Section:
+    def table(title: str, values: Mapping[str, Any]) -> Drawing:
+        texts = {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in values.items()}
+        return sheet(Table(title, ["setting", "value"], list(texts.items())))
+
+    settings = settings_of(record.config)
+    tables = {key: settings.pop(key) for key in (*record.config.tables, *SECTIONS)}
+    drawings = [table("options", settings), *(table(f"[{key}]", values) for key, values in tables.items() if values)]
+    return Section("Settings", "", drawings, style="settings")
+
+
+def _added(whose: str, panels: Callable[[], Iterable[Panel]]) -> Iterator[Section]:
+    """A panel that cannot be made costs one line, and never the report."""
+    from ..tasks.plugins import blame_user_code
+
+    try:
+        with blame_user_code("making them"):
+            yield from map(section, panels())
+    except CoveyError as error:
+        yield Section(f"Panels of the {whose} are missing", str(error), style="missing")
+
+
+def _added_sections(record: Record) -> Iterator[Section]:
+    from ..node.experiment import build_method
+
+    def audit() -> Iterable[Panel]:
+        if record.run.summary_file.exists() and "privacy" in (stored := json.loads(read_file(record.run.summary_file))):
+            from .privacy import panels
+
+            return panels(stored["privacy"])
+        return ()
+
+    yield from _added("task", lambda: record.task.panels(record))
+    yield from _added("method", lambda: build_method(record.config).panels(record))
+    if record.config.audit:
+        yield from _added("privacy audit", audit)
+
+
+def chapter(record: Record) -> Chapter:
+    config, faulty = record.config, f", {len(record.faulty)} faulty" * bool(record.faulty)
+    subject = config.data if config.task == "classify" else Path(config.task).name
+    about = f"{Path(config.method).name} ({config.mode}) on {subject} · topology {config.topology} · seed {config.seed}"
+    tiles = [
+        *((f"held-out {key}", shown(value)) for key, value in list(record.summary["metrics"].items())[:2]),
+        (f"rounds, {progress_of(record)}", f"{record.last_round} of {config.rounds}"),
+        (f"nodes{faulty}", str(len(record.roster.names))),
+        ("running time", f"{record.seconds:.1f} s"),
+        ("sent", format_bytes(record.bytes_sent)),
+    ]
+    sections = [_scores(record), *_added_sections(record), trust_section(record), timeline_section(record)]
+    if record.last_round:
+        sections.append(_costs(record))
+    return Chapter(record.label, about, tiles, [*sections, _settings(record)])
