@@ -86,5 +86,5 @@ def describe(run: RunFolder, summary: Summary, status: int) -> str:
     for state in ("failed", "dead", "not started", "stopped"):
         if names := [name for name, node in nodes.items() if node["state"] == state]:
             lines.append(f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
-    lines.append(f"finished: {run.path}" if status == 0 else f"go on with: covey resume {run.path}")
+    lines.append(f"finished: {run.path}" if status == 0 else f"go on with: {run.resuming()}")
     return "\n".join(map(printable, lines))

@@ -18,6 +18,7 @@ from .config import FORMAT, OPTIONS, SECTIONS, Config
 from .files import check_format, read_file
 
 MAX_BYTES = 1 << 20
+MAX_DEPTH = 8
 
 Values = dict[str, Any]
 
@@ -26,14 +27,16 @@ def _key(written: str) -> str:
     return written.strip().lower().replace("-", "_")
 
 
-def _tidy(values: Mapping[str, Any], source: str) -> Values:
-    """Keys in one spelling, so that `Batch-Size` is `batch_size`. Tables keep their hyphens, as methods' names do."""
+def _tidy(values: Mapping[str, Any], source: str, depth: int = 0) -> Values:
+    """Keys in one spelling, so that `Batch-Size` is `batch_size`. A method's table keeps the hyphens of its name."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{source}: keys are nested more than {MAX_DEPTH} deep; write section.key")
     tidy: Values = {}
     for written, value in values.items():
-        key = written.strip().lower() if isinstance(value, dict) else _key(written)
+        key = written.strip().lower() if isinstance(value, dict) and not depth else _key(written)
         if key in tidy:
             raise InputError(f"{source}: {key} is set twice, in different spellings; keep one")
-        tidy[key] = _tidy(value, source) if isinstance(value, dict) else value
+        tidy[key] = _tidy(value, source, depth + 1) if isinstance(value, dict) else value
     return tidy
 
 
@@ -96,13 +99,12 @@ def _anchor_paths(values: Values, folder: Path) -> None:
 def _nest(settings: Mapping[str, Any]) -> Values:
     nested: Values = {}
     for dotted, value in settings.items():
-        section, dot, key = dotted.partition(".")
-        if not dot:
-            nested[section] = value
-        elif isinstance(nested.setdefault(section, {}), dict):
-            nested[section][key] = value
-        else:
-            raise InputError(f"--set {dotted}: {section} has no keys; a method's settings go under its own name")
+        *sections, key = dotted.split(".")
+        table = nested
+        for section in sections:
+            if not isinstance(table := table.setdefault(section, {}), dict):
+                raise InputError(f"--set {dotted}: {section} has no keys; a method's settings go under its own name")
+        table[key] = value
     return _tidy(nested, "--set")
 
 
@@ -120,13 +122,25 @@ def _place(file: Path | None, key: str) -> str:
     return ""
 
 
+def _misplaced(error: SettingError) -> str | None:
+    """A better message for a key that is right, but stands in the wrong table."""
+    name = error.key.rpartition(".")[2]
+    if "unknown setting" not in str(error):
+        return None
+    if name in OPTIONS:
+        return f"{error.key}: unknown setting; it belongs above the first [table], as plain {name}"
+    homes = [section for section in SECTIONS if name in Config.model_fields[section].default.model_dump()]
+    return f"{error.key}: unknown setting; did you mean {homes[0]}.{name}?" if homes else None
+
+
 @contextmanager
 def locating(file: Path | None, given: Mapping[str, Any]) -> Iterator[None]:
     """Adds to a bad setting's error the line of the file that holds it, unless the command line gave it."""
     try:
         yield
     except SettingError as error:
-        raise InputError(("" if error.key in given else _place(file, error.key)) + str(error)) from None
+        place = "" if error.key in given else _place(file, error.key)
+        raise InputError(place + (_misplaced(error) or str(error))) from None
 
 
 def load_config(file: Path | None, settings: Mapping[str, Any] | None = None, anchor: bool = True) -> Config:

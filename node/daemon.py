@@ -121,6 +121,8 @@ class Daemon:
                 journal.save(self._checkpoint(), lambda: self._on_stored(effect.token))
             case fx.Consider():
                 self._consider(effect.sender, effect.signed)
+            case fx.Log(event="refused"):
+                journal.refuse(effect.fields["peer"], effect.fields["reason"])
             case fx.Log():
                 journal.log(effect.event, **effect.fields)
             case fx.Exit():

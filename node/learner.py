@@ -46,8 +46,13 @@ def fault_in(update: Update) -> str | None:
     if not isinstance(update.notes, dict) or len(update.notes) > MAX_NOTES:
         return "its notes are malformed"
     for key, value in update.notes.items():
-        if type(value) not in (int, float) or not math.isfinite(value) or (key == "steps" and value < 0):
-            return f"its {key:.40} is {value!r:.40}"
+        if (
+            type(key) is not str
+            or type(value) not in (int, float)
+            or not math.isfinite(value)
+            or (key == "steps" and value < 0)
+        ):
+            return f"its {key!s:.40} is {value!r:.40}"
     return update.weights.fault()
 
 

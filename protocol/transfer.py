@@ -34,6 +34,8 @@ class Fetch:
     asked_at: float
     received: int = 0
     asked: int = 0
+    asked_in: int = 0
+    """The sequence number of the newest `Want`."""
     credits: deque[Credit] = field(default_factory=deque)
     notes: dict[str, Any] | None = None
 
@@ -117,6 +119,7 @@ class Transfers:
         while not fetch.credits or (len(fetch.credits) < OPEN_WANTS and fetch.asked < size):
             self._peers.send(peer, Want(fetch.offer.id, fetch.asked, chunk))
             fetch.asked, fetch.asked_at = min(size, fetch.asked + chunk * CHUNKS_PER_WANT), now
+            fetch.asked_in = peer.sequence
             fetch.credits.append(Credit(fetch.asked, now, fetch.asked - fetch.received))
 
     def hear_gone(self, peer: Peer, gone: Gone) -> None:
@@ -157,6 +160,8 @@ class Transfers:
                 continue
             if now - fetch.moved_at > timeout * STALLED_TIMEOUTS:
                 self._fail(name, fetch.offer, "its transfer stalled")
+            elif self._peers[name].acknowledged < fetch.asked_in:
+                continue  # on a slow link the request is merely queued; asking again would double the load
             elif now - max(fetch.moved_at, fetch.asked_at) > timeout / 2:
                 self._chunk[name] = min(MIN_CHUNK, self._rules.first_chunk)
                 fetch.credits.clear()

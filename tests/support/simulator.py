@@ -6,10 +6,12 @@ A model is a hash of all that went into it, so two nodes hold equal bytes only i
 import hashlib
 import heapq
 import itertools
+import marshal
 import random
 import weakref
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 
 from covey.protocol import effects as fx
 from covey.protocol.core import Core
@@ -63,11 +65,11 @@ class Node:
 
     def digest(self, *parts):
         buffer = self.allocate()
-        buffer[:] = hashlib.shake_128(repr(parts).encode()).digest(self.network.size)
+        buffer[:] = hashlib.shake_128(marshal.dumps(parts, 2)).digest(self.network.size)
         return buffer
 
     def start(self):
-        network = self.network
+        network, self.buffers = self.network, weakref.WeakSet()
         rules = replace(network.rules, allocate=self.allocate, facts=self.facts)
         self.core = Core(
             self.name, network.random.getrandbits(62), rules, self.plan(), self.disk, self.vote, network.now
@@ -94,20 +96,18 @@ class Node:
 
     def later(self, delay, action):
         """Runs unless this daemon has died by then; a frozen one does it on thawing."""
-        core = weakref.ref(self.core)
+        self.network.at(self.network.now + delay, partial(self.act, weakref.ref(self.core), action))
 
-        def run():
-            if self.core is None or self.core is not core():
-                return
-            if self.network.now < self.frozen_until:
-                self.network.at(self.frozen_until, run)
-                return
-            action()
-            if not self.poll_due:
-                self.poll_due = True
-                self.network.at(self.network.now, self.poll)
-
-        self.network.at(self.network.now + delay, run)
+    def act(self, core, action):
+        if self.core is None or self.core is not core():
+            return
+        if self.network.now < self.frozen_until:
+            self.network.at(self.frozen_until, partial(self.act, core, action))
+            return
+        action()
+        if not self.poll_due:
+            self.poll_due = True
+            self.network.at(self.network.now, self.poll)
 
     def tick(self):
         self.later(self.core.pause, self.tick)

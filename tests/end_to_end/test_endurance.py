@@ -1,0 +1,105 @@
+"""Long, large and crowded runs, with the default timeouts."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+from safetensors import safe_open
+
+from support.processes import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def suspicions(workplace, nodes):
+    return [event for node in range(nodes) for event in workplace.events(node, "peer")]
+
+
+@pytest.mark.parametrize("mode", ["gossip", "leader"])
+def test_none_of_thirty_busy_daemons_is_suspected(workplace, mode):
+    workplace.toy(f"--nodes 30 --rounds 2 --mode {mode} --set toy.burn=0.35 --set toy.ballast=100000").wait()
+    assert not suspicions(workplace, 30)
+    assert len(set(workplace.models().values())) == 1
+
+
+@pytest.mark.parametrize("mode", ["gossip", "leader"])
+def test_a_node_that_trains_for_ten_timeouts_is_not_suspected(workplace, mode):
+    workplace.toy(f"--rounds 1 --mode {mode} --set network.timeout=1 --set toy.slow.0=10 --set toy.burn=1").wait()
+    assert not suspicions(workplace, 3)
+    assert {"0", "1", "2"} in [set(workplace.events(node)[0]["used"]) for node in "012"]
+
+
+@pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
+def test_memory_and_descriptors_stay_flat_with_a_peer_dead_throughout(workplace, mode):
+    launcher = workplace.toy(f"--nodes 4 --rounds 100000 --mode {mode} --set toy.ballast=100000")
+    workplace.until(0)
+    os.kill(workplace.pid(3), signal.SIGKILL)
+    daemon = psutil.Process(workplace.pid(0))
+
+    def footprint_at(round):
+        workplace.until(0, lambda event: event["round"] >= round)
+        return daemon.memory_info().rss, min(daemon.num_fds() for _ in range(200))
+
+    start = workplace.events(0)[-1]["round"] + 200
+    (early_memory, early_descriptors), (memory, descriptors) = footprint_at(start), footprint_at(start + 500)
+    assert memory - early_memory < 20e6  # a model a round would be 200 MB
+    assert descriptors <= early_descriptors + 2
+    workplace("stop run")
+    launcher.wait(130)
+
+
+def test_a_model_above_two_gibibytes_crosses_intact(workplace):
+    if psutil.virtual_memory().available < 20e9:
+        pytest.skip("needs 20 GB of free memory")
+    floats = 2**29 + 1000
+    launcher = workplace.toy(f"--nodes 2 --rounds 1 --epochs 0 --set toy.ballast={floats}")
+    launcher.process.join(280)
+    launcher.wait()
+    assert set(workplace.events(1)[0]["used"]) == {"0", "1"}
+    with safe_open(workplace.run().node("1").model, "pt") as file:
+        assert file.get_slice("ballast")[floats - 2 :].tolist() == [0.5, 7]
+    for path in workplace.folder.glob("run/nodes/*/*.safetensors"):
+        path.unlink()
+
+
+def test_a_full_disk_is_a_clear_error_and_the_run_resumes_once_there_is_room(workplace):
+    disk = workplace.folder / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", disk], check=False).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    try:
+        workplace.hold(1, 3)
+        launcher = workplace.toy("--set checkpoint.every=0 --set toy.ballast=100000", out="disk/run")
+        workplace.await_hold()
+        wait_for(lambda: len(list(disk.glob("run/nodes/*/checkpoint-*"))) >= 3)
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(30_000_000))
+        workplace.release()
+        error = launcher.wait(1).err
+        assert "No space left on device" in error
+        assert "Traceback" not in error
+        (disk / "filler").unlink()
+        assert "damaged" not in workplace("resume disk/run").err
+        assert len(set(workplace.models("disk/run").values())) == 1
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_the_demo_reaches_88_percent_on_held_out_data(workplace):
+    launcher = workplace.start("run --out run")
+    launcher.process.join(280)
+    launcher.wait()
+    assert len(workplace.summary()["nodes"]) == 10
+    assert workplace.summary()["metrics"]["accuracy"] >= 0.88
+
+
+@pytest.mark.skipif("COVEY_TEST_DATA" not in os.environ, reason="COVEY_TEST_DATA is not set")
+@pytest.mark.parametrize("shape", ["ring", "full"])
+def test_thirty_subjects_of_uci_har_learn_on_a_graph_file(workplace, shape):
+    pairs = [(a, b) for a in range(30) for b in range(a) if shape == "full" or a - b in (1, 29)]
+    (workplace.folder / "graph.txt").write_text("".join(f"{a} {b}\n" for a, b in pairs))
+    data = f"uci-har:{os.environ['COVEY_TEST_DATA']}/uci-har.zip"
+    workplace("run --split by:subject --nodes 30 --topology graph.txt --rounds 3 --out run --data", data)
+    assert workplace.summary()["metrics"]["accuracy"] > 0.85

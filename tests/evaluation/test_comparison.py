@@ -1,0 +1,57 @@
+import csv
+import os
+import signal
+from statistics import fmean, stdev
+
+import pytest
+
+from covey.evaluation.comparison import parse_axes, read_comparison
+from covey.evaluation.curves import converged_at
+from support.processes import TOY
+
+COMMAND = f"compare --nodes 2 --rounds 2 --epochs 1 --seeds 2 --out bench --task {TOY}:Gated"
+
+
+def test_a_comparison_is_resumed_extended_and_tabulated(workplace):
+    workplace.hold(1, 2)
+    interrupted = workplace.start(f"{COMMAND} --methods local --vary lr=0.1")
+    workplace.await_hold()
+    os.kill(interrupted.pid, signal.SIGINT)
+    interrupted.wait(130)
+    workplace.release()
+    table = workplace(f"{COMMAND} --methods local,fedavg --vary lr=0.1,0.001").out
+    rows = read_comparison(workplace.folder / "bench")
+    assert [tuple(row["labels"].values()) for row in rows] == [
+        (lr, method) for lr in ("0.1", "0.001") for method in ("local", "fedavg")
+    ]
+    assert [len(workplace.events(0, "start", f"bench/{run}")) for run in rows[0]["runs"]] == [2, 1]
+    summaries = [workplace.summary(f"bench/{run}") for run in rows[1]["runs"]]
+    scores = [summary["metrics"]["accuracy"] for summary in summaries]
+    assert f"{fmean(scores):.4f} ± {stdev(scores):.4f}" in table.splitlines()[2]
+    worst = [min(node["metrics"]["accuracy"] for node in summary["nodes"].values()) for summary in summaries]
+    assert rows[1]["mean"]["worst node"] == pytest.approx(fmean(worst))
+    with (workplace.folder / "bench" / "comparison.csv").open() as file:
+        assert float(list(csv.DictReader(file))[1]["accuracy"]) == pytest.approx(fmean(scores))
+    assert workplace(f"{COMMAND} --methods local,fedavg --vary lr=0.1,0.001").out == table
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--methods local,fedavgg", "unknown method"),
+        ("--vary lr=0.1,fast", "lr: should be"),
+        ("--vary lr", "key=value"),
+    ],
+)
+def test_a_mistake_anywhere_in_the_grid_stops_it_before_the_first_run(workplace, options, message):
+    assert message in workplace(f"{COMMAND} {options}", status=2).err
+    assert not (workplace.folder / "bench").exists()
+
+
+def test_an_axis_may_hold_lists():
+    assert parse_axes(["leader.voters=[0,1], [2]", "leader.voters=none"]) == {"leader.voters": ["[0,1]", "[2]", "none"]}
+
+
+def test_convergence_is_the_first_round_near_the_best():
+    assert converged_at({1: 0.5, 2: 0.895, 3: 0.9, 4: 0.8}, "accuracy") == 2
+    assert converged_at({1: 9.0, 2: 2.1, 3: 2.01, 4: 2.0}, "test_mae") == 3

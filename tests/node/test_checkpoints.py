@@ -1,0 +1,137 @@
+import copy
+import resource
+
+import pytest
+import torch
+
+from covey.errors import CoveyError, InputError
+from covey.methods.base import Update
+from covey.node.checkpoints import Checkpoint, Checkpoints
+from covey.node.events import EventLog, EventReader
+from covey.node.learner import Learner, fault_in
+from covey.node.run_folder import NodeFolder, file_name
+from covey.protocol.effects import Blob, RecordVote
+from covey.protocol.messages import Offer
+from covey.protocol.rules import Saved
+from support.federation import Federation
+from support.processes import TOY
+
+
+def federation(**options):
+    tables = {"toy": options, "fedavg": {"keep_local": "running_"}}
+    return Federation(task=f"{TOY}:Gated", method="fedavg", nodes=2, optimiser={"name": "adam"}, tables=tables).step()
+
+
+@pytest.fixture
+def learner():
+    return federation().learners["0"]
+
+
+def store_for(folder, learner):
+    return Checkpoints(NodeFolder("0", folder), learner.site.start.layout, "cpu")
+
+
+def checkpoint(learner, round=1):
+    snapshot = learner.snapshot()
+    adopted = Blob(Offer(5, round, snapshot.start.layout.size), snapshot.start.buffer, {"feedback": {"0": b"\x00\xff"}})
+    return Checkpoint(snapshot, Saved(adopted, skip=frozenset("1"), held=adopted, held_term=3))
+
+
+def test_a_checkpoint_brings_back_the_model_private_tensors_optimiser_and_memory(tmp_path):
+    group = federation()
+    learner = group.learners["0"]
+    learner.site.memory = {"nested": [{1: (torch.tensor(2), None)}], "tuple": 0.1, "empty": torch.empty(0)}
+    store_for(tmp_path, learner).save(checkpoint(learner))
+    loaded = store_for(tmp_path, learner).load(pytest.fail)
+    twin = Learner(group.experiment, "0", copy.deepcopy(group.experiment.model))
+    twin.restore(loaded.learner)
+    assert repr(twin.site.memory) == repr(learner.site.memory)
+    assert (loaded.protocol.adopted.notes, loaded.protocol.skip) == ({"feedback": {"0": b"\x00\xff"}}, {"1"})
+    assert loaded.protocol.held.data is loaded.learner.start.buffer
+    twin.train(2), learner.train(2)
+    torch.testing.assert_close(twin.state_dict(), learner.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-1] + b"?",
+        lambda data: data[:300] + b"7" * 9 + data[309:],
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_and_the_good_one_is_kept(tmp_path, learner, damage):
+    store, damaged = store_for(tmp_path, learner), []
+    for round in (1, 2, 3):
+        store.save(checkpoint(learner, round))
+    older, newest = sorted(tmp_path.iterdir())
+    newest.write_bytes(damage(newest.read_bytes()))
+    store = store_for(tmp_path, learner)
+    assert store.load(lambda path, reason: damaged.append(path)).protocol.adopted.offer.round == 2
+    assert damaged == [newest]
+    store.save(checkpoint(learner, 3))
+    assert older.exists()
+    assert not newest.exists()
+
+
+def test_a_node_whose_checkpoints_are_all_damaged_does_not_silently_start_over(tmp_path, learner):
+    store = store_for(tmp_path, learner)
+    for round in (1, 2, 3):
+        store.save(checkpoint(learner, round))
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(CoveyError, match="every checkpoint"):
+        store.load(lambda *_: None)
+
+
+def test_a_write_that_fails_is_a_clear_error_and_damages_nothing(tmp_path, learner):
+    store = store_for(tmp_path, learner)
+    store.save(checkpoint(learner, 1))
+    before, limits = set(tmp_path.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises(CoveyError, match=r"cannot write .*checkpoint-000002.*File too large"):
+            store.save(checkpoint(learner, 2))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert set(tmp_path.iterdir()) == before
+    assert store.load(pytest.fail).protocol.adopted.offer.round == 1
+
+
+def test_a_checkpoint_of_another_model_is_refused(tmp_path, learner):
+    store_for(tmp_path, learner).save(checkpoint(learner))
+    with pytest.raises(InputError, match="a model of another shape"):
+        store_for(tmp_path, federation(ballast=3).learners["0"]).load(pytest.fail)
+
+
+def test_a_vote_is_remembered(tmp_path, learner):
+    store_for(tmp_path, learner).save_vote(RecordVote(4, "b"))
+    assert store_for(tmp_path, learner).load_vote() == RecordVote(4, "b")
+
+
+@pytest.mark.parametrize("samples", [0, -1, float("nan"), float("inf"), 2**63, True, "7", None])
+def test_an_update_with_a_senseless_count_is_refused(learner, samples):
+    assert "sample count" in fault_in(Update("1", learner.site.weights, samples))
+
+
+@pytest.mark.parametrize("notes", [{"loss": float("nan")}, {"loss": "low"}, {"steps": -1}, {b"loss": None}, [1]])
+def test_an_update_with_senseless_notes_is_refused(learner, notes):
+    assert fault_in(Update("1", learner.site.weights, 10, notes))
+
+
+def test_a_line_cut_short_by_a_crash_costs_only_itself(tmp_path):
+    path = tmp_path / "events.jsonl"
+    EventLog(path).write("one", value=float("nan"))
+    path.write_bytes(path.read_bytes() + b'{"event": "tor')
+    reader = EventReader(path)
+    assert [event["value"] for event in reader.new()] == [None]
+    EventLog(path).write("two")
+    assert [event["event"] for event in reader.new()] == ["two"]
+
+
+def test_every_name_gets_a_safe_folder_of_its_own():
+    names = ["a", ".", "..", "a/b", "a%2Fb", "\n", "é" * 64, "😀" * 64, "😀" * 63 + "x"]
+    folders = [file_name(name) for name in names]
+    assert len(set(folders)) == len(names)
+    assert all("/" not in folder and folder[0] != "." and len(folder.encode()) < 255 for folder in folders)

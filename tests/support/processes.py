@@ -1,0 +1,137 @@
+"""Runs the command line in real processes. They are forked from a server that has imported torch, to save time."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from covey.node.events import EventReader
+from covey.node.run_folder import RunFolder
+
+PATIENCE = 90
+TOY = str(Path(__file__).with_name("gated_task.py"))
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["covey.launch", "covey.node.launcher", "covey.node.runs", "covey.evaluation.summary", "torch._dynamo", "psutil"]
+)
+
+
+def _main(arguments, folder, output, first):
+    from covey.launch import main
+
+    if first:
+        first()
+    os.chdir(folder)
+    for stream, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(output + suffix, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = ["covey", *arguments]
+    main()
+
+
+def wait_for(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return found
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Command:
+    def __init__(self, arguments, folder, output, first):
+        self._output = output
+        self.process = _context.Process(target=_main, args=(arguments, folder, str(output), first))
+        self.process.start()
+        self.pid = self.process.pid
+
+    def _read(self, suffix):
+        path = self._output.with_suffix(suffix)
+        return path.read_text() if path.exists() else ""
+
+    out = property(lambda self: self._read(".out"))
+    err = property(lambda self: self._read(".err"))
+
+    def wait(self, status=0):
+        wait_for(lambda: self.process.exitcode is not None, "the command to end")
+        assert self.process.exitcode == status, self.out[-1000:] + self.err
+        return self
+
+
+class Workplace:
+    """A folder to give commands in. Whatever they leave running is killed at the end of the test."""
+
+    def __init__(self, folder):
+        self.folder, self._commands = folder, []
+
+    def start(self, *arguments, first=None):
+        """The first argument is split at spaces. `first`, which must pickle, is called in the new process."""
+        words = [*arguments[0].split(), *map(str, arguments[1:])]
+        self._commands.append(Command(words, self.folder, self.folder / f".output-{len(self._commands)}", first))
+        return self._commands[-1]
+
+    def __call__(self, *arguments, status=0, first=None):
+        return self.start(*arguments, first=first).wait(status)
+
+    def toy(self, options="", out="run"):
+        """Start a small run on the gated task. Later options win."""
+        return self.start(
+            f"run --nodes 3 --rounds 6 --epochs 1 --method fedavg --out {out} {options}", "--task", f"{TOY}:Gated"
+        )
+
+    def run(self, name="run"):
+        return RunFolder(self.folder / name)
+
+    def events(self, node, kind="round", run="run"):
+        return [event for event in EventReader(self.run(run).node(str(node)).events).new() if event["event"] == kind]
+
+    def until(self, node, condition=lambda event: True, kind="round", run="run"):
+        """Wait for the node's first such event."""
+        reader = EventReader(self.run(run).node(str(node)).events)
+        matches = lambda: next((e for e in reader.new() if e["event"] == kind and condition(e)), None)  # noqa: E731
+        return wait_for(matches, f"a {kind} event of node {node}")
+
+    def pid(self, node, run="run"):
+        return wait_for(self.run(run).node(str(node)).pid, f"node {node} to start")
+
+    def models(self, run="run"):
+        found = {path.parent.name: path.read_bytes() for path in (self.folder / run).glob("nodes/*/model.safetensors")}
+        assert found
+        return found
+
+    def summary(self, run="run"):
+        return json.loads(self.run(run).summary_file.read_text())
+
+    def hold(self, node, training):
+        """Make the node block when it trains for that time since its start, until `release`."""
+        (self.folder / f"hold-{node}-{training}").touch()
+
+    def await_hold(self):
+        wait_for((self.folder / "held").exists, "a node to reach its hold")
+
+    def release(self):
+        for path in self.folder.glob("h[oe]ld*"):
+            path.unlink()
+
+    def clean_up(self):
+        for command in self._commands:
+            if command.process.exitcode is None:
+                with suppress(psutil.NoSuchProcess):
+                    launcher = psutil.Process(command.pid)
+                    for child in launcher.children():
+                        child.kill()
+                    launcher.terminate()
+                command.process.join(5)
+                command.process.kill()
