@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,15 @@ import click
 from covey.errors import CoveyError
 from covey.node.config import OPTIONS, Config
 from covey.text import printable
+from covey.topology.graph import listed
 
 if TYPE_CHECKING:
+    from covey.node.answers import Answers
     from covey.node.run_folder import RunFolder
 
 Command = Callable[..., Any]
+
+HOSTS = "[NAME=]HOST[:PORT],..."
 
 
 def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> "RunFolder":
@@ -26,24 +31,25 @@ def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> 
 
 
 run_argument = click.argument("run", callback=_open_run)
+set_option = click.option("--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Any setting.")
 
 
 def model_options(command: Command) -> Command:
-    command = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")(command)
+    command = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")(
+        set_option(command)
+    )
     return click.option("--node", "name", help="Whose model to use. Unset, the first honest node's.")(command)
 
 
 def config_options(command: Command) -> Command:
     """A config file, `--set`, and an option for each plain setting."""
-    command = click.option("--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Any setting.")(
-        command
-    )
+    command = set_option(command)
     for name in reversed(OPTIONS):
         field = Config.model_fields[name]
         default = "" if field.default is None or field.annotation is bool else f"  [default: {field.default}]"
         option = f"--{name.replace('_', '-')}"
         flag = {"is_flag": True, "default": None} if field.annotation is bool else {"metavar": name.upper()}
-        command = click.option(option, name, help=f"{field.description}{default}", **flag)(command)  # type: ignore[arg-type]
+        command = click.option(option, name, help=f"{field.description}{default}", **flag)(command)
     return command
 
 
@@ -65,6 +71,13 @@ def _conclude(run: "RunFolder", interrupted: bool) -> int:
     return status
 
 
+def _told(answers: "Answers") -> str:
+    from covey.node.answers import reports_in
+
+    told = len(reports_in(answers))
+    return f"{told} of {len(answers)} nodes told" + "; the others learn it when they return" * (told < len(answers))
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="covey")
 def cli() -> None:
@@ -74,15 +87,22 @@ def cli() -> None:
 @cli.command("run")
 @config_argument
 @click.option("--out", metavar="RUN", help="A new folder for the run.  [default: runs/DATE-TIME]")
+@click.option("--hosts", metavar=HOSTS, help="Start one node on each of these, over SSH.")
 @config_options
-def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...], **options: Any) -> int:
+def run_command(
+    file: Path | None, out: str | None, hosts: str | None, assignments: tuple[str, ...], **options: Any
+) -> int:
     """Start the daemons, show their progress and print the result."""
     from covey.node import runs
     from covey.node.config_file import load_config, locating
 
     given = _given(assignments, options)
     with locating(file, given):
-        return _conclude(*runs.start(load_config(file, given), out))
+        if hosts is None:
+            return _conclude(*runs.start(load_config(file, given), out))
+        from covey.node.cluster import remote
+
+        return _conclude(remote.start(load_config(file, given), out, hosts), interrupted=False)
 
 
 @cli.command()
@@ -92,22 +112,144 @@ def resume(run: "RunFolder", rounds: int | None) -> int:
     """Go on with a stopped, crashed or finished run."""
     from covey.node import runs
 
-    return _conclude(run, runs.resume(run, rounds))
+    if not run.roster().roster.is_over_ssh:
+        return _conclude(run, runs.resume(run, rounds))
+    from covey.node.cluster import remote
+
+    remote.resume(run, rounds)
+    return _conclude(run, interrupted=False)
+
+
+@cli.command()
+@click.argument("folder", metavar="RUN", type=click.Path(path_type=Path))
+@config_argument
+@click.option("--hosts", metavar=HOSTS, help="Where the others reach each node. Unset, Slurm places them.")
+@click.option("--key", "keys", multiple=True, metavar="NAME=FILE.pub", help="The key that a site made for itself.")
+@config_options
+def init(
+    folder: Path,
+    file: Path | None,
+    hosts: str | None,
+    keys: tuple[str, ...],
+    assignments: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Write the config, the roster and the keys of a cluster whose nodes you or Slurm will start."""
+    from covey.node.cluster import planning
+    from covey.node.config_file import load_config, locating
+    from covey.node.run_folder import RunFolder
+
+    run, given = RunFolder(folder), _given(assignments, options)
+    with locating(file, given):
+        planning.init(run, load_config(file, given), hosts, keys)
+    print(planning.describe(run))
 
 
 @cli.command()
 @run_argument
-@click.option("--name", required=True, help="Which node to be.")
-@click.option("--bind", metavar="HOST:PORT", help="Where to listen, if not at the roster's address.")
-def node(run: "RunFolder", name: str, bind: str | None) -> int:
+@click.option("--name", "names", multiple=True, help="Only this node's.")
+@click.option("--out", type=click.Path(path_type=Path), help="Where to put the folders.  [default: RUN/sites]")
+def pack(run: "RunFolder", names: tuple[str, ...], out: Path | None) -> None:
+    """Write a folder to hand to each host, with no secret key but its own."""
+    from covey.node.cluster import sites
+
+    for name, folder in sites.pack(run, names or run.roster().roster.names, out or run.path / "sites").items():
+        print(printable(f"node {name}: {folder}"))
+
+
+@cli.command()
+@click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
+def keygen(file: Path) -> None:
+    """Make a site's own secret key, and its public half for the operator."""
+    from covey.node.keys import make_key
+
+    print(printable(f"keep {file} secret, and send {make_key(file)} to the operator"))
+
+
+@cli.command()
+@run_argument
+@click.option("--name", required=True, help="Whose data to survey.")
+@click.option("--out", type=click.Path(path_type=Path), default="survey.json", show_default=True)
+def survey(run: "RunFolder", name: str, out: Path) -> None:
+    """At a site: write what the others must know of its data to encode theirs alike."""
+    from covey.node.cluster import surveys
+
+    surveys.write_survey(run, name, out)
+    print(printable(f"read {out}, and send it to the operator"))
+
+
+@cli.command()
+@run_argument
+@click.argument("files", metavar="SURVEY...", nargs=-1, required=True, type=click.Path(path_type=Path))
+def agree(run: "RunFolder", files: tuple[Path, ...]) -> None:
+    """Join the sites' surveys into the one encoding that all will use."""
+    from covey.node.cluster import surveys
+
+    surveys.agree(run, surveys.read_surveys(run, files))
+    print(printable(f"copy {run.encoding_file} into each site's folder"))
+
+
+@cli.command()
+@run_argument
+@click.option("--name", help="Which node to be. Unset, Slurm's rank or the only key at hand says.")
+@click.option("--bind", metavar="HOST[:PORT]", help="Where to listen, if not at the roster's address.")
+@click.option("--key", type=click.Path(path_type=Path), help="The secret key, if this site made its own.")
+@click.option("--rounds", type=int, help="A new, greater total of rounds. Give every node the same.")
+def node(run: "RunFolder", name: str | None, bind: str | None, key: Path | None, rounds: int | None) -> int:
     """Run one daemon in the foreground. It resumes and rejoins if it ran before."""
     from covey.evaluation.summary import write_summary
-    from covey.node import runs
+    from covey.node.cluster.serving import serve
 
-    status = runs.serve(run, name, bind)
+    status = serve(replace(run, own_key=key), name, bind, rounds)
     if status == 0:
-        write_summary(run)
+        with run.locked():
+            write_summary(run)
     return status
+
+
+@cli.command()
+@run_argument
+@click.argument("host", metavar="[NAME=]HOST[:PORT]")
+@click.option("--key", type=click.Path(path_type=Path), metavar="FILE.pub", help="The key that the site made.")
+@click.option("--topology", "graph", metavar="GRAPH", help="The new graph. Unset, a shape is laid out again.")
+def add(run: "RunFolder", host: str, key: Path | None, graph: str | None) -> None:
+    """Add a node to a cluster, which may be running."""
+    from covey.node.cluster import membership
+
+    member, answers = membership.add(run, host, key, graph)
+    then = "it has started" if member.login else "`covey pack` makes its folder"
+    print(printable(f"added node {member.name} at {member.address} ({_told(answers)}); {then}"))
+
+
+@cli.command()
+@run_argument
+@click.option("--name", required=True, help="Which node.")
+@click.option("--topology", "graph", metavar="GRAPH", help="The new graph. Unset, a shape is laid out again.")
+def remove(run: "RunFolder", name: str, graph: str | None) -> None:
+    """Remove a node, and revoke its key."""
+    from covey.node.cluster import membership
+
+    print(printable(f"removed node {name} and revoked its key ({_told(membership.remove(run, name, graph))})"))
+
+
+@cli.command()
+@run_argument
+def gather(run: "RunFolder") -> int:
+    """Fetch a cluster's logs and final models over SSH, and sum up the run."""
+    from covey.node.cluster import remote
+
+    if running := remote.gather(run):
+        print(printable(f"{len(running)} nodes still run; follow them to the end with: covey resume {run.path}"))
+        return 0
+    return _conclude(run, interrupted=False)
+
+
+@cli.command(hidden=True)
+def agent() -> None:
+    """What `covey run --hosts` runs on each host."""
+    from covey.node.cluster.agent import serve_operator
+
+    serve_operator()
 
 
 @cli.command()
@@ -125,12 +267,15 @@ def status(run: "RunFolder", as_json: bool) -> None:
 @run_argument
 def stop(run: "RunFolder") -> None:
     """Have every node write a checkpoint and exit."""
-    from covey.node import operating
+    from covey.node.cluster import remote
 
-    stopped = operating.stop(run)
-    print(
-        printable(f"stopped {len(stopped)} nodes; go on with: covey resume {run.path}") if stopped else "no node runs"
-    )
+    stopped, silent = remote.stop(run)
+    if stopped:
+        print(printable(f"stopped {len(stopped)} nodes; go on with: {run.resuming()}"))
+    if silent:
+        print(printable(f"no answer from {listed(silent)}, so any daemon there was not stopped"))
+    elif not stopped:
+        print("no node runs")
 
 
 @cli.command()
@@ -178,14 +323,16 @@ def report(folders: tuple[Path, ...], out: Path | None, table: Path | None, logs
 @click.option("--data", required=True, metavar="PATH", help="Labelled data of the kind that the run learned from.")
 @model_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def evaluate(run: "RunFolder", data: str, name: str | None, device: str, as_json: bool) -> None:
+def evaluate(
+    run: "RunFolder", data: str, name: str | None, device: str, assignments: tuple[str, ...], as_json: bool
+) -> None:
     """Score a finished run's model on new data."""
     import msgspec
 
     from covey.evaluation.trained import Trained
     from covey.node.progress import format_metrics
 
-    trained = Trained.load(run, name, device)
+    trained = Trained.load(run, name, device, _given(assignments, {}))
     scores = trained.evaluate(data)
     print(
         msgspec.json.encode(scores).decode() if as_json else printable(f"node {trained.node}: {format_metrics(scores)}")
@@ -197,11 +344,13 @@ def evaluate(run: "RunFolder", data: str, name: str | None, device: str, as_json
 @click.argument("source", metavar="INPUT")
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="Where to write the predictions.")
 @model_options
-def predict(run: "RunFolder", source: str, out: Path, name: str | None, device: str) -> None:
+def predict(
+    run: "RunFolder", source: str, out: Path, name: str | None, device: str, assignments: tuple[str, ...]
+) -> None:
     """Put a finished run's model to work on new inputs."""
     from covey.evaluation.trained import Trained
 
-    trained = Trained.load(run, name, device)
+    trained = Trained.load(run, name, device, _given(assignments, {}))
     print(printable(f"wrote {trained.predict(source, out)} predictions of node {trained.node}'s model to {out}"))
 
 
@@ -234,8 +383,7 @@ def topology_set(run: "RunFolder", graph: str) -> None:
     from covey.node import operating
 
     roster, answers = operating.set_topology(run, graph)
-    told = f"{len(operating.reports_in(answers))} of {len(answers)} nodes told; any others learn it when they return"
-    print(printable(f"the topology is {graph} from round {roster.eras[-1].first_round} ({told})"))
+    print(printable(f"the topology is {graph} from round {roster.eras[-1].first_round} ({_told(answers)})"))
 
 
 def _dispatch() -> int:

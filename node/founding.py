@@ -1,10 +1,8 @@
 """Makes a new run folder: the config, the keys and the signed roster."""
 
-import random
 import secrets
-import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -12,14 +10,14 @@ from ..errors import InputError
 from ..settings import SettingError
 from ..topology.graph import Graph, listed
 from ..topology.roster import Era, Member, Roster
+from .addresses import free_ports
 from .config import Config
 from .files import write_file
 from .keys import SecretKey
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
 
-LOCAL_PORTS = range(20000, 32000)
-"""Below the ports that the system hands to outgoing connections, which could take one before its daemon binds."""
+LOOPBACK = "127.0.0.1"
 
 
 def choose_folder(out: str | Path | None) -> RunFolder:
@@ -43,30 +41,26 @@ def check_members(config: Config, names: Sequence[str]) -> None:
         raise SettingError("leader.quorum", f"should be at most the number of nodes that train in a round, {sampled}")
 
 
-def _free_local_addresses() -> Iterator[str]:
-    for port in random.SystemRandom().sample(LOCAL_PORTS, len(LOCAL_PORTS)):
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        yield f"127.0.0.1:{port}"
-
-
 def local_members(config: Config, names: Sequence[str]) -> tuple[list[Member], dict[str, SecretKey]]:
-    keys, addresses = {name: SecretKey() for name in names}, _free_local_addresses()
-    return [
+    keys, addresses = {name: SecretKey() for name in names}, (f"{LOOPBACK}:{port}" for port in free_ports(LOOPBACK))
+    members = [
         Member(name, keys[name].public, next(addresses) if config.transport == "tcp" else None) for name in names
-    ], keys
+    ]
+    return members, keys
 
 
 def found(
-    run: RunFolder, config: Config, graph: Graph, members: Sequence[Member], keys: Mapping[str, SecretKey]
+    run: RunFolder,
+    config: Config,
+    graph: Graph,
+    members: Sequence[Member],
+    keys: Mapping[str, SecretKey],
+    is_local: bool = True,
 ) -> None:
     """`keys` holds the secret keys that were made here, for the members that did not bring their own."""
     operator = SecretKey()
     eras = (Era.of(graph, config.topology, first_round=1),)
-    roster = Roster(secrets.token_hex(8), 0, operator.public, tuple(members), graph.names, eras)
+    roster = Roster(secrets.token_hex(8), 0, operator.public, tuple(members), graph.names, eras, is_local)
     signed = SignedRoster.sign(roster, operator)
     run.check_unused()
     try:

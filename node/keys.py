@@ -10,7 +10,7 @@ from nacl.signing import SigningKey, VerifyKey
 from zmq.utils import z85
 
 from ..errors import InputError
-from .files import check_format, read_file, write_file
+from .files import check_format, read_file, write_file, write_json
 
 FORMAT = 1
 
@@ -60,6 +60,27 @@ class SecretKey:
 
     def sign(self, content: bytes) -> str:
         return self._signing.sign(content).signature.hex()
+
+
+def make_key(path: Path) -> Path:
+    """Write a new secret key, and beside it the public half, whose path is returned."""
+    key, public = SecretKey(), path.with_name(f"{path.name}.pub")
+    if path.exists() or public.exists():
+        raise InputError(f"{path if path.exists() else public} already exists; choose another name")
+    key.save(path)
+    write_json(public, FORMAT, public=_from_text(key.public).hex())
+    return public
+
+
+def load_public(path: Path) -> str:
+    try:
+        stored = json.loads(read_file(path))
+        if "secret" in stored:
+            raise InputError(f"{path} is a secret key, which should not leave its site; give the .pub file beside it")
+        check_format(path, stored["format"], FORMAT)
+        return _to_text(bytes(PublicKey(bytes.fromhex(stored["public"]))))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path}: this is not a Covey public key; give the .pub file of `covey keygen`") from None
 
 
 def seal(content: bytes, public: str) -> bytes:

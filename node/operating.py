@@ -1,38 +1,48 @@
 """The operator's commands to a run: asking how it is, stopping it, and changing its topology."""
 
-import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import CoveyError
-from ..protocol.messages import Decree, Query, Report, Stop
+from ..errors import CoveyError, InputError
+from ..protocol.messages import Decree, Query, Stop
 from ..topology.graph import Graph, listed
 from ..topology.load import is_shape, load_graph
 from ..topology.roster import Era, Member, Roster
-from .addresses import endpoint
+from .addresses import address_of, endpoint
+from .answers import Answers, reports_in
 from .files import write_file
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
-from .transport import Contact, OperatorLink, Silence
+from .transport import Contact, OperatorLink
 
 ANSWER_TIME = 3.0
 STOP_TIME = 120.0
 
-Answers = dict[str, Report | Silence]
+Change = tuple[Graph, str, tuple[Member, ...]]
+"""A graph, its source and the members."""
 
 
 @contextmanager
 def link_to(run: RunFolder, members: Iterable[Member]) -> Iterator[OperatorLink]:
-    contacts = {member.name: Contact(endpoint(run, member), member.key) for member in members}
+    contacts = {
+        member.name: Contact(endpoint(run, member), member.key)
+        if member.address is None or address_of(run, member)
+        else None
+        for member in members
+    }
     with closing(OperatorLink(run.operator_key(), contacts, ANSWER_TIME)) as link:
         yield link
 
 
-def reports_in(answers: Answers) -> dict[str, Report]:
-    return {name: answer for name, answer in answers.items() if isinstance(answer, Report)}
+def await_exit(running: Callable[[], list[str]]) -> None:
+    deadline = time.monotonic() + STOP_TIME
+    while left := running():
+        if time.monotonic() > deadline:
+            raise CoveyError(f"{listed(left)} did not exit within {STOP_TIME:g} s; a checkpoint may be slow to write")
+        time.sleep(0.05)
 
 
 def stop(run: RunFolder) -> list[str]:
@@ -43,40 +53,73 @@ def stop(run: RunFolder) -> list[str]:
         stopping = set(reports_in(link.ask(Stop())))
     here = [name for name in roster.names if roster.is_local and run.node(name).pid()]
     for name in set(here) - stopping:  # frozen, or not listening yet
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            with suppress(ProcessLookupError):
-                if pid := run.node(name).pid():
-                    os.kill(pid, number)
-    deadline = time.monotonic() + STOP_TIME
-    while left := _still_running(run, roster, stopping | set(here)):
-        if time.monotonic() > deadline:
-            raise CoveyError(f"{listed(left)} did not exit within {STOP_TIME:g} s; a checkpoint may be slow to write")
-        time.sleep(0.05)
+        run.node(name).signal(signal.SIGTERM, signal.SIGCONT)
+    await_exit(lambda: _still_running(run, roster, stopping | set(here)))
     return [name for name in roster.names if name in stopping or name in here]
 
 
 def _still_running(run: RunFolder, roster: Roster, names: set[str]) -> list[str]:
-    if roster.is_local:
-        return [name for name in names if run.node(name).pid()]
+    if (held := [name for name in names if run.node(name).pid()]) or roster.is_local:
+        return held
     with link_to(run, [member for member in roster.members if member.name in names]) as link:
         return list(reports_in(link.ask(Query())))
 
 
-def amend(run: RunFolder, change: Callable[[Roster], tuple[Graph, str, tuple[Member, ...]]]) -> tuple[Roster, Answers]:
-    """Sign and send a roster with the graph, its source and the members that `change` gives.
+class _Voters:
+    """Two majorities are sure to overlap only if their voters differ by one, so those change one at a time."""
+
+    def __init__(self, run: RunFolder) -> None:
+        config = run.config()
+        self._chosen, self._are_used = config.leader.voters, config.mode == "leader"
+        self._record = run.path / ".members-held"
+
+    def _lagging(self, roster: Roster, answers: Answers) -> list[str]:
+        """Those that may lack the last change of members, unless a majority is known to have it."""
+        voters, since = roster.voters(self._chosen), str(roster.members_since)
+        if not roster.members_since or (self._record.exists() and self._record.read_text() == since):
+            return []
+        held = {name for name, report in reports_in(answers).items() if report.state["roster"] >= roster.members_since}
+        if 2 * len(held.intersection(voters)) <= len(voters):
+            return [name for name in voters if name not in held]
+        write_file(self._record, since)
+        return []
+
+    def note(self, roster: Roster, answers: Answers) -> None:
+        if self._are_used:
+            self._lagging(roster, answers)
+
+    def check(self, old: Roster, new: Roster, answers: Answers) -> None:
+        if not self._are_used or old.voters(self._chosen) == new.voters(self._chosen):
+            return
+        if old.is_local and not reports_in(answers):
+            return  # they all read the operator's roster when they start
+        if lagging := self._lagging(old, answers):
+            raise InputError(
+                "the voters change one at a time, and no majority of them is known to hold the last change; "
+                f"start {listed(lagging)} and try again"
+            )
+
+
+def amend(run: RunFolder, change: Callable[[Roster], Change]) -> tuple[Roster, Answers]:
+    """Sign and send a roster with that change.
 
     The graph holds from the first round that no node has begun. Nodes that are down get it from their peers.
     """
-    operator = run.operator_key()
-    with run.amending():
+    operator, voters = run.operator_key(), _Voters(run)
+    with run.locked():
         old = run.roster().roster
         graph, source, members = change(old)
         with link_to(run, old.members) as link:
-            begun = [report.state["round"] + 1 for report in reports_in(link.ask(Query())).values()]
+            answers = link.ask(Query())
+            staying = {name: report for name, report in reports_in(answers).items() if name in graph.neighbours}
+            begun = [report.state["round"] + 1 for report in staying.values()]
             first_round = max(begun or [run.node(name).history().round for name in old.names]) + 1
             signed = SignedRoster.sign(old.amended(Era.of(graph, source, first_round), members), operator)
+            voters.check(old, signed.roster, answers)
             write_file(run.roster_file, signed.content)
-            return signed.roster, link.ask(Decree(), signed.content)
+            answers = link.ask(Decree(), signed.content)
+        voters.note(signed.roster, answers)
+        return signed.roster, answers
 
 
 def set_topology(run: RunFolder, spec: str) -> tuple[Roster, Answers]:

@@ -1,12 +1,12 @@
 """The files of a run."""
 
 import fcntl
-import json
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..topology.graph import listed, quoted
 from .config import Config
 from .config_file import dump_config, load_config
 from .events import EventReader
-from .files import check_format, read_file, write_file
+from .files import read_json, write_file, write_json
 from .history import History
 from .keys import SecretKey
 from .signed_roster import SignedRoster
@@ -26,6 +26,7 @@ from .signed_roster import SignedRoster
 ENCODING_FORMAT = 1
 MAX_FILE_NAME = 200
 LOCK_PATIENCE = 0.5
+CODE_KEYS = ("model", "task", "method")
 
 
 def file_name(name: str) -> str:
@@ -53,6 +54,11 @@ class NodeFolder:
     def roster(self) -> Path:
         """The newest roster that reached the node while it ran."""
         return self.path / "roster.json"
+
+    @property
+    def allocation(self) -> Path:
+        """Where Slurm last put the node."""
+        return self.path / "allocation.json"
 
     def upload(self, round: int) -> Path:
         """For an audit: the update that the node sent in a round, and the weights that it was trained from."""
@@ -86,6 +92,12 @@ class NodeFolder:
         except FileNotFoundError:
             return None
 
+    def signal(self, *numbers: int) -> None:
+        for number in numbers:
+            with suppress(ProcessLookupError):
+                if pid := self.pid():
+                    os.kill(pid, number)
+
 
 def _lock(descriptor: int, kind: int) -> bool:
     try:
@@ -95,9 +107,18 @@ def _lock(descriptor: int, kind: int) -> bool:
     return True
 
 
+def _with_code_moved(config: Config, old: str, new: str) -> Config:
+    specs = {key: getattr(config, key) or "" for key in CODE_KEYS}
+    return config.model_copy(
+        update={key: new + spec[len(old) :] for key, spec in specs.items() if spec.startswith(old)}
+    )
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    own_key: Path | None = None
+    """The secret key of a site that made its own, and keeps it elsewhere."""
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
@@ -123,6 +144,11 @@ class RunFolder:
         return self.path / "encoding.json"
 
     @property
+    def code(self) -> Path:
+        """In a cluster, the copies of the user's files that every host runs."""
+        return self.path.absolute() / "code"
+
+    @property
     def summary_file(self) -> Path:
         return self.path / "summary.json"
 
@@ -131,16 +157,16 @@ class RunFolder:
         return self.path / "keys" / "operator.key"
 
     def key_file(self, name: str) -> Path:
-        return self.path / "keys" / f"node-{file_name(name)}.key"
+        return self.own_key or self.path / "keys" / f"node-{file_name(name)}.key"
 
     def node(self, name: str) -> NodeFolder:
         return NodeFolder(name, self.path / "nodes" / file_name(name))
 
     def config(self) -> Config:
-        return load_config(self.config_file, anchor=False)
+        return _with_code_moved(load_config(self.config_file, anchor=False), "code/", f"{self.code}/")
 
     def save_config(self, config: Config) -> None:
-        write_file(self.config_file, dump_config(config))
+        write_file(self.config_file, dump_config(_with_code_moved(config, f"{self.code}/", "code/")))
 
     def roster(self, name: str | None = None) -> SignedRoster:
         """The operator's roster or, if that node has since been given a newer one, the node's."""
@@ -152,27 +178,27 @@ class RunFolder:
             raise InputError(f"{self.path} has no node {quoted(name)}; its nodes are {listed(signed.roster.names, 20)}")
         return signed
 
+    def resuming(self) -> str:
+        """The command that goes on with this run."""
+        roster, path = self.roster().roster, shlex.quote(str(self.path))
+        if roster.is_local or roster.is_over_ssh:
+            return f"covey resume {path}"
+        return f"srun covey node {path}" if roster.is_allocated else "covey node, at each site"
+
     def operator_key(self) -> SecretKey:
         if not self.operator_key_file.exists():
             raise InputError(f"{self.operator_key_file} is missing; only the run's operator, who has it, can do this")
         return SecretKey.load(self.operator_key_file)
 
     def encoding(self) -> dict[str, Any] | None:
-        if not self.encoding_file.exists():
-            return None
-        try:
-            stored = json.loads(read_file(self.encoding_file))
-            check_format(self.encoding_file, stored["format"], ENCODING_FORMAT)
-            return dict(stored["encoding"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.encoding_file} is damaged; put the original back") from None
+        return read_json(self.encoding_file, ENCODING_FORMAT, "encoding") if self.encoding_file.exists() else None
 
     def save_encoding(self, encoding: dict[str, Any]) -> None:
-        write_file(self.encoding_file, json.dumps({"format": ENCODING_FORMAT, "encoding": encoding}) + "\n")
+        write_json(self.encoding_file, ENCODING_FORMAT, encoding=encoding)
 
     @contextmanager
-    def amending(self) -> Iterator[None]:
-        """Keeps two commands from changing the roster at once."""
-        with self.operator_key_file.open("r+") as file:
+    def locked(self) -> Iterator[None]:
+        """Keeps two commands from changing the roster, the encoding or the summary at once."""
+        with (self.path / ".lock").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from ..errors import InputError
 from ..text import printable
 from ..topology.graph import listed
+from ..topology.roster import Roster
+from .addresses import Address, address_of
 from .config import Config
 from .config_file import locating
 from .founding import check_members, choose_folder, found, local_members
@@ -45,12 +47,19 @@ def extend(run: RunFolder, rounds: int | None) -> None:
     if rounds is not None and rounds != config.rounds:
         if rounds < config.rounds:
             raise InputError(f"--rounds counts from the start of the run, so give more than its {config.rounds}")
-        run.save_config(config.model_copy(update={"rounds": rounds}))
+        with run.locked():
+            run.save_config(config.model_copy(update={"rounds": rounds}))
 
 
 def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bool:
     """Go on with a run on this machine. Returns whether it was interrupted."""
     roster = run.roster().roster
+    if roster.is_allocated:
+        raise InputError(
+            f"Slurm starts this run's nodes; go on with `srun covey node {run.path}`, which takes --rounds"
+        )
+    if not roster.is_local and not all(Address.parse(member.address or "").is_loopback for member in roster.members):
+        raise InputError("this run's nodes are started by hand; go on with `covey node`, which takes --rounds, at each")
     if running := [name for name in roster.names if run.node(name).pid()]:
         raise InputError(f"{listed(running)} still run; use `covey stop` first, or `covey node` to bring back one node")
     experiment = reopen(run, roster.founders, roster.names)
@@ -60,14 +69,18 @@ def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bo
     return _fly(run, experiment, roster.names, quiet)
 
 
+def introduce(run: RunFolder, config: Config, nodes: int) -> None:
+    about = f"{nodes} nodes, {config.method} ({config.mode}) on {config.data}, topology {config.topology}"
+    print(printable(f"{run.path}: {about}"), flush=True)
+
+
 def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: bool) -> bool:
     from .launcher import Flock
 
     config = experiment.config
     if not quiet:
         announce(experiment.task.notices)
-        about = f"{len(names)} nodes, {config.method} ({config.mode}) on {config.data}, topology {config.topology}"
-        print(printable(f"{run.path}: {about}"))
+        introduce(run, config, len(names))
     with Progress(run, names, config.rounds, quiet) as progress:
         watch = TopologyWatch(run, config.topology, progress.say)
         flock = Flock(run, experiment, names)
@@ -86,25 +99,9 @@ def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: 
     return flock.interrupts > 0
 
 
-def serve(run: RunFolder, name: str, bind: str | None) -> int:
-    """Run one daemon in this process, with its progress in plain lines. Returns the exit status."""
-    roster = run.roster(name).roster
-    run.node(name).claim()
-    rounds, others = run.config().rounds, [run.node(other) for other in roster.names if other != name]
-    if (
-        others
-        and roster.is_local
-        and all(other.history().state(bool(other.pid()), rounds) == "finished" for other in others)
-    ):
-        if run.node(name).history().round < rounds:
-            raise InputError(
-                f"the other nodes have finished and left; use `covey resume {run.path}` to finish this one"
-            )
-    experiment = reopen(run, roster.founders, [name])
-    announce(experiment.task.notices)
-    from .process import Placement, cores, run_daemon
+def threads_for(run: RunFolder, roster: Roster, name: str) -> int:
+    """This machine's cores, shared among the nodes that are on it."""
+    from .process import cores
 
-    host = (roster.members[roster.names.index(name)].address or "").rpartition(":")[0]
-    housemates = sum((member.address or "").rpartition(":")[0] == host for member in roster.members)
-    with Progress(run, [name], rounds).following():
-        return run_daemon(run, experiment, name, Placement(max(1, cores() // housemates), bind))
+    hosts = {member.name: (address_of(run, member) or "").rpartition(":")[0] for member in roster.members}
+    return max(1, cores() // list(hosts.values()).count(hosts[name]))

@@ -5,12 +5,16 @@ from typing import Any
 from ..protocol.messages import Query, Report
 from ..text import columns
 from ..topology.roster import Member, Roster
-from .operating import link_to, reports_in
+from .addresses import address_of
+from .answers import Silence, reports_in
+from .operating import link_to
 from .progress import describe_waiting, format_metrics
 from .run_folder import RunFolder
-from .transport import Silence
 
 NodeStatus = dict[str, Any]
+
+MAY_DIFFER = ("running", "failed", "unreachable")
+"""A node that all refuse soon gives up, but its peers still know why."""
 
 
 def _from_report(name: str, state: dict[str, Any], roster: Roster, rounds: int) -> NodeStatus:
@@ -21,14 +25,18 @@ def _from_report(name: str, state: dict[str, Any], roster: Roster, rounds: int) 
     return status | ({"state": "finished"} if state["round"] >= rounds else {})
 
 
-def _from_files(run: RunFolder, member: Member, silence: Silence, rounds: int, is_local: bool) -> NodeStatus:
-    folder = run.node(member.name)
-    history, running = folder.history(), is_local and folder.pid() is not None
-    state, detail = silence.kind, silence.detail + (f" ({member.address})" if member.address else "")
-    if not running and (is_local or (silence.kind == "unreachable" and history.exit)):
-        state, detail = history.state(False, rounds), (history.exit or {}).get("reason", "").rpartition("\n")[2]
+def _from_files(run: RunFolder, member: Member, silence: Silence, rounds: int, running: bool | None) -> NodeStatus:
+    """`running` is what the node's machine says, if it can be asked."""
+    history, address = run.node(member.name).history(), address_of(run, member)
+    state, detail = silence.kind, silence.detail + (f" ({address})" if address else "")
+    if running is False or (running is None and silence.kind == "unreachable" and history.exit):
+        if silence.kind == "unreachable" or member.address is None:
+            state, detail = history.state(False, rounds), (history.exit or {}).get("reason", "").rpartition("\n")[2]
     elif running and silence.kind == "unreachable":
-        state, detail = "starting", ""
+        if member.login is None:
+            state, detail = "starting", ""
+        else:
+            detail = f"it runs, but {address} cannot be reached from here; is there a firewall?"
     return {
         "state": state,
         "detail": detail,
@@ -50,20 +58,31 @@ def _mark_mismatches(nodes: dict[str, NodeStatus], reports: dict[str, Report]) -
                 refusals[name][accuser] = reason.removeprefix("refused: ")
     for name, accusers in refusals.items():
         for accuser, reason in accusers.items():
-            if len(accusers) >= len(refusals[accuser]) and nodes[name]["state"] == "running":
+            if len(accusers) >= len(refusals[accuser]) and nodes[name]["state"] in MAY_DIFFER:
                 kind = "different model" if reason.startswith("tensor ") else "different settings"
                 nodes[name] |= {"state": "another run" if "another run" in reason else kind}
                 nodes[name]["detail"] = f"as node {accuser} sees it, {reason}"
+
+
+def _ask_machines(run: RunFolder, roster: Roster, names: list[str]) -> dict[str, bool]:
+    """Whether each of these has a daemon, where that can be found out."""
+    if roster.is_over_ssh and names:
+        from .cluster.remote import look
+
+        return look(run, [roster.member(name) for name in names])
+    held = {name: run.node(name).pid() is not None for name in names}
+    return {name: is_held for name, is_held in held.items() if is_held or roster.is_local}
 
 
 def run_status(run: RunFolder) -> dict[str, Any]:
     roster, rounds = run.roster().roster, run.config().rounds
     with link_to(run, roster.members) as link:
         answers = link.ask(Query())
+    running = _ask_machines(run, roster, [name for name, answer in answers.items() if isinstance(answer, Silence)])
     nodes = {
         member.name: _from_report(member.name, answer.state, roster, rounds)
         if isinstance(answer := answers[member.name], Report)
-        else _from_files(run, member, answer, rounds, roster.is_local)
+        else _from_files(run, member, answer, rounds, running.get(member.name))
         for member in roster.members
     }
     _mark_mismatches(nodes, reports_in(answers))

@@ -66,5 +66,5 @@ def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
         weights = graph.mixing(name) if name in graph.neighbours else roster.graph(2**62).mixing(name)
         return {other: weight for other, weight in weights.items() if other in members}
 
-    voters = tuple(member for member in roster.names if member in config.leader.voters or not config.leader.voters)
+    voters = roster.voters(config.leader.voters)
     return Plan(roster.names, voters, mixing, config.leader.sample_size(len(members)), roster.version, signed.content)

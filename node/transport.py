@@ -6,6 +6,7 @@ are let in, and the sender's name comes from its key.
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -15,7 +16,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ..errors import CoveyError
 from ..protocol import wire
-from ..protocol.messages import MAX_CHUNK, OPERATOR, Envelope, Message, Report
+from ..protocol.messages import MAX_CHUNK, OPERATOR, Decree, Envelope, Message, Report
+from .allowance import Allowance
+from .answers import Answers, Silence, read_answer
 from .keys import SecretKey
 
 CURVE_OVERHEAD = 64
@@ -23,7 +26,9 @@ SEND_QUEUE = 64
 RECEIVE_QUEUE = 16
 MAX_SOCKETS = 4096
 READ_BATCH = 64
+BATCH_HEADER_BYTES = 1 << 16
 GOODBYE_MS = 500
+REDIAL_TIMEOUTS = 2
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 
 # Plain integers, as arithmetic on pyzmq's enums costs more than a send.
@@ -74,7 +79,7 @@ def _connect(socket: Socket, contact: Contact) -> None:
     try:
         socket.connect(contact.endpoint)
     except zmq.ZMQError as error:
-        raise CoveyError(f"cannot connect to {contact.endpoint}: {zmq.strerror(error.errno)}") from None
+        raise CoveyError(f"cannot connect to {contact.endpoint}: {zmq.strerror(error.errno or 0)}") from None
 
 
 class Transport:
@@ -93,6 +98,8 @@ class Transport:
         self._contacts: Mapping[str, Contact] = {}
         self._names: dict[str, str] = {}
         self._dealers: dict[str, Socket] = {}
+        self._blocked_since: dict[str, float] = {}
+        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.max_sockets = MAX_SOCKETS
         self._loop = asyncio.get_running_loop()
@@ -109,7 +116,7 @@ class Transport:
         try:
             router.bind(listen)
         except zmq.ZMQError as error:
-            raise CoveyError(f"cannot listen on {listen}: {zmq.strerror(error.errno)}") from None
+            raise CoveyError(f"cannot listen on {listen}: {zmq.strerror(error.errno or 0)}") from None
         self._watch(router, self._read)
 
     def _watch(self, socket: Socket, read: Callable[[], None]) -> None:
@@ -133,7 +140,7 @@ class Transport:
             self._gate.send_multipart([version, request, b"200" if listed else b"400", b"", key, b""])
 
     def _read(self) -> None:
-        router, batch = self._router, []
+        router, batch, header_bytes = self._router, [], 0
         if router.closed:
             return
         for _ in range(READ_BATCH):
@@ -146,6 +153,10 @@ class Transport:
                 frames[2:] = [router.recv(_NOW, copy=False)]  # keeps at most three
             if incoming := self._open(route, frames):
                 batch.append(incoming)
+                header_bytes += len(frames[0])
+            if header_bytes > BATCH_HEADER_BYTES:
+                self._loop.call_soon(self._read)
+                break
         else:
             self._loop.call_soon(self._read)  # more is waiting, but timers and the worker get their turn first
         if batch:
@@ -159,17 +170,24 @@ class Transport:
                 self._refuse(key, "its key was revoked")
                 return None
         try:
+            self._charge(proven, len(frames[0]))
             if len(frames) > 2:
                 raise wire.Malformed("a message of more than two frames")
             envelope = wire.decode(frames[0].buffer)
             if proven not in (None, envelope.sender):
                 raise wire.Malformed(f"it claims to be {envelope.sender or 'the operator'}")
+            if len(frames) > 1 and isinstance(envelope.message, Decree):
+                self._charge(proven, len(frames[1]))
         except wire.Malformed as error:
             self._refuse("a local process" if proven is None else proven or "the operator", str(error))
             if isinstance(error, wire.OtherVersion):
                 self.reply(route, Report({}))  # its first byte tells the sender our version
             return None
         return Incoming(envelope, frames[1].buffer if len(frames) > 1 else b"", sum(map(len, frames)), route)
+
+    def _charge(self, sender: str | None, size: int) -> None:
+        if sender is not None and not self._allowances[sender].spend(size):
+            raise wire.Malformed("it floods this node, so what is over its allowance is dropped unread")
 
     def send(self, to: str, envelope: Envelope, data: bytes | memoryview | None) -> int:
         """The bytes queued; 0 if the peer is not connected or has stopped reading."""
@@ -185,8 +203,17 @@ class Transport:
             if data is not None:
                 dealer.send(data, _NOW, copy=False)
         except zmq.Again:
+            self._redial_if_stuck(to)
             return 0
+        self._blocked_since.pop(to, None)
         return len(header) + len(data or b"")
+
+    def _redial_if_stuck(self, to: str) -> None:
+        """ZeroMQ never tries again once its key was refused, as a new member's is until the peer has the roster."""
+        now = time.monotonic()
+        if now - self._blocked_since.setdefault(to, now) > REDIAL_TIMEOUTS * self._timeout:
+            del self._blocked_since[to]
+            self._dealers.pop(to).close()
 
     def reply(self, route: bytes, report: Report) -> None:
         self._router.send_multipart([route, wire.encode(Envelope(OPERATOR, 0, 0, 0, report))], _NOW)
@@ -199,15 +226,6 @@ class Transport:
         self._context.destroy(GOODBYE_MS)
 
 
-@dataclass(frozen=True)
-class Silence:
-    """Why a daemon gave the operator no report."""
-
-    kind: str
-    """`unreachable`, `not answering`, `key refused`, `another run` or `another version`."""
-    detail: str
-
-
 _HANDSHAKE_VERDICTS = {
     zmq.EVENT_CONNECTED: Silence("not answering", "the connection opens, but nothing comes back"),
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: Silence("key refused", "it does not accept this operator's key"),
@@ -218,25 +236,26 @@ _HANDSHAKE_VERDICTS = {
 
 
 class OperatorLink:
-    """The operator's connections to some daemons."""
+    """The operator's connections to some daemons. One without a contact has no address yet."""
 
-    def __init__(self, key: SecretKey, contacts: Mapping[str, Contact], timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, key: SecretKey, places: Mapping[str, Contact | None], timeout: float) -> None:
+        self._timeout, self._names = timeout, list(places)
+        contacts = {name: contact for name, contact in places.items() if contact}
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.max_sockets = MAX_SOCKETS
         self._dealers = {name: _dealer(self._context, key, contact, timeout) for name, contact in contacts.items()}
         events = sum(_HANDSHAKE_VERDICTS)
         self._monitors = {name: dealer.get_monitor_socket(events) for name, dealer in self._dealers.items()}
-        self._silences: dict[str, Silence] = {}
+        self._silences = dict.fromkeys(places.keys() - contacts, Silence("not started", "no job has placed it yet"))
         for name, dealer in self._dealers.items():
             _connect(dealer, contacts[name])
 
     def close(self) -> None:
         self._context.destroy(0)
 
-    def ask(self, message: Message, data: bytes | None = None) -> dict[str, Report | Silence]:
+    def ask(self, message: Message, data: bytes | None = None) -> Answers:
         """Send it to every daemon that has not been found silent, and wait for the reports."""
-        answers: dict[str, Report | Silence] = dict(self._silences)
+        answers: Answers = dict(self._silences)
         waiting = {name: Silence("unreachable", "the host does not answer") for name in self._dealers.keys() - answers}
         frames = [wire.encode(Envelope(OPERATOR, 0, 0, 0, message)), *([] if data is None else [data])]
         poller, owners = zmq.Poller(), {}
@@ -252,7 +271,7 @@ class OperatorLink:
                 if name not in waiting:
                     poller.unregister(socket)
                 elif socket is self._dealers[name]:
-                    answers[name] = _report_in(socket.recv_multipart()[0])
+                    answers[name] = read_answer(socket.recv_multipart()[0])
                     del waiting[name]
                 elif (event := recv_monitor_message(socket)["event"]) == zmq.EVENT_CONNECTED:
                     waiting[name] = _HANDSHAKE_VERDICTS[zmq.EVENT_CONNECTED]
@@ -261,12 +280,4 @@ class OperatorLink:
                     del waiting[name]
         answers |= waiting
         self._silences = {name: answer for name, answer in answers.items() if isinstance(answer, Silence)}
-        return {name: answers[name] for name in self._dealers}
-
-
-def _report_in(header: bytes) -> Report | Silence:
-    try:
-        message = wire.decode(header).message
-    except wire.Malformed as error:
-        return Silence("another version", str(error))
-    return message if isinstance(message, Report) else Silence("another version", "it answers with no report")
+        return {name: answers[name] for name in self._names}

@@ -4,12 +4,15 @@ import random
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..seeds import derive_seed
 from .graph import Graph
 from .load import is_shape, load_graph
 
 ERAS_KEPT = 4
+ALLOCATED = "the place that Slurm gives it"
+"""Stands for an address that is known only once a job has begun."""
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -60,15 +63,29 @@ class Roster(Struct, frozen=True):
     founders: tuple[str, ...]
     """The members at the start, among whom a single data set was split."""
     eras: tuple[Era, ...]
+    is_local: bool = True
+    """Whether `covey run` starts all the daemons on the operator's own machine."""
+    members_since: int = 0
+    """The version that last changed the members."""
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(member.name for member in self.members)
 
     @property
-    def is_local(self) -> bool:
-        """Whether `covey run` starts all the daemons on the operator's own machine."""
-        return all(member.login is None for member in self.members)
+    def is_over_ssh(self) -> bool:
+        return self.members[0].login is not None
+
+    @property
+    def is_allocated(self) -> bool:
+        return self.members[0].address == ALLOCATED
+
+    def member(self, name: str) -> Member:
+        return self.members[self.names.index(name)]
+
+    def voters(self, chosen: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of the chosen that are members or, if none were chosen, all the members."""
+        return tuple(name for name in self.names if name in chosen or not chosen)
 
     def graph(self, round: int, seed: int = 0, redraw_every: int = 0) -> Graph:
         era = next((era for era in reversed(self.eras) if era.first_round <= round), self.eras[0])
@@ -77,4 +94,6 @@ class Roster(Struct, frozen=True):
 
     def amended(self, era: Era, members: tuple[Member, ...] | None = None) -> "Roster":
         eras = (*(old for old in self.eras if old.first_round < era.first_round), era)[-ERAS_KEPT:]
-        return Roster(self.run, self.version + 1, self.operator, members or self.members, self.founders, eras)
+        version, members = self.version + 1, members or self.members
+        since = self.members_since if members == self.members else version
+        return replace(self, version=version, members=members, eras=eras, members_since=since)

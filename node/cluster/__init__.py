@@ -1,0 +1,1 @@
+"""Runs that span machines: started by hand, over SSH or by Slurm."""

@@ -1,0 +1,141 @@
+"""A host's end of the operator's SSH connection. It takes files, checks the data, starts daemons and reads logs.
+
+The daemons are in sessions of their own, so they outlive it.
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...errors import CoveyError, InputError
+from ..addresses import check_can_listen
+from ..run_folder import RunFolder
+from ..runs import reopen, threads_for
+from .sites import write_files
+from .ssh import GREETING, MAX_PIECE, packed, unpacker
+from .surveys import source_digest, survey
+
+if TYPE_CHECKING:
+    from ..experiment import Experiment
+
+
+def _piece(path: Path, offset: int) -> bytes:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        return file.read(MAX_PIECE)
+    return b""
+
+
+class Agent:
+    """Each public method is a request, and `open` comes first."""
+
+    def __init__(self, channel: tuple[int, int]) -> None:
+        self._channel = channel
+        self._experiment: Experiment | None = None
+        self._is_trial = False
+        """Whether this connection made the folder and has started nothing in it."""
+
+    def open(self, folder: str) -> None:
+        self._run = RunFolder(Path.home() / folder)
+
+    def install(self, files: dict[str, bytes]) -> None:
+        self._is_trial |= not self._run.path.exists()
+        write_files(self._run, files)
+
+    def survey(self, names: list[str]) -> tuple[str, str | None]:
+        return json.dumps(survey(self._run, names)), source_digest(self._run.config().data)
+
+    def prepare(self, addresses: dict[str, str]) -> list[str]:
+        """Find all that would keep these nodes from running. Returns the notices about their data."""
+        for address in addresses.values():
+            check_can_listen(address, None)
+        self._experiment = reopen(self._run, self._run.roster().roster.founders, list(addresses))
+        return self._experiment.task.notices
+
+    def start(self) -> None:
+        from ..process import exit_now
+
+        assert self._experiment is not None
+        self._is_trial = False
+        all_claimed, claimed = os.pipe()  # signals by closing
+        for name in self._experiment.data:
+            if os.fork() == 0:
+                exit_now(partial(self._become_daemon, self._experiment, name, claimed))
+        os.close(claimed)
+        os.read(all_claimed, 1)
+        os.close(all_claimed)
+        self._experiment = None
+
+    def _become_daemon(self, experiment: "Experiment", name: str, claimed: int) -> int:
+        from ..process import Placement, run_daemon
+
+        os.setsid()
+        folder = self._run.node(name)
+        folder.claim()
+        with (folder.path / "output.log").open("ab") as output:
+            for descriptor in (1, 2):
+                os.dup2(output.fileno(), descriptor)
+        for descriptor in (*self._channel, claimed):  # or sshd would keep the connection open
+            os.close(descriptor)
+        threads = threads_for(self._run, self._run.roster(name).roster, name)
+        return run_daemon(self._run, experiment, name, Placement(threads))
+
+    def look(self, offsets: dict[str, int]) -> dict[str, tuple[bool, int, bytes]]:
+        """Whether each node runs, an offset, and its log from there: the start, if the log has been begun afresh."""
+        found = {}
+        for name, offset in offsets.items():
+            folder = self._run.node(name)
+            is_running = folder.pid() is not None  # before the log is read, so that none ends unseen
+            if not folder.events.exists() or folder.events.stat().st_size < offset:
+                offset = 0
+            found[name] = is_running, offset, _piece(folder.events, offset)
+        return found
+
+    def model(self, name: str, offset: int) -> bytes:
+        return _piece(self._run.node(name).model, offset)
+
+    def halt(self, names: list[str]) -> None:
+        for name in names:
+            self._run.node(name).signal(signal.SIGTERM, signal.SIGCONT)
+
+    def leave(self) -> None:
+        if self._is_trial:  # the run never began, so its keys have no business here
+            shutil.rmtree(self._run.path, ignore_errors=True)
+            with suppress(OSError):
+                self._run.path.parent.rmdir()
+
+
+def _answer(agent: Agent, request: str, arguments: list[Any]) -> tuple[int, Any]:
+    try:
+        return 0, getattr(agent, request)(*arguments)
+    except CoveyError as error:
+        return error.exit_status, str(error)
+    except OSError as error:
+        return InputError.exit_status, f"{error.filename}: {error.strerror}"
+
+
+def serve_operator() -> None:
+    """Answer requests until the connection closes."""
+    channel = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(sys.stderr.fileno(), 1)  # what the user's code prints must not be taken for an answer
+    os.chdir(Path.home())
+    agent, requests = Agent(channel), unpacker()
+    try:
+        with suppress(BrokenPipeError), open(channel[1], "wb", closefd=False) as answers:
+            answers.write(GREETING + packed(version("covey")))
+            answers.flush()
+            while content := os.read(channel[0], 1 << 20):
+                requests.feed(content)
+                for request, arguments in requests:
+                    answers.write(packed(_answer(agent, request, arguments)))
+                    answers.flush()
+    finally:
+        agent.leave()

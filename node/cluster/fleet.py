@@ -1,0 +1,142 @@
+"""The hosts of a run that was started over SSH, and the operator's copies of their logs and models."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from ...errors import CoveyError
+from ...topology.roster import Member
+from ..files import replacing
+from ..run_folder import RunFolder, file_name
+from .sites import site_files
+from .ssh import MAX_PIECE, Connection, HostLost
+
+AT_ONCE = 64
+
+Value = TypeVar("Value")
+
+
+class Machine:
+    """One login, and the nodes that run under it."""
+
+    def __init__(self, run: RunFolder, identity: str, login: str) -> None:
+        self._run, self.login = run, login
+        # A folder for each login, as hosts may share their home folders.
+        self.folder = f"covey-runs/{identity}/{file_name(login)}"
+        self.members: Sequence[Member] = ()
+        self.running: frozenset[str] = frozenset()
+        self.connection: Connection | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    def connect(self, prompts: bool = False) -> None:
+        self.connection = Connection(self.login, prompts)
+        self.call("open", self.folder)
+
+    def call(self, request: str, *arguments: Any) -> Any:
+        if self.connection is None:
+            raise HostLost(f"{self.login}: the connection closed")
+        try:
+            return self.connection.call(request, *arguments)
+        except HostLost:
+            self.connection = None
+            raise
+
+    def install(self) -> None:
+        self.call("install", site_files(self._run, self.names))
+
+    def look(self) -> None:
+        """Bring the copies of the logs, and `running`, up to date."""
+        while True:
+            logs = {name: self._run.node(name).events for name in self.names}
+            offsets = {name: log.stat().st_size if log.exists() else 0 for name, log in logs.items()}
+            found = self.call("look", offsets)
+            for name, (_, offset, piece) in ((name, found[name]) for name in logs):
+                if piece or offset != offsets[name]:
+                    logs[name].parent.mkdir(parents=True, exist_ok=True)
+                    logs[name].touch()
+                    with logs[name].open("r+b" if offset == offsets[name] else "wb") as file:
+                        file.seek(offset)  # and not appended, as another command may be copying it too
+                        file.write(piece)
+            if all(len(piece) < MAX_PIECE for *_, piece in found.values()):
+                self.running = frozenset(name for name in logs if found[name][0])
+                return
+
+    def fetch_models(self) -> None:
+        for name in self.names:
+            if piece := self.call("model", name, 0):
+                self._run.node(name).path.mkdir(parents=True, exist_ok=True)
+                with replacing(self._run.node(name).model) as temporary, temporary.open("wb") as file:
+                    while piece:
+                        file.write(piece)
+                        piece = self.call("model", name, file.tell())
+
+
+class Fleet:
+    """`lost` has the error of each machine that cannot be reached."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._identity = run, run.roster().roster.run
+        self.machines: dict[str, Machine] = {}
+        self.lost: dict[str, CoveyError] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        connections = [machine.connection for machine in self.machines.values() if machine.connection]
+        for connection in connections:
+            connection.hang_up()
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            pool.map(Connection.close, connections)
+
+    def place(self, members: Iterable[Member]) -> list[Machine]:
+        """Deal with these members from now on. Returns the machines that are new."""
+        by_login: dict[str, list[Member]] = {}
+        for member in members:
+            if member.login is not None:
+                by_login.setdefault(member.login, []).append(member)
+        new = [Machine(self._run, self._identity, login) for login in by_login if login not in self.machines]
+        self.machines |= {machine.login: machine for machine in new}
+        for login, machine in self.machines.items():
+            machine.members = by_login.get(login, [])
+        return new
+
+    def connect(self, members: Iterable[Member], prompts: bool = True) -> Self:
+        """All at once, and then one by one to those that may want a password or have a new host key."""
+        self.place(members)
+        self.each(Machine.connect)
+        for login in list(self.lost) if prompts and sys.stdin.isatty() else []:
+            with suppress(HostLost):
+                self.machines[login].connect(prompts=True)
+                del self.lost[login]
+        return self
+
+    @property
+    def reached(self) -> list[Machine]:
+        return [machine for login, machine in self.machines.items() if login not in self.lost]
+
+    @property
+    def running(self) -> list[str]:
+        return [name for machine in self.reached for name in machine.names if name in machine.running]
+
+    def each(self, job: Callable[[Machine], Value]) -> Mapping[str, Value]:
+        """The job's result on each machine that is reached, by login. If it fails on some, all are named."""
+        pool = ThreadPoolExecutor(AT_ONCE)
+        futures = {machine.login: pool.submit(job, machine) for machine in self.reached}
+        pool.shutdown(wait=False)
+        results, errors = {}, []
+        for login, future in futures.items():
+            try:
+                results[login] = future.result()
+            except HostLost as error:
+                self.lost[login] = error
+            except CoveyError as error:
+                errors.append(error)
+        if errors:
+            raise type(errors[0])("\n".join(map(str, errors)))
+        return results

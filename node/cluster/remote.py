@@ -1,0 +1,165 @@
+"""The operator's commands to a run whose daemons Covey starts over SSH."""
+
+import json
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...errors import InputError
+from ...topology.graph import listed
+from ...topology.roster import Member
+from .. import operating
+from ..config import Config
+from ..founding import choose_folder
+from ..progress import announce
+from ..run_folder import RunFolder
+from ..runs import extend, introduce
+from . import surveys
+from .fleet import Fleet, Machine
+from .following import follow
+from .planning import founding
+
+
+def _require_all(fleet: Fleet) -> None:
+    if fleet.lost:
+        raise InputError("\n".join(map(str, fleet.lost.values())))
+
+
+def _mention_lost(fleet: Fleet, consequence: str) -> None:
+    announce(f"{error} ({listed(fleet.machines[login].names)} {consequence})" for login, error in fleet.lost.items())
+
+
+def _agree(run: RunFolder, fleet: Fleet) -> None:
+    fleet.each(Machine.install)
+    found = fleet.each(lambda machine: machine.call("survey", machine.names))
+    _require_all(fleet)
+    first, *_ = found
+    if others := [login for login, (_, digest) in found.items() if digest != found[first][1]]:
+        raise InputError(
+            f"{run.config().data} is not the same file on {listed([first])} and {listed(others)}, but the nodes would "
+            "split it as one; if each has its own data, put {node} in the path"
+        )
+    surveys.agree(run, {name: each for text, _ in found.values() for name, each in json.loads(text).items()})
+
+
+def _prepare(fleet: Fleet, names: Collection[str]) -> None:
+    def prepare(machine: Machine) -> list[str]:
+        machine.install()
+        addresses = {member.name: member.address for member in machine.members if member.name in names}
+        return list(machine.call("prepare", addresses)) if addresses else []
+
+    announce(notice for notices in fleet.each(prepare).values() for notice in notices)
+
+
+def _start(fleet: Fleet, names: Collection[str]) -> None:
+    fleet.each(lambda machine: any(name in names for name in machine.names) and machine.call("start"))
+    _mention_lost(fleet, "will be waited for until network.join is up; `covey resume` starts what is missing")
+
+
+def _see_through(run: RunFolder, fleet: Fleet) -> None:
+    introduce(run, run.config(), len(run.roster().roster.names))
+    follow(run, fleet)
+    _collect(fleet)
+
+
+def _collect(fleet: Fleet) -> None:
+    fleet.each(Machine.look)
+    fleet.each(Machine.fetch_models)
+    _mention_lost(fleet, "may have results that `covey gather` can fetch later")
+
+
+def start(config: Config, out: str | Path | None, hosts: str) -> RunFolder:
+    """Make a run, start it on the hosts and follow it to its end. Nothing starts unless every host is ready."""
+    run = choose_folder(out)
+    with _ready(run, config, hosts) as fleet:
+        _start(fleet, run.roster().roster.names)
+        _see_through(run, fleet)
+    return run
+
+
+def _ready(run: RunFolder, config: Config, hosts: str) -> Fleet:
+    with founding(run, config, hosts, over_ssh=True):
+        roster, fleet = run.roster().roster, Fleet(run)
+        try:
+            _require_all(fleet.connect(roster.members))
+            _agree(run, fleet)
+            _prepare(fleet, roster.names)
+            _require_all(fleet)
+        except BaseException:
+            fleet.__exit__()
+            raise
+    return fleet
+
+
+@contextmanager
+def _looked_at(run: RunFolder, members: Iterable[Member], prompts: bool = True) -> Iterator[Fleet]:
+    with Fleet(run) as fleet:
+        fleet.connect(members, prompts).each(Machine.look)
+        yield fleet
+
+
+def resume(run: RunFolder, rounds: int | None) -> None:
+    """Start the nodes that do not run, and follow them all."""
+    roster = run.roster().roster
+    with _looked_at(run, roster.members) as fleet:
+        if not fleet.reached:
+            _require_all(fleet)
+        names = set(roster.names) - set(fleet.running)
+        if fleet.running:
+            total = run.config().rounds
+            if rounds not in (None, total):
+                raise InputError(f"{listed(fleet.running)} still run; use `covey stop` before changing the rounds")
+            names = {name for name in names if run.node(name).history().state(False, total) != "finished"}
+        extend(run, rounds)
+        _prepare(fleet, names)
+        _start(fleet, names)
+        _see_through(run, fleet)
+
+
+@contextmanager
+def starting(run: RunFolder, member: Member) -> Iterator[None]:
+    """Checks that a new member's host is ready, and starts it there once the block has put it on the roster."""
+    with Fleet(run) as fleet:
+        _prepare(fleet.connect([member]), [member.name])
+        _require_all(fleet)
+        yield
+        fleet.each(Machine.install)
+        _start(fleet, [member.name])
+
+
+def halt(run: RunFolder, members: Sequence[Member]) -> tuple[list[str], list[str]]:
+    """Stop whichever of these still run. Returns their names, and those on hosts that cannot be reached."""
+    with _looked_at(run, members) as fleet:
+        running = fleet.running
+        fleet.each(lambda machine: machine.call("halt", machine.names))
+
+        def left() -> list[str]:
+            time.sleep(0.1)
+            fleet.each(Machine.look)
+            return fleet.running
+
+        operating.await_exit(left)
+        return running, [name for login in fleet.lost for name in fleet.machines[login].names]
+
+
+def stop(run: RunFolder) -> tuple[list[str], list[str]]:
+    """For a run of any kind: the nodes that were stopped, and those of which nothing could be found out."""
+    roster, stopped = run.roster().roster, operating.stop(run)
+    halted, lost = halt(run, roster.members) if roster.is_over_ssh else ([], [] if roster.is_local else roster.names)
+    return list({*stopped, *halted}), [name for name in lost if name not in stopped]
+
+
+def look(run: RunFolder, members: Sequence[Member]) -> dict[str, bool]:
+    """Copy these members' logs. Returns whether each runs, for those whose hosts can be reached."""
+    with _looked_at(run, members, prompts=False) as fleet:
+        return {name: name in machine.running for machine in fleet.reached for name in machine.names}
+
+
+def gather(run: RunFolder) -> list[str]:
+    """Copy the logs and the final models. Returns the names of the nodes that still run."""
+    with Fleet(run) as fleet:
+        _collect(fleet.connect(run.roster().roster.members))
+        if not fleet.reached:
+            _require_all(fleet)
+        return fleet.running

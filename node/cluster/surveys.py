@@ -1,0 +1,83 @@
+"""Brings sites that never see each other's data to one encoding: each surveys its own, and the surveys are joined."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from ...errors import InputError
+from ...seeds import derive_seed
+from ...topology.graph import listed
+from ..config_file import locating
+from ..files import read_json, write_json
+from ..progress import announce
+from ..run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from ...tasks.base import Task
+
+FORMAT = 1
+
+Surveys = dict[str, dict[str, Any]]
+
+
+def _task(run: RunFolder) -> "Task":
+    import torch
+
+    from ..experiment import build_task, seed_everything
+
+    config = run.config()
+    torch.set_num_threads(1)  # daemons may be forked from this process
+    seed_everything(derive_seed(config.seed, "data"), torch.device("cpu"))
+    with locating(run.config_file, {}):
+        return build_task(config, run.roster().roster.founders)
+
+
+def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
+    from ...tasks.plugins import blame_user_code
+
+    task = _task(run)
+    with blame_user_code("surveying the data"):
+        return {name: task.survey(name) for name in names}
+
+
+def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> None:
+    """Store the encoding that the founders' surveys come to."""
+    from ...tasks.plugins import blame_user_code
+
+    founders = run.roster().roster.founders
+    if missing := set(founders) - set(surveys):
+        raise InputError(f"there is no survey of {listed(missing)}; run `covey survey` at every site")
+    task = _task(run)
+    with blame_user_code("joining the surveys"):
+        run.save_encoding(task.agree({name: surveys[name] for name in founders}))
+    announce(task.notices)
+
+
+def source_digest(data: str) -> str | None:
+    """Of the file that the nodes split among themselves, if the data is one."""
+    if not (path := Path(data).expanduser()).is_file():
+        return None
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def write_survey(run: RunFolder, name: str, path: Path) -> None:
+    roster = run.roster(name).roster
+    if name not in roster.founders:
+        raise InputError("a node that was added uses the run's encoding as it is, and needs no survey")
+    write_json(path, FORMAT, run=roster.run, surveys=survey(run, [name]))
+
+
+def read_surveys(run: RunFolder, paths: Sequence[Path]) -> Surveys:
+    surveys: Surveys = {}
+    identity = run.roster().roster.run
+    for path in paths:
+        if read_json(path, FORMAT, "run") != identity:
+            raise InputError(f"{path}: it is a survey for another run; make it again in this run's folder")
+        surveys |= read_json(path, FORMAT, "surveys")
+    return surveys
