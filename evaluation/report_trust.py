@@ -86,7 +86,7 @@ def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
     nodes, labels = [], []
     for name, (x, y) in places.items():
         got = [latest[judge, name].trust for judge in graph.neighbours[name] if (judge, name) in latest]
-        tip = _label(record, name) + (f": mean {word} {fmean(got):.2f} from {len(got)} nodes" if got else "")
+        tip = _label(record, name) + (f": mean {word} {fmean(got):.2f} from {len(got)} of its peers" if got else "")
         style = _style(fmean(got) if got else None)
         nodes.append((x, y, style + " outlined" * (name in record.faulty), tip))
         if inside:

@@ -1,0 +1,148 @@
+"""Follows the docs as a user would, and makes the mistakes that a user would."""
+
+import csv
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.pages import Page
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language, heading="# "):
+    """The fenced blocks of a page of the docs, or of one of its main sections."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    if heading != "# ":
+        text = text.partition(f"\n{heading}\n")[2].partition("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def copy(example, workplace):
+    shutil.copytree(ROOT / "examples" / example, workplace.folder, dirs_exist_ok=True)
+
+
+def python(workplace, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=workplace.folder, check=True, capture_output=True, text=True
+    )
+
+
+def follow(workplace, example, *where):
+    """Give each command, and return what each printed."""
+    copy(example, workplace)
+    lines = "".join(blocks(where[0], "sh", *where[1:])).replace("\\\n", "").splitlines()
+    return [
+        python(workplace, *words).stdout if program == "python" else workplace(*words).out
+        for program, *words in map(shlex.split, lines)
+    ]
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_the_docs_show_the_examples_code_as_it_is():
+    files = ["own_task/task.py", "own_task/extras.py", "own_method/method.py"]
+    assert blocks("extending.md", "python") == [(ROOT / "examples" / file).read_text() for file in files]
+
+
+def test_the_tutorial(workplace):
+    printed = follow(workplace, "csv_per_site", "tutorial.md")
+    summary = workplace.summary("runs/pumps")
+    assert list(summary["nodes"]) == ["north", "south", "west"] and summary["metrics"]["accuracy"] > 0.85
+    assert float(re.search(r"node north: accuracy (\S+)", printed[3])[1]) > 0.85
+    assert len(rows_of(workplace.folder / "rounds.csv")) == 30
+    assert len(Page(workplace.folder / "runs/pumps/report.html").find("circle")) == 3
+    data, _, predictions = blocks("tutorial.md", "text")
+    assert (workplace.folder / "pumps/north.csv").read_text().startswith(data)
+    assert list(rows_of(workplace.folder / "predictions.csv")[0]) == predictions.splitlines()[0].split(",")
+
+
+def test_the_python_page(workplace):
+    copy("csv_per_site", workplace)
+    python(workplace, "make_data.py")
+    checks = "assert len(curve) == 5 and scores['accuracy'] > 0.85 and not model.training"
+    printed = python(workplace, "-c", blocks("python.md", "python")[0] + checks).stdout.splitlines()
+    assert float(printed[-1]) == workplace.summary("runs/api")["metrics"]["accuracy"]
+    assert any(line.startswith("round 5/5") for line in printed)
+    assert len(rows_of(workplace.folder / "predictions.csv")) == 200
+    assert "momentum" in Page(workplace.folder / "runs/api/report.html").texts
+
+
+def test_the_own_task(workplace):
+    printed = follow(workplace, "own_task", "extending.md", "## A task")
+    assert workplace.summary("runs/period")["metrics"]["mae"] < 0.06  # always guessing the mean is off by 0.4
+    assert float(re.search(r"mae (\S+)", printed[2])[1]) < 0.15
+    periods = [float(row["output"]) for row in rows_of(workplace.folder / "periods.csv")]
+    assert periods == pytest.approx([float(row["period"]) for row in rows_of(workplace.folder / "swings.csv")], abs=0.2)
+    assert {"Worst predictions", "predicted"} <= set(Page(workplace.folder / "runs/full/report.html").texts)
+
+
+def test_the_own_method(workplace):
+    follow(workplace, "own_method", "extending.md", "## A method")
+    summary, page = workplace.summary("runs/nearby"), Page(workplace.folder / "runs/nearby/report.html")
+    (faulty,) = (name for name, node in summary["nodes"].items() if not node["honest"])
+    assert summary["metrics"]["accuracy"] > 0.6
+    assert page.tips("t0", "circle") == [f"{faulty} (faulty): mean trust 0.00 from 4 of its peers"]
+    assert "it is too far away" in page.texts
+
+
+def spoil(workplace, file, old, new):
+    """Returns the number of the changed line."""
+    copy("own_task", workplace)
+    text = (workplace.folder / file).read_text()
+    (workplace.folder / file).write_text(text.replace(old, new))
+    return text[: text.index(old)].count("\n") + 1
+
+
+def test_an_error_in_a_sibling_shows_its_line_before_any_daemon_starts(workplace):
+    line = spoil(workplace, "pendulum.py", "math.sqrt", "math.root")
+    said = workplace("run --task task.py:Period --out run", status=2).err
+    assert f'pendulum.py", line {line}' in said and "math.root(length" in said and "experiment.py" not in said
+    assert not workplace.run().path.exists()
+
+
+def test_a_model_that_does_not_fit_is_caught_before_any_daemon_starts(workplace):
+    spoil(workplace, "task.py", "nn.Linear(2, 32)", "nn.Linear(3, 32)")
+    said = workplace("run --task task.py:Period --out run", status=2).err
+    assert "trying the model on the data" in said and "3x32" in said
+    assert not workplace.run().path.exists()
+
+
+def test_an_error_inside_a_daemon_shows_the_users_line(workplace):
+    line = spoil(workplace, "task.py", ".abs().mean()", ".abs().average()")
+    failed = workplace.start("run --task task.py:Period --nodes 2 --rounds 1 --out run")
+    assert f'task.py", line {line}' in failed.wait(1).err and ".abs().average()" in failed.err
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--set optimiser.momentum=0.9 --set optimiser.schedule=cosine", ["SGD", 0.9, [0.1, 0.075, 0.025]]),
+        (
+            "--set optimiser.name=adam --set optimiser.schedule=step --set optimiser.step_rounds=2",
+            ["Adam", 0, [0.1, 0.1, 0.05]],
+        ),
+        ("--set optimiser.name=adamw", ["AdamW", 0, [0.1, 0.1, 0.1]]),
+    ],
+)
+def test_the_optimiser_and_its_schedule_are_settings(workplace, options, expected):
+    spoil(workplace, "task.py", "torch.optim.RMSprop(parameters, lr)", "None")
+    (workplace.folder / "spy.py").write_text(
+        "from covey.methods.base import Method\n"
+        "class Spy(Method):\n"
+        "    def train(self, site):\n"
+        "        (group,) = site.optimiser.param_groups\n"
+        "        return {type(site.optimiser).__name__: group.get('momentum', 0), 'lr': group['lr']}\n"
+    )
+    workplace(f"run --task task.py:Period --method spy.py:Spy --nodes 1 --rounds 3 --lr 0.1 --out run {options}")
+    name, momentum, rates = expected
+    assert [event["training"] for event in workplace.events(0)] == [
+        {name: momentum, "lr": pytest.approx(rate)} for rate in rates
+    ]
