@@ -1,0 +1,117 @@
+"""FedSR, the super-resolution baseline of FedVSR's paper: a contrastive term, and aggregation by likeness.
+
+each client adds   -mu ln(e^(c+ / tau) / (e^(c+ / tau) + e^(c- / tau)))
+each tensor is     sum_k softmax_k(cos(theta_k, theta_start)) theta_k,   and in round 1 as in FedAvg
+
+c+ and c- are the cosines between the model's representation of a batch and those of the global model and of the
+client's previous model. A representation is the first convolution's output, averaged over space and passed through a
+512-256 projection head. The head is drawn from the seed and not trained, as it is no part of the model.
+"""
+
+import math
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional
+
+from ..seeds import derive_seed
+from ..settings import SettingError
+from ..tasks.base import Batch
+from .base import Method, Outcome, Site, Update
+from .mixing import RunningMean
+from .training import fit
+from .weights import Kind, widen
+
+
+def _first_layer(model: nn.Module) -> nn.Module:
+    """The first convolution, or in a model that has none the first linear layer."""
+    for kind in (nn.modules.conv._ConvNd, nn.Linear):
+        for module in model.modules():
+            if isinstance(module, kind):
+                return module
+    raise SettingError("method", "fedsr needs a model with a convolution or a linear layer")
+
+
+def _copy_of(layer: nn.Module) -> dict[str, Tensor]:
+    return {name: value.detach().clone() for name, value in layer.named_parameters()}
+
+
+def _pooled(layer: nn.Module, output: Tensor) -> Tensor:
+    output = output.flatten(0, -2) if isinstance(layer, nn.Linear) else output.flatten(2).mean(2)
+    return output.float()
+
+
+class FedSr(Method):
+    name = "fedsr"
+    modes = ("leader", "gossip")
+
+    mu: float = Field(0.1, ge=0)
+    """The weight of the contrastive term."""
+    temperature: float = Field(0.07, gt=0)
+    """tau."""
+
+    def check(self, site: Site) -> None:
+        _first_layer(site.model)
+
+    def contrast(self, own: Tensor, common: Tensor, previous: Tensor) -> Tensor:
+        toward, away = (functional.cosine_similarity(own, other) for other in (common, previous))
+        return self.mu * functional.softplus((away - toward) / self.temperature).mean()
+
+    def train(self, site: Site) -> dict[str, float]:
+        layer = _first_layer(site.model)
+        common = _copy_of(layer)
+        previous = {name: value.to(site.device) for name, value in site.memory.get("previous", common).items()}
+        generator = torch.Generator().manual_seed(derive_seed(site.seed, "projection head"))
+        width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+        inner, outer = (torch.randn(shape, generator=generator).to(site.device) for shape in ((width, 512), (512, 256)))
+
+        def represent(outputs: Iterable[Tensor]) -> Tensor:
+            return (torch.cat([_pooled(layer, output) for output in outputs]) @ inner).relu() @ outer
+
+        def loss(batch: Batch) -> Tensor:
+            calls: list[tuple[Any, Tensor]] = []  # a recurrent model calls the layer for each frame
+            with layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output.clone()))):
+                base = self.loss(site, batch)
+            if not calls:
+                return base
+            with torch.no_grad():
+                others = [
+                    represent(functional_call(layer, weights, inputs) for inputs, _ in calls)
+                    for weights in (common, previous)
+                ]
+            return base + self.contrast(represent(output for _, output in calls), *others)
+
+        notes = fit(site, loss, lambda: self.adjust_gradients(site))
+        site.memory["previous"] = {name: value.cpu() for name, value in _copy_of(layer).items()}
+        return notes
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        if site.round == 1:
+            return super().combine(site, updates)
+        names = [slot.names[0] for slot in site.start.layout.slots if slot.kind in (Kind.TRAINABLE, Kind.STATISTIC)]
+        start = {name: widen(site.start.tensors[name]).flatten() for name in names}
+        sums = {name: torch.zeros_like(tensor) for name, tensor in start.items()}
+        likeness: dict[str, dict[str, float]] = {}
+        plain = RunningMean(site.start)  # settles the integer buffers
+        for update in updates:
+            if update.samples:
+                plain.add(update.name, update.weights, 1.0)
+                likeness[update.name] = own = {}
+                for name in names:
+                    tensor = widen(update.weights.tensors[name]).flatten()
+                    own[name] = math.exp(functional.cosine_similarity(tensor.double(), start[name].double(), 0))
+                    sums[name].add_(tensor, alpha=own[name])
+            del update  # frees its buffer while the next one arrives
+        result, used = plain.result()
+        if not used or not names:
+            return Outcome(result, used)
+        totals = {name: sum(own[name] for own in likeness.values()) for name in names}
+        for name in names:
+            result.tensors[name].view(-1).copy_(sums[name] / totals[name])
+        shares = {node: fmean(own[name] / totals[name] for name in names) for node, own in likeness.items()}
+        return Outcome(result, shares)

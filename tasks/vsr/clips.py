@@ -1,0 +1,96 @@
+"""A clip is a run of frames of one size that can be read from any point. This file has the kind kept as pictures."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ...errors import InputError
+
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+MAX_SIDE = 8192
+
+
+class Clip(ABC):
+    """It holds no open file between reads, so it survives a fork."""
+
+    path: Path
+    length: int
+    size: tuple[int, int]
+    """Height and width, upright."""
+
+    @abstractmethod
+    def read(self, numbers: Iterable[int]) -> Iterator[Tensor]:
+        """The frames with these rising numbers, one at a time, as RGB bytes `(3, height, width)`."""
+
+    def lead_in(self, number: int) -> int:
+        """How many other frames must be decoded to get at this one."""
+        return 0
+
+
+def describe(size: Iterable[int]) -> str:
+    height, width = size
+    return f"{width}x{height}"
+
+
+def check_size(path: Path, size: tuple[int, int]) -> tuple[int, int]:
+    if max(size) > MAX_SIDE:
+        raise InputError(f"{path}: its frames are {describe(size)}; scale them to at most {MAX_SIDE} pixels a side")
+    return size
+
+
+def natural_order(path: Path) -> list[str | int]:
+    """A sort key under which frame 2 comes before frame 10."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.name.lower()))]
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file) as picture:
+            yield picture
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{file}: not a readable picture ({error}); replace it or remove its clip") from None
+
+
+def _pixels(file: Path) -> Tensor:
+    with _opened(file) as picture:
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        return torch.from_numpy(np.array(picture.convert("RGB"))).permute(2, 0, 1)
+
+
+def _stored_size(file: Path) -> tuple[int, int]:
+    with _opened(file) as picture:
+        return picture.height, picture.width
+
+
+class FrameFolder(Clip):
+    def __init__(self, path: Path, files: Iterable[Path]) -> None:
+        self.path, self.files = path, sorted(files, key=natural_order)
+        self.length = len(self.files)
+        stored = check_size(path, _stored_size(self.files[0]))
+        for file in self.files[1:]:
+            self._expect(file, _stored_size(file), stored)
+        _, height, width = _pixels(self.files[0]).shape
+        self.size = height, width
+
+    def _expect(self, file: Path, size: tuple[int, ...], wanted: tuple[int, int]) -> None:
+        if size != wanted:
+            raise InputError(
+                f"{file} is {describe(size)}, but {self.files[0].name} is {describe(wanted)}; "
+                "keep each clip in a folder of its own, with frames of one size"
+            )
+
+    def read(self, numbers: Iterable[int]) -> Iterator[Tensor]:
+        for number in numbers:
+            frame = _pixels(self.files[number])
+            self._expect(self.files[number], frame.shape[1:], self.size)
+            yield frame

@@ -1,0 +1,105 @@
+"""The task itself: from footage to each node's parts, and the model, loss and scores."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import InputError
+from ...panels import Panel, RunView
+from ...seeds import derive_seed
+from ...settings import SettingError
+from ..base import Batch, Explain, Parts, Samples, Setup, Task
+from ..plugins import blame_user_code
+from .assessment import Clips, HeldOut
+from .library import find_footage
+from .models import build_model
+from .options import VsrOptions
+from .samples import TrainingSet, fixed_crops
+from .scores import charbonnier
+from .splits import SPLITS, Spans, deal
+
+NODE = "{node}"
+
+
+class Vsr(Task):
+    name = "vsr"
+    Options = VsrOptions
+    options: VsrOptions
+    defaults: ClassVar[dict[str, Any]] = {
+        "rounds": 20,
+        "epochs": 1,
+        "batch_size": 2,
+        "lr": 2e-3,
+        "optimiser.name": "adam",
+        "optimiser.schedule": "cosine",
+        "optimiser.fresh": True,
+    }
+
+    def __init__(self, setup: Setup, options: VsrOptions) -> None:
+        super().__init__(setup, options)
+        self._dealt: dict[str, Spans] = {}
+
+    def spans(self, node: str) -> Spans:
+        """Which frames of which clips are in each of the node's parts."""
+        setup = self.setup
+        if setup.data == Setup.data:
+            raise SettingError("data", "vsr needs video; give a video, a folder of videos or frames, or 'sites/{node}'")
+        if node not in self._dealt:
+            source, split = setup.data.replace(NODE, node), (setup.split or SPLITS[0]).strip().lower()
+            nodes = (node,) if NODE in setup.data else setup.nodes
+            seed = derive_seed(setup.seed, *nodes, "parts")
+            dealt = deal(find_footage(source, self.notices), split, len(nodes), self.options.frames, seed)
+            self._dealt.update(zip(nodes, dealt, strict=True))
+        return self._dealt[node]
+
+    def data(self, node: str) -> Parts:
+        options, spans = self.options, self.spans(node)
+        if unknown := sorted(set(options.degraded) - set(self.setup.nodes)):
+            raise SettingError("vsr.degraded", f"there is no node {unknown[0]!r}; use {', '.join(self.setup.nodes)}")
+        held_out = (HeldOut(fixed_crops(part, options), options) for part in (spans.validation, spans.test))
+        return Parts(TrainingSet(spans.train, options, node in options.degraded), *held_out)
+
+    def model(self) -> nn.Module:
+        return build_model(self.setup.model or "small")
+
+    def check(self, model: nn.Module, parts: Parts) -> None:
+        inputs, targets = (tensor[None] for tensor in parts.test[0])
+        with blame_user_code(f"running {self.setup.model} on a batch of shape {list(inputs.shape)}"):
+            outputs = model(inputs)
+        if not isinstance(outputs, Tensor) or outputs.shape != targets.shape:
+            gave = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+            raise InputError(
+                f"{self.setup.model} gives {gave} for inputs of shape {list(inputs.shape)}; "
+                f"return every frame, 4 times as high and wide: {list(targets.shape)}"
+            )
+
+    def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
+        if isinstance(samples, TrainingSet):
+            return samples.batches(size, generator)
+        return super().batches(samples, size, generator)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return charbonnier(outputs - targets)
+
+    def score(self, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
+        if not isinstance(samples, Clips | HeldOut):
+            samples = HeldOut([samples[index] for index in range(len(samples))], self.options)
+        scores: dict[str, float] = samples.score(model, device)
+        return scores
+
+    def read(self, path: str) -> Samples:
+        return Clips(find_footage(path, self.notices), self.options)
+
+    def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:
+        from .writing import upscale_all
+
+        return upscale_all(model.eval(), source, out, device, self.options, self.notices)
+
+    def panels(self, run: RunView) -> Iterable[Panel]:
+        from .gallery import crops_panel, gain_panel
+
+        yield gain_panel(run)
+        yield crops_panel(run, self.options)
