@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -63,15 +63,20 @@ class Neighbourhood:
     def outcome(self, self_weight: float) -> Outcome:
         """theta <- self_weight * theta + (1 - self_weight) * the accepted models' mean, weighted by trust."""
         mean, shares = self._accepted.result()
-        if not shares:
-            return Outcome(self.own, {self._site.name: 1.0}, judgements=self._judgements)
-        mix = RunningMean(self.own)
-        mix.add("own", self.own, self_weight)
-        mix.add("accepted", mean, 1 - self_weight)
-        used = {self._site.name: self_weight} | {name: share * (1 - self_weight) for name, share in shares.items()}
-        return Outcome(
-            mix.result()[0], {name: used[name] for name in sorted(used) if used[name]}, judgements=self._judgements
+        return replace(
+            blend(self._site, self.own, self_weight if shares else 1.0, mean, shares), judgements=self._judgements
         )
+
+
+def blend(site: Site, own: Weights, self_weight: float, others: Weights, shares: dict[str, float]) -> Outcome:
+    """Mix the own model with a mean of others, in which they have these shares."""
+    if self_weight == 1:
+        return Outcome(own, {site.name: 1.0})
+    mix = RunningMean(own)
+    mix.add("own", own, self_weight)
+    mix.add("others", others, 1 - self_weight)
+    used = {site.name: self_weight} | {name: share * (1 - self_weight) for name, share in shares.items()}
+    return Outcome(mix.result()[0], {name: used[name] for name in sorted(used) if used[name]})
 
 
 def own_weights(site: Site) -> Weights:
