@@ -2,7 +2,7 @@
 
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -26,21 +26,27 @@ class Terms:
     """Privacy noise is not."""
     any_leader_agrees: bool = True
     """Not so where the leader judges by its own data."""
+    settings: dict = field(default_factory=dict)
+    """Those of its own that let it serve a classifier."""
 
 
 TERMS = {
     "dpsgd": Terms(batch_norm=False, repeatable=False),
+    "fedvsr": Terms(settings={"wavelet_weight": 0}),
     "trust": Terms(any_leader_agrees=False),
 }
 
 
 def options(name, mode):
-    model = "norm" if TERMS.get(name, Terms()).batch_norm else "plain"
-    return f"--method {name} --mode {mode} --nodes {NODES} --rounds {ROUNDS} --threads 1 --set toy.model={model}"
+    terms = TERMS.get(name, Terms())
+    model = "norm" if terms.batch_norm else "plain"
+    own = "".join(f" --set {name}.{key}={value}" for key, value in terms.settings.items())
+    return f"--method {name} --mode {mode} --nodes {NODES} --rounds {ROUNDS} --threads 1 --set toy.model={model}{own}"
 
 
 def in_one_process(name, mode, model):
-    settings = {"nodes": NODES, "rounds": ROUNDS, "epochs": 1, "tables": {"toy": {"model": model}}}
+    tables = {"toy": {"model": model}, name: TERMS.get(name, Terms()).settings}
+    settings = {"nodes": NODES, "rounds": ROUNDS, "epochs": 1, "tables": tables}
     return Federation(method=name, mode=mode, task=f"{TOY}:Gated", **settings).run()
 
 
