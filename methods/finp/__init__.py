@@ -1,0 +1,3 @@
+from .method import FinP
+
+__all__ = ["FinP"]
