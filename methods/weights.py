@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -99,13 +99,18 @@ class Layout:
         try:
             storage = self._spare.pop()
         except IndexError:
-            storage = np.empty(self.size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages, and torch does not
-        start = -storage.ctypes.data % ALIGNMENT
-        array = storage[start : start + self.size]
-        for block, following in zip(self.blocks, self.blocks[1:], strict=False):
-            array[block.stop : following.start] = 0  # the gaps are sent too
+            storage = self._new_storage()
+        array = storage[:]
         weakref.finalize(array, self._recycle, storage).atexit = False
         return array.data
+
+    def _new_storage(self) -> NDArray[np.uint8]:
+        memory = np.empty(self.size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages, and torch does not
+        start = -memory.ctypes.data % ALIGNMENT
+        storage = memory[start : start + self.size]
+        for block, following in pairwise(self.blocks):
+            storage[block.stop : following.start] = 0  # the gaps are sent too
+        return storage
 
     def _recycle(self, storage: NDArray[np.uint8]) -> None:
         if len(self._spare) < SPARE_BUFFERS:

@@ -113,7 +113,12 @@ def _save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, An
 
 def save_model(path: Path, state: Mapping[str, Tensor], about: dict[str, Any]) -> None:
     """Tied tensors are written under each of their names, so that the user's class loads the file strictly."""
-    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    tensors, written_to = {}, 0
+    for name, tensor in sorted(state.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() >= written_to:
+            tensors[name], written_to = tensor, tensor.data_ptr() + tensor.nbytes
+        else:
+            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
     _save_tensors(path, tensors, {"format": MODEL_FORMAT, **about})
 
 

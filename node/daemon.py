@@ -26,6 +26,7 @@ from .transport import Contact, Incoming, Transport
 from .worker import Adopted, Product, Worker
 
 ANNOUNCE_WAIT_AFTER = 10.0
+CHECK_LINKS_EVERY = 0.25
 
 
 class Daemon:
@@ -68,7 +69,7 @@ class Daemon:
         self._transport = Transport(listen, key, rules.timeout, self._on_messages, journal.refuse)
         self._follow(signed)
         self._poll_is_due = False
-        self._announced_at = time.monotonic()
+        self._announced_at = self._links_checked_at = time.monotonic()
         self._tick()
 
     def _follow(self, signed: SignedRoster) -> None:
@@ -80,6 +81,10 @@ class Daemon:
         self._transport.admit(contacts, roster.operator)
 
     def _tick(self) -> None:
+        if time.monotonic() - self._links_checked_at > CHECK_LINKS_EVERY and not self._ending:
+            self._links_checked_at = time.monotonic()
+            for name in self._transport.broken_links():
+                self._core.unreachable(name)
         self._poll()
         if time.monotonic() - self._announced_at > ANNOUNCE_WAIT_AFTER and not self._ending:
             self._announced_at = time.monotonic()

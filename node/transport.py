@@ -170,14 +170,7 @@ class Transport:
                 self._refuse(key, "its key was revoked")
                 return None
         try:
-            self._charge(proven, len(frames[0]))
-            if len(frames) > 2:
-                raise wire.Malformed("a message of more than two frames")
-            envelope = wire.decode(frames[0].buffer)
-            if proven not in (None, envelope.sender):
-                raise wire.Malformed(f"it claims to be {envelope.sender or 'the operator'}")
-            if len(frames) > 1 and isinstance(envelope.message, Decree):
-                self._charge(proven, len(frames[1]))
+            envelope = self._decode(frames, proven)
         except wire.Malformed as error:
             self._refuse("a local process" if proven is None else proven or "the operator", str(error))
             if isinstance(error, wire.OtherVersion):
@@ -185,9 +178,21 @@ class Transport:
             return None
         return Incoming(envelope, frames[1].buffer if len(frames) > 1 else b"", sum(map(len, frames)), route)
 
-    def _charge(self, sender: str | None, size: int) -> None:
-        if sender is not None and not self._allowances[sender].spend(size):
+    def _decode(self, frames: list[zmq.Frame], proven: str | None) -> Envelope:
+        if len(frames) > 2:
+            raise wire.Malformed("a message of more than two frames")
+        if proven is None:
+            return wire.decode(frames[0].buffer)
+        allowance = self._allowances[proven]
+        if allowance.is_spent():
             raise wire.Malformed("it floods this node, so what is over its allowance is dropped unread")
+        with allowance.charging():
+            envelope = wire.decode(frames[0].buffer)
+        if envelope.sender != proven:
+            raise wire.Malformed(f"it claims to be {envelope.sender or 'the operator'}")
+        if isinstance(envelope.message, Decree):
+            allowance.charge_for_signature(len(frames[-1]))
+        return envelope
 
     def send(self, to: str, envelope: Envelope, data: bytes | memoryview | None) -> int:
         """The bytes queued; 0 if the peer is not connected or has stopped reading."""
@@ -214,6 +219,11 @@ class Transport:
         if now - self._blocked_since.setdefault(to, now) > REDIAL_TIMEOUTS * self._timeout:
             del self._blocked_since[to]
             self._dealers.pop(to).close()
+
+    def broken_links(self) -> list[str]:
+        """The peers that a send would not reach now."""
+        ready = {socket for socket, _ in zmq.zmq_poll([(dealer, zmq.POLLOUT) for dealer in self._dealers.values()], 0)}
+        return [name for name, dealer in self._dealers.items() if dealer not in ready]
 
     def reply(self, route: bytes, report: Report) -> None:
         self._router.send_multipart([route, wire.encode(Envelope(OPERATOR, 0, 0, 0, report))], _NOW)

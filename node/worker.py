@@ -104,8 +104,10 @@ class Worker:
                 raise _Abandoned
             if update := self._checked(item, round, ids):
                 yield update
+            holds_room = item.holds_room
             del item, update
-            self._consumed()
+            if holds_room:
+                self._consumed()
 
     def combine(self, job: Combine, keys: Mapping[str, str]) -> Product | None:
         """`keys` has the public key of each node that will adopt the result."""

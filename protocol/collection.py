@@ -65,9 +65,10 @@ class Collection:
         if name not in self._arrived and (blob := self._transfers.take(name)):
             self._arrived[name] = blob
         if name in self._arrived:
-            self._peers.effects.append(Feed(name, self._arrived.pop(name), self._mixing[name]))
+            holds_room = len(self._mixing) > self._peers.rules.buffered
+            self._peers.effects.append(Feed(name, self._arrived.pop(name), self._mixing[name], holds_room))
             self.fed += 1
-            self._unconsumed += 1
+            self._unconsumed += holds_room
             return True
         found = prospect(name)
         if isinstance(found, Offer) and not self._transfers.has_failed(name, found):

@@ -75,6 +75,7 @@ class Core:
                 peers.effects.append(Consider(peer.name, bytes(data)))
 
     def unreachable(self, name: str) -> None:
+        """The link to this peer is down. Say so for a failed send, and a few times a second for any closed connection."""
         self._peers.unreachable(self._peers[name])
 
     def absences(self) -> dict[str, str]:
@@ -119,17 +120,17 @@ class Core:
         return effects
 
     def _speak_to_all(self, has_news: bool) -> None:
-        peers, beat = self._peers, self._peers.beat
+        peers = self._peers
         self.pause = TICK
         for peer in peers.contacts:
             if peer.boot is None:
                 if peers.now - peer.greeted_at >= peer.retry:
                     peers.greet(peer, answer=True)
-                    peer.retry = min(beat, peer.retry * 1.5)
+                    peer.retry = min(peers.beat(peer), peer.retry * 1.5)
                 self.pause = min(self.pause, peer.retry)
-            elif peers.now - peer.sent_at >= beat:
+            elif peers.now - peer.sent_at >= peers.beat(peer):
                 self._tell(peer, repeat=True)
-            elif has_news:
+            elif has_news or peer.told is None:
                 self._tell(peer)
         self._next_tick = peers.now + self.pause * 0.9
 

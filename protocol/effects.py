@@ -17,7 +17,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class Send:
-    """May be dropped. If the link is known to be down, say so with `Core.unreachable`."""
+    """May be dropped."""
 
     to: str
     envelope: Envelope
@@ -43,11 +43,13 @@ class Combine:
 
 @dataclass(frozen=True)
 class Feed:
-    """Answer with `consumed` once it is no longer needed. There is no blob for the own model when catching up."""
+    """There is no blob for the own model when catching up."""
 
     name: str
     blob: Blob | None
     mixing: float
+    holds_room: bool
+    """If so, other updates wait for its room: answer with `consumed` once it is no longer needed."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from .rules import Rules
 
 TICK = 0.1
 FIRST_RETRY = 0.02
-BEAT = 0.25
-BEAT_PER_CONTACT = 0.02
+BEAT = 1.0
+EAGER_BEAT = 0.25
+"""For a peer that is not in touch."""
 CUT_GRACE = 0.3
 """How long a broken connection may take to come back before its peer counts as dead."""
 MAX_FACTS = 4000
@@ -97,9 +98,9 @@ class Peers:
         """Those who get our heartbeats: the peers that we watch, and the peers that watch us."""
         return self._contacts.values()
 
-    @property
-    def beat(self) -> float:
-        return min(self.rules.timeout / 5, max(BEAT, BEAT_PER_CONTACT * len(self._contacts)))
+    def beat(self, peer: Peer) -> float:
+        in_touch = peer.alive and peer.status is not None and peer.cut_at is None
+        return min(self.rules.timeout / 5, BEAT if in_touch else EAGER_BEAT)
 
     def watch(self, names: Iterable[str]) -> None:
         watched = frozenset(names) - {self.name}
@@ -174,6 +175,7 @@ class Peers:
         peer.absence, peer.missed = reason, True
 
     def unreachable(self, peer: Peer) -> None:
+        peer.told = None
         if peer.met and peer.cut_at is None:
             peer.cut_at = self.now
 

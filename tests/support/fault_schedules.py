@@ -25,6 +25,7 @@ def build(seed):
         quorum=pick.choice([1, 2]),
         deadline=pick.choice([None, None, 0.5]),
         rotate_every=pick.choice([0, 0, 1, 3]),
+        buffered=pick.choice([2, 8]),
         first_chunk=pick.choice([3, 24]),
     )
     for node in network:

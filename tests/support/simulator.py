@@ -69,7 +69,7 @@ class Node:
         return buffer
 
     def start(self):
-        network, self.buffers = self.network, weakref.WeakSet()
+        network, self.buffers, self.connected = self.network, weakref.WeakSet(), {}
         rules = replace(network.rules, allocate=self.allocate, facts=self.facts)
         self.core = Core(
             self.name, network.random.getrandbits(62), rules, self.plan(), self.disk, self.vote, network.now
@@ -110,6 +110,9 @@ class Node:
             self.network.at(self.network.now, self.poll)
 
     def tick(self):
+        for name in self.connected:
+            if self.network.nodes[name].core is None and (self.name, name) not in self.network.cut:
+                self.core.unreachable(name)
         self.later(self.core.pause, self.tick)
 
     def poll(self):
@@ -122,6 +125,7 @@ class Node:
         network, rounds = self.network, self.core.rounds
         match effect:
             case fx.Send():
+                self.connected[effect.to] = None
                 network.send(self, effect)
             case fx.Train(round):
                 self.trainings.append(round)
@@ -133,7 +137,8 @@ class Node:
             case fx.Feed(name, blob):
                 self.check_feed(name, blob)
                 self.fed[name] = blob and (blob.offer.id, bytes(blob.data))
-                self.later(0.001, rounds.consumed)
+                if effect.holds_room:
+                    self.later(0.001, rounds.consumed)
             case fx.Close(wanted=False):
                 self.later(0.002, rounds.abandoned)
             case fx.Close():
