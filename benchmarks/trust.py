@@ -22,12 +22,11 @@ SPLITS = "iid,dirichlet:0.1,dirichlet:0.5,dirichlet:1.0,by:subject"
 COMMON = {"optimiser.schedule": "cosine", "network.timeout": 120, "checkpoint.every": 600}
 FEW = {"classify.samples": 150, "classify.test_samples": 200}
 DATA: dict[str, dict[str, Any]] = {
-    "har150": {"data": "uci-har", "split": "iid", "rounds": 20, **FEW},
-    "har": {"data": "uci-har", "split": "iid", "rounds": 6},
-    "watch": {"data": "watch", "split": "by:subject", "rounds": 20},
-    "mnist": {"data": "mnist", "split": "by:writer", "rounds": 20, "classify.groups_per_node": 3, **FEW},
+    "har150": {"data": "uci-har", "split": "iid", "rounds": 10, **FEW},
+    "har": {"data": "uci-har", "split": "iid", "rounds": 5},
+    "watch": {"data": "watch", "split": "by:subject", "rounds": 10},
+    "mnist": {"data": "mnist", "split": "by:writer", "rounds": 10, "classify.groups_per_node": 3, **FEW},
 }
-ATTACK_ROUNDS = 10
 
 
 class Study(NamedTuple):
@@ -42,14 +41,13 @@ def studies() -> dict[str, Study]:
         splits = SPLITS if settings["data"] == "uci-har" else settings["split"]
         found[f"{name}-splits"] = Study(settings, RIVALS, [f"split={splits}"])
         found[f"{name}-groups"] = Study(settings | {"classify.label_groups": 2}, f"{RIVALS},{RIGHT_PEERS}", [])
-        attacked = settings | {"rounds": min(settings["rounds"], ATTACK_ROUNDS)}
         for fraction in (0.3, 0.5):
             attacks = "attack=" + ",".join(f"{kind}:{fraction}" for kind in KINDS)
             for topology in ("full", "ring"):
-                study = Study(attacked | {"topology": topology}, "trust", [attacks])
-                found[f"{name}-{topology}-{fraction}"] = study
-    attacked = DATA["har150"] | {"rounds": ATTACK_ROUNDS}
-    found["defences"] = Study(attacked, DEFENCES, ["attack=flip:0.5,noise:0.5"])
+                found[f"{name}-{topology}-{fraction}"] = Study(settings | {"topology": topology}, "trust", [attacks])
+    # The evidential loss has smaller gradients than cross-entropy, so murmura also gets a higher rate.
+    found["murmura-rate"] = Study(DATA["har150"] | {"lr": 0.5}, "murmura", [f"split={SPLITS}"])
+    found["defences"] = Study(DATA["har150"], DEFENCES, ["attack=flip:0.5,noise:0.5"])
     skewed = DATA["har150"] | {"split": "dirichlet:0.5"}
     found["murmura-self-weight"] = Study(skewed, "murmura", ["murmura.self_weight=0.3,0.7"])
     found["murmura-threshold"] = Study(skewed, "murmura", ["murmura.threshold=0.1,0.5"])
