@@ -65,17 +65,25 @@ class Gallery:
     """In base 64, by caption."""
 
 
+class Name(NamedTuple):
+    x: float
+    y: float
+    text: str
+    style: str = ""
+    degrees: float = 0
+
+
 @dataclass(frozen=True)
 class Network:
     title: str
-    side: int
+    width: int
+    height: float
     radius: float
     thickness: float
     edges: list[Mark]
     nodes: list[tuple[float, float, str, str]]
     """Place, style and tip."""
-    labels: list[tuple[float, float, str, str]]
-    """Place, style and text."""
+    labels: list[Name]
     key: Key
 
 

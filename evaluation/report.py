@@ -95,7 +95,7 @@ def _overview(briefs: Sequence[Brief], chapters: int, with_curves: bool) -> Sect
     header = ["run", "method", "seed", "nodes", "state", "rounds", "sent", "seconds", *metrics]
     table = Table("", header, [[*brief.row, *map(brief.metrics.get, metrics)] for brief in briefs])
     curves = _curves({brief.row[0]: [brief] for brief in briefs}) if with_curves else ()
-    note = f"{chapters} of them are shown in full below; give another's folder to `covey report` for its own page."
+    note = f"{chapters} of them are shown in full below; give another's folder to covey report for its own page."
     return section(Panel(f"{len(briefs)} runs", note * (chapters < len(briefs)), [table, *curves]))
 
 

@@ -128,8 +128,7 @@ def _added_sections(record: Record) -> Iterator[Section]:
 
     yield from _added("task", lambda: record.task.panels(record))
     yield from _added("method", lambda: build_method(record.config).panels(record))
-    if record.config.audit:
-        yield from _added("privacy audit", audit)
+    yield from _added("privacy audit", audit)
 
 
 def chapter(record: Record) -> Chapter:

@@ -13,6 +13,7 @@ from .record import Record
 
 MOST_INCIDENTS = 200
 LONGEST_TEXT = 2000
+MOST_ALIKE = 10
 KEY = [("ran", "took part"), ("led", "led"), ("dot failure", "failed or was killed"), ("dot warning", "other trouble")]
 STYLES = {"exit": "failure", "leader": "", "roster": "", "waiting": ""}
 """How a kind of event is marked, where not as a warning."""
@@ -81,7 +82,7 @@ def timeline_section(record: Record) -> Section:
     for log in record.logs.values():
         for round, event in log.rounds.items():
             led.setdefault(event["leader"], set()).add(round)
-    strips = []
+    strips, uneventful = [], []
     for name, log in record.logs.items():
         spans = [
             *_stretches(log.rounds, "ran", f"{name} took part"),
@@ -91,6 +92,14 @@ def timeline_section(record: Record) -> Section:
         marked.sort(key=lambda each: each.style == "failure")  # drawn last, so on top
         spans += [Span(each.round, each.round, each.style, shortened(each.text, 300)) for each in marked]
         strips.append(Strip(name, spans, record.state(name)))
+        if len(spans) == 1 and len(log.rounds) == record.config.rounds and record.state(name) == "finished":
+            uneventful.append(name)
+    if len(uneventful) > MOST_ALIKE:
+        label = f"{'all' if len(uneventful) == len(strips) else 'the other'} {len(uneventful)}"
+        together = Strip(
+            label, [*_stretches(record.logs[uneventful[0]].rounds, "ran", f"{label} took part")], "finished"
+        )
+        strips = [*(strip for strip in strips if strip.label not in uneventful), together]
     axis = Axis.of_rounds(1, max([1, record.last_round, *(incident.round for incident in kept)]))
     drawings: list[Drawing] = [strip_plot("", strips, axis, "round", KEY, WIDE, height=260)]
     if not incidents:
@@ -99,7 +108,7 @@ def timeline_section(record: Record) -> Section:
     rows = [[str(each.round), f"{each.time - began:.1f}", _ending(each.text)] for each in kept]
     note = f"These are {len(kept)} of {len(incidents)} events, failures first." * (len(kept) < len(incidents))
     drawings.append(sheet(Table("", ["round", "seconds", "what happened"], rows)))
-    return Section("Leaders and failures", note, drawings)
+    return Section("Leaders and failures", note, drawings, style="timeline")
 
 
 def _ending(text: str) -> str:

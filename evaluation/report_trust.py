@@ -10,13 +10,15 @@ from typing import NamedTuple
 from ..topology.graph import Graph
 from ..topology.layout import positions
 from .axes import Axis, shortened
-from .drawings import HALF, WIDE, Drawing, Folded, Mark, Network, Plot, Section, Span, Strip, strip_plot
+from .drawings import HALF, WIDE, Drawing, Folded, Mark, Name, Network, Plot, Section, Span, Strip, strip_plot
 from .record import Record
 
 LEVELS = 5
 KEY = [("t0", "0"), *((f"t{level}", f"≤ {level / LEVELS:g}") for level in range(1, LEVELS + 1))]
 MOST_EDGES = 1000
 MOST_NAMED = 100
+MOST_LEVEL_NAMES = 12
+LONGEST_NAME = 13
 MOST_COLUMNS = 100
 MOST_CELLS = 5000
 """In one figure, and in the single nodes' figures together. Past it, a column covers several rounds."""
@@ -44,8 +46,9 @@ def _gather(record: Record, judged: bool) -> Verdicts:
                 continue
             if judged:
                 for peer, judgement in event["judgements"].items():
-                    trust = min(1.0, max(0.0, judgement.get("trust") or 0.0))
-                    given[peer].append(Verdict(round, trust, str(judgement.get("reason", ""))))
+                    if "trust" in judgement:
+                        trust = min(1.0, max(0.0, judgement["trust"] or 0.0))
+                        given[peer].append(Verdict(round, trust, str(judgement.get("reason", ""))))
             elif shares := {peer: share for peer, share in event["used"].items() if peer != judge and share}:
                 heaviest = max(shares.values())
                 for peer, share in shares.items():
@@ -63,6 +66,15 @@ def _label(record: Record, name: str) -> str:
     return f"{shortened(name, 18)} (faulty)" if name in record.faulty else name
 
 
+def _name_beside(name: str, at: tuple[float, float], outward: tuple[float, float], gap: float, crowded: bool) -> Name:
+    """Above or below the node or, in a crowd, along the ray from the middle and never upside down."""
+    (x, y), text, angle = at, shortened(name, LONGEST_NAME), math.atan2(-outward[1], outward[0])
+    if not crowded:
+        return Name(x, y + math.copysign(gap + 11, angle), text)
+    style, turn = ("small leftward", angle + math.pi) if outward[0] < 0 else ("small rightward", angle)
+    return Name(x + math.cos(angle) * (gap + 4), y + math.sin(angle) * (gap + 4), text, style, math.degrees(turn))
+
+
 def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
     config, last = record.config, max(1, record.last_round)
     latest = {(judge, peer): given[-1] for judge, peers in verdicts.items() for peer, given in peers.items()}
@@ -73,8 +85,10 @@ def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
     count, edges = len(graph.names), graph.edges
     radius = min(LARGEST_NODE, max(2.0, 560 / count))
     inside = all(len(name) <= 2 for name in graph.names) and radius > 9
-    reach = HALF / 2 - (30 if inside or count > MOST_NAMED else 46)
-    places = {name: (HALF / 2 + x * reach, HALF / 2 - y * reach) for name, (x, y) in positions(graph).items()}
+    longest = min(LONGEST_NAME, max(map(len, graph.names)))
+    spots, margin = positions(graph), 22 if inside or count > MOST_NAMED else radius + max(24, 6 * longest)
+    reach, top = min(HALF / 2 - margin, 70 + 11 * count), max(y for _, y in spots.values())
+    places = {name: (HALF / 2 + x * reach, margin + (top - y) * reach) for name, (x, y) in spots.items()}
     halves = []
     for one, other in edges if len(edges) <= MOST_EDGES else ():
         middle = " ".join(f"{(a + b) / 2:.0f}" for a, b in zip(places[one], places[other], strict=True))
@@ -90,18 +104,15 @@ def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
         style = _style(fmean(got) if got else None)
         nodes.append((x, y, style + " outlined" * (name in record.faulty), tip))
         if inside:
-            labels.append((x, y, style, name))
+            labels.append(Name(x, y, name, style))
         elif count <= MOST_NAMED:
-            away = math.atan2(y - HALF / 2, x - HALF / 2)
-            crowded = radius < LARGEST_NODE
-            offset = (math.cos(away), math.sin(away)) if crowded else (0, math.copysign(1, y - HALF / 2))
-            gap = radius + 11
-            labels.append((x + offset[0] * gap, y + offset[1] * gap, "small" * crowded, shortened(name, 13)))
+            labels.append(_name_beside(name, (x, y), spots[name], radius, count > MOST_LEVEL_NAMES))
     title = f"The graph, by latest {word}" if verdicts else "The graph"
     title += f" (its {len(edges)} edges are too many to draw)" * (len(edges) > MOST_EDGES)
     key = [*KEY * bool(verdicts), *[("unjudged outlined", "faulty")] * bool(record.faulty)]
     halves.sort(key=lambda half: half.style != "unjudged")
-    return Network(title, HALF, radius, min(4.0, 16 / math.sqrt(len(edges) + 1) + 0.3), halves, nodes, labels, key)
+    height, thickness = margin + max(y for _, y in places.values()), min(4.0, 16 / math.sqrt(len(edges) + 1) + 0.3)
+    return Network(title, HALF, height, radius, thickness, halves, nodes, labels, key)
 
 
 def _matrix(record: Record, verdicts: Verdicts, word: str) -> Plot:
@@ -119,7 +130,7 @@ def _matrix(record: Record, verdicts: Verdicts, word: str) -> Plot:
     every = math.ceil(len(names) * (min(9, max(map(len, names))) + 1) / 60)
     ticks = {float(column[name]): shortened(name, max(9, 55 // len(names))) for name in names[::every]}
     axis, unit = Axis(-0.5, len(names) - 0.5, ticks), "each row gives, each column gets"
-    return strip_plot(f"Mean {word} over the run", strips, axis, unit, KEY, height=500 if len(strips) > 14 else 700)
+    return strip_plot(f"Mean {word} over the run", strips, axis, unit, KEY, height=500 if len(strips) > 14 else 640)
 
 
 def _joined(spans: Sequence[Span]) -> list[Span]:
@@ -174,13 +185,13 @@ def _by_judge(record: Record, verdicts: Verdicts) -> Folded:
 
 
 def trust_section(record: Record) -> Section:
-    judged = any(event["judgements"] for log in record.logs.values() for event in log.rounds.values())
-    verdicts, word = _gather(record, judged), "trust" if judged else "weight"
+    judged = _gather(record, judged=True)
+    verdicts, word = (judged, "trust") if judged else (_gather(record, judged=False), "weight")
     drawings: list[Drawing] = [_network(record, verdicts, word)]
     if not verdicts:
         return Section("Trust", "No node has judged or used another's model.", drawings)
     got = {name: [each for peers in verdicts.values() for each in peers.get(name, ())] for name in record.logs}
-    title = f"The mean {word} that each node got, with the commonest reason at the end"
+    title = f"The mean {word} that each node got, and the latest reason most often given"
     drawings += [_matrix(record, verdicts, word), _over_time(record, title, got, MOST_CELLS // len(got))]
     note = f"The half of an edge that touches a node shows the {word} that it gets from the other end. "
     if not judged:

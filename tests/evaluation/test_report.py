@@ -103,6 +103,13 @@ def test_restarts_skipped_rounds_failures_and_removed_nodes_show(run):
     ]
 
 
+def test_many_nodes_to_which_nothing_happened_share_a_row_of_the_timeline(tmp_path):
+    run = LoggedRun.make(tmp_path / "run", "abcdefghijkl").play("a", (1,), state=None)
+    for name in "bcdefghijkl":
+        run.play(name, (1, 2, 3))
+    assert page_of(run).tips("ran") == ["a took part in rounds 1 to 1", "the other 11 took part in rounds 1 to 3"]
+
+
 def test_a_null_score_is_a_gap_and_an_unscored_round_is_not(run):
     run.play("a", range(1, 6), lambda round: {"metrics": {"psnr": None if round == 3 else 1e308 if round == 5 else 20}})
     run.play("b", range(1, 6), lambda round: {"metrics": {"psnr": round} if round % 2 else {}})

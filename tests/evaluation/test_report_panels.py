@@ -1,5 +1,7 @@
 import base64
 import io
+import sys
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -65,3 +67,11 @@ def test_a_users_method_adds_panels_and_a_missing_file_is_named(page_with, tmp_p
     page = page_with(method=f"{tmp_path}/panelled.py:Mine", task=f"{tmp_path}/moved.py:Task")
     assert "Mine" in page.texts and "moved.py: no such file" in page.text
     assert 'panelled.py", line 6' in page.text
+
+
+def test_an_audit_in_the_summary_adds_its_panels(tmp_path, monkeypatch):
+    privacy = SimpleNamespace(panels=lambda audit: [Panel(f"Audit of {audit['records']} records")])
+    monkeypatch.setitem(sys.modules, "covey.evaluation.privacy", privacy)
+    run = LoggedRun.make(tmp_path / "run")
+    run.summary_file.write_text('{"privacy": {"records": 12}}')
+    assert "Audit of 12 records" in Page(write_report([run.path])[0]).texts
