@@ -107,10 +107,10 @@ def _settings(record: Record) -> Section:
 
 def _added(whose: str, panels: Callable[[], Iterable[Panel]]) -> Iterator[Section]:
     """A panel that cannot be made costs one line, and never the report."""
-    from ..tasks.plugins import blame_user_code
+    from ..tasks.plugins import blame_user_code, only_familiar_code
 
     try:
-        with blame_user_code("making them"):
+        with blame_user_code("making them"), only_familiar_code():
             yield from map(section, panels())
     except CoveyError as error:
         yield Section(f"Panels of the {whose} are missing", str(error), style="missing")

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..node.events import Event
-from ..node.progress import _remark as remark
+from ..node.progress import remark_on
 from ..panels import Table
 from .axes import Axis, shortened
 from .drawings import WIDE, Drawing, Section, Span, Strip, sheet, strip_plot
@@ -52,7 +52,7 @@ def _incidents_of(record: Record, name: str) -> Iterator[tuple[object, Incident]
             case {"event": "straggler"}:
                 text = f"node {name} closes the round without node {event['peer']}: {event['reason']}"
                 yield (event["peer"], round), Incident(event["time"], round, event["peer"], "warning", text)
-            case _ if said := remark(name, event):
+            case _ if said := remark_on(name, event):
                 kind, about = event["event"], event.get("peer") or event.get("sender") or name
                 key = (name, event["time"]) if kind == "exit" else said[0]
                 yield key, Incident(event["time"], round, about, STYLES.get(kind, "warning"), said[1])

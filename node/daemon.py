@@ -89,7 +89,7 @@ class Daemon:
         if time.monotonic() - self._announced_at > ANNOUNCE_WAIT_AFTER and not self._ending:
             self._announced_at = time.monotonic()
             if waiting := self._waiting():
-                self._journal.log("waiting", round=self._rounds.round, peers=waiting)
+                self._journal.log("waiting", round=min(self._rounds.round, self._config.rounds), peers=waiting)
         self._loop.call_later(self._core.pause, self._tick)
 
     def _poll_soon(self) -> None:

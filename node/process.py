@@ -16,6 +16,7 @@ import torch
 import uvloop
 
 from ..errors import CoveyError
+from ..tasks.plugins import users_lines
 from ..text import printable
 from . import events
 from .addresses import listening_endpoint, remove_socket
@@ -80,6 +81,14 @@ async def _serve(
         remove_socket(run, member)
 
 
+def _explain(error: Exception) -> str:
+    """A traceback starts at the user's own line, if it passes through one."""
+    if isinstance(error, CoveyError):
+        return str(error)
+    lines, own = traceback.format_exception(error), users_lines(error)
+    return "".join(lines[:1] + lines[lines.index(own[0]) :] if own and own[0] in lines else lines).rstrip()
+
+
 def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Placement) -> int:
     """Run a node, whose name this process has claimed, to its end. Returns the exit status.
 
@@ -96,7 +105,7 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
     except Exception as error:
         state = "failed"
-        reason = str(error) if isinstance(error, CoveyError) else traceback.format_exc().rstrip()
+        reason = _explain(error)
         try:
             log.write("exit", state=state, reason=reason)
         except CoveyError:

@@ -45,7 +45,7 @@ def describe_waiting(reasons: dict[str, str]) -> str:
     return ", ".join(named) + (f" and {len(reasons) - MAX_NAMED} more" if len(reasons) > MAX_NAMED else "")
 
 
-def _remark(name: str, event: Event) -> tuple[object, str] | None:
+def remark_on(name: str, event: Event) -> tuple[object, str] | None:
     """What to say of an event, after a key under which it is said only once."""
     match event:
         case {"event": "exit", "state": "failed", "reason": reason}:
@@ -120,7 +120,7 @@ class Progress:
                     self._scores.setdefault(event["round"], {})[name] = event["metrics"]
                 elif event["event"] == "start":
                     self.gone.discard(name)
-                elif (remark := _remark(name, event)) and remark[0] not in self._said:
+                elif (remark := remark_on(name, event)) and remark[0] not in self._said:
                     self._said.add(remark[0])
                     if not self._quiet or event["event"] == "exit":
                         self.say(remark[1])

@@ -75,7 +75,7 @@ class Core:
                 peers.effects.append(Consider(peer.name, bytes(data)))
 
     def unreachable(self, name: str) -> None:
-        """The link to this peer is down. Say so for a failed send, and a few times a second for any closed connection."""
+        """The link to this peer is down. Say so for a failed send, and a few times a second while it stays down."""
         self._peers.unreachable(self._peers[name])
 
     def absences(self) -> dict[str, str]:

@@ -122,7 +122,8 @@ class Peers:
 
     def greet(self, peer: Peer, answer: bool, explain: bool = False) -> None:
         peer.greeted_at = self.now
-        self.send(peer, Hello(self._digest, answer, peer.missed, self._facts if explain else None))
+        is_late = peer.missed or not (self.joining or peer.met)
+        self.send(peer, Hello(self._digest, answer, is_late, self._facts if explain else None))
 
     def hear_hello(self, peer: Peer, envelope: Envelope, hello: Hello) -> None:
         if hello.digest != self._digest:

@@ -6,17 +6,21 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from ..errors import CoveyError, InputError
+from .cache import cache_folder
 
 Base = TypeVar("Base")
 
 _user_folders: set[Path] = set()
+_only_familiar = ContextVar("only_familiar", default=False)
 
 
 def is_user_code(spec: str) -> bool:
@@ -31,9 +35,33 @@ def blame_user_code(doing: str) -> Iterator[None]:
     except CoveyError:
         raise
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename))]
-        lines = traceback.format_list(frames) + traceback.format_exception_only(error)
+        lines = users_lines(error) + traceback.format_exception_only(error)
         raise InputError(f"{doing} failed:\n{''.join(lines).rstrip()}") from error
+
+
+def users_lines(error: BaseException) -> list[str]:
+    """The part of a traceback that lies in the user's files."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return traceback.format_list([frame for frame in frames if _is_users(Path(frame.filename))])
+
+
+@contextmanager
+def only_familiar_code() -> Iterator[None]:
+    """Load only files that this user has had Covey run before: a run folder may come from anyone, and name any file."""
+    token = _only_familiar.set(True)
+    try:
+        yield
+    finally:
+        _only_familiar.reset(token)
+
+
+def _admit(path: Path) -> None:
+    mark = cache_folder() / "code" / sha256(bytes(path)).hexdigest()
+    if _only_familiar.get() and not mark.exists():
+        raise InputError(f"{path} was not run, as you have not used it with Covey before; `covey resume` would run it")
+    with suppress(OSError):
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 def _is_users(file: Path) -> bool:
@@ -66,6 +94,7 @@ def load_object(spec: str) -> Any:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"{file}: no such file")
+    _admit(path)
     module = _import_file(path)
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import io
-import os
 import pickle
 import re
 import shutil
@@ -18,6 +17,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from ...errors import InputError
+from ..cache import cache_folder
 from .pool import Array
 
 CACHE_FORMAT = 1
@@ -25,11 +25,6 @@ CACHE_FORMAT = 1
 MAX_MEMBER_BYTES = 4 * 2**30
 
 Members = Iterator[tuple[str, bytes]]
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("COVEY_CACHE") or shared / "covey")
 
 
 def download(name: str, checksums: dict[str, str]) -> Path:

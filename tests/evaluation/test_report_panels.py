@@ -75,3 +75,13 @@ def test_an_audit_in_the_summary_adds_its_panels(tmp_path, monkeypatch):
     run = LoggedRun.make(tmp_path / "run")
     run.summary_file.write_text('{"privacy": {"records": 12}}')
     assert "Audit of 12 records" in Page(write_report([run.path])[0]).texts
+
+
+def test_a_report_runs_no_code_that_only_the_run_folder_asks_for(workplace):
+    workplace.toy("--rounds 1").wait()
+    (workplace.folder / "stranger.py").write_text("open('ran', 'w')\n")
+    config = workplace.run().config_file
+    config.write_text(config.read_text().replace('method = "fedavg"', 'method = "stranger.py:Method"'))
+    workplace("report run")
+    assert "stranger.py was not run" in (workplace.folder / "run" / "report.html").read_text()
+    assert not (workplace.folder / "ran").exists()
