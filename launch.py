@@ -239,7 +239,7 @@ def gather(run: "RunFolder") -> int:
     from covey.node.cluster import remote
 
     if running := remote.gather(run):
-        print(printable(f"{len(running)} nodes still run; follow them to the end with: covey resume {run.path}"))
+        print(printable(f"{len(running)} nodes still run; gather again once they have finished"))
         return 0
     return _conclude(run, interrupted=False)
 

@@ -35,7 +35,7 @@ def _as_ip(host: str) -> IPv4Address | IPv6Address | None:
 def split_port(text: str) -> tuple[str, int | None]:
     """`HOST`, `HOST:PORT`, a bare IPv6 address or `[ADDRESS]:PORT`."""
     match = re.fullmatch(r"(?:\[([\w:.%-]+)\]|(\w[\w.-]*|\*))(?::(\d{1,5}))?", text, re.ASCII)
-    if match is None and ":" in text and " " not in text and isinstance(_as_ip(text), IPv6Address):
+    if match is None and ":" in text and re.fullmatch(r"[\w:.%-]+", text) and _as_ip(text):
         return text, None
     if match is None or (match[1] and not _as_ip(match[1])):
         raise InputError(f"{quoted(text)} is not a host with an optional port")

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -162,8 +162,8 @@ class RunFolder:
     def node(self, name: str) -> NodeFolder:
         return NodeFolder(name, self.path / "nodes" / file_name(name))
 
-    def config(self) -> Config:
-        return _with_code_moved(load_config(self.config_file, anchor=False), "code/", f"{self.code}/")
+    def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        return _with_code_moved(load_config(self.config_file, overrides, anchor=False), "code/", f"{self.code}/")
 
     def save_config(self, config: Config) -> None:
         write_file(self.config_file, dump_config(_with_code_moved(config, f"{self.code}/", "code/")))

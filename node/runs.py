@@ -55,9 +55,7 @@ def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bo
     """Go on with a run on this machine. Returns whether it was interrupted."""
     roster = run.roster().roster
     if roster.is_allocated:
-        raise InputError(
-            f"Slurm starts this run's nodes; go on with `srun covey node {run.path}`, which takes --rounds"
-        )
+        raise InputError(f"Slurm starts this run's nodes; go on with `{run.resuming()}`, which takes --rounds")
     if not roster.is_local and not all(Address.parse(member.address or "").is_loopback for member in roster.members):
         raise InputError("this run's nodes are started by hand; go on with `covey node`, which takes --rounds, at each")
     if running := [name for name in roster.names if run.node(name).pid()]:

@@ -5,7 +5,7 @@ from typing import Any
 from ..protocol.messages import Query, Report
 from ..text import columns
 from ..topology.roster import Member, Roster
-from .addresses import address_of
+from .addresses import Address, address_of
 from .answers import Silence, reports_in
 from .operating import link_to
 from .progress import describe_waiting, format_metrics
@@ -33,10 +33,10 @@ def _from_files(run: RunFolder, member: Member, silence: Silence, rounds: int, r
         if silence.kind == "unreachable" or member.address is None:
             state, detail = history.state(False, rounds), (history.exit or {}).get("reason", "").rpartition("\n")[2]
     elif running and silence.kind == "unreachable":
-        if member.login is None:
+        if address is None or Address.parse(address).is_loopback:
             state, detail = "starting", ""
         else:
-            detail = f"it runs, but {address} cannot be reached from here; is there a firewall?"
+            detail = f"it runs, but {address} cannot be reached from here: it is still starting, or there is a firewall"
     return {
         "state": state,
         "detail": detail,

@@ -186,7 +186,7 @@ class Transport:
         allowance = self._allowances[proven]
         if allowance.is_spent():
             raise wire.Malformed("it floods this node, so what is over its allowance is dropped unread")
-        with allowance.charging():
+        with allowance.charging(len(frames[0])):
             envelope = wire.decode(frames[0].buffer)
         if envelope.sender != proven:
             raise wire.Malformed(f"it claims to be {envelope.sender or 'the operator'}")

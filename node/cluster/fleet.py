@@ -88,6 +88,9 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         connections = [machine.connection for machine in self.machines.values() if machine.connection]
         for connection in connections:
             connection.hang_up()

@@ -68,7 +68,7 @@ def _is_over(watchers: list[_Watcher], timeout: float, give_up: float) -> bool:
 def follow(run: RunFolder, fleet: Fleet) -> None:
     config, over = run.config(), threading.Event()
     watchers, said = dict[str, _Watcher](), set[object]()
-    hint = f"the daemons go on; see them again with: covey resume {run.path}, or end them with: covey stop {run.path}"
+    hint = f"the daemons go on until they finish or `covey stop` ends them; to see them again: {run.resuming()}"
     try:
         with Progress(run, run.roster().roster.names, config.rounds) as progress:
             topology = TopologyWatch(run, config.topology, progress.say)

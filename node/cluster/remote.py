@@ -87,7 +87,7 @@ def _ready(run: RunFolder, config: Config, hosts: str) -> Fleet:
             _prepare(fleet, roster.names)
             _require_all(fleet)
         except BaseException:
-            fleet.__exit__()
+            fleet.close()
             raise
     return fleet
 
@@ -158,8 +158,11 @@ def look(run: RunFolder, members: Sequence[Member]) -> dict[str, bool]:
 
 def gather(run: RunFolder) -> list[str]:
     """Copy the logs and the final models. Returns the names of the nodes that still run."""
+    roster = run.roster().roster
+    if not roster.is_over_ssh:  # they are here already, or are copied by hand
+        return [name for name in roster.names if run.node(name).pid()]
     with Fleet(run) as fleet:
-        _collect(fleet.connect(run.roster().roster.members))
+        _collect(fleet.connect(roster.members))
         if not fleet.reached:
             _require_all(fleet)
         return fleet.running
