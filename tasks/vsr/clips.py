@@ -29,6 +29,10 @@ class Clip(ABC):
     def read(self, numbers: Iterable[int]) -> Iterator[Tensor]:
         """The frames with these rising numbers, one at a time, as RGB bytes `(3, height, width)`."""
 
+    def stream(self) -> Iterator[Tensor]:
+        """All frames, with the truest colours to be had."""
+        return self.read(range(self.length))
+
     def lead_in(self, number: int) -> int:
         """How many other frames must be decoded to get at this one."""
         return 0

@@ -104,7 +104,12 @@ class VideoFile(Clip):
             yield first
             yield from frames
 
-    def read(self, numbers: Iterable[int]) -> Iterator[Tensor]:
+    def stream(self) -> Iterator[Tensor]:
+        """FFmpeg's usual way to RGB is seven times as fast, but its colours are blocky and half a level dark."""
+        flags = import_av(self.path).video.reformatter.Interpolation
+        return self.read(range(self.length), flags.BICUBIC | flags.ACCURATE_RND | flags.FULL_CHR_H_INT)
+
+    def read(self, numbers: Iterable[int], conversion: int | None = None) -> Iterator[Tensor]:
         frames: Iterator[tuple[int, Any]] | None = None
         at, frame = -1, None
         for number in numbers:
@@ -115,9 +120,9 @@ class VideoFile(Clip):
                 at, frame = next(frames, (-1, None))
                 if frame is None:
                     raise self._damaged(f"frame {number + 1} of {self.length} cannot be decoded")
-            yield self._pixels(frame, number)
+            yield self._pixels(frame, number, conversion)
 
-    def _pixels(self, frame: Any, number: int) -> Tensor:
+    def _pixels(self, frame: Any, number: int, conversion: int | None) -> Tensor:
         if (frame.height, frame.width) != self._stored:
             raise InputError(
                 f"{self.path}: frame {number + 1} is {describe((frame.height, frame.width))}, "
@@ -125,5 +130,5 @@ class VideoFile(Clip):
             )
         if frame.is_corrupt:
             raise self._damaged(f"frame {number + 1} is corrupt")
-        pixels = np.rot90(frame.to_ndarray(format="rgb24", threads=1), self.turns)
+        pixels = np.rot90(frame.to_ndarray(format="rgb24", interpolation=conversion, threads=1), self.turns)
         return torch.from_numpy(pixels.copy()).permute(2, 0, 1)

@@ -161,7 +161,7 @@ def upscale_all(
     _check_out(root, out)
     with _finished_or_absent(out.absolute()) as draft:
         for clip in clips:
-            frames = _with_progress(upscale(model, clip.read(range(clip.length)), device, options), clip)
+            frames = _with_progress(upscale(model, clip.stream(), device, options), clip)
             place = draft / clip.path.relative_to(root)
             if isinstance(clip, FrameFolder):
                 _write_frames(clip, frames, place)

@@ -1,0 +1,75 @@
+"""Small seeded clips, as tensors, frame folders and video files, and federations that learn from them."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+
+from covey.node.config import Config
+from covey.node.experiment import build_task
+from covey.tasks.vsr.scaling import resize, to_bytes
+from support.federation import Federation
+
+CPU = torch.device("cpu")
+SMALL = {"frames": 3, "crop": 32, "crops": 4, "test_crops": 1}
+
+
+def scene(length=12, height=48, width=64, seed=0, grain=3):
+    """A texture that pans by one pixel a frame, down and to the right, as bytes."""
+    noise = torch.rand(1, 3, (height + length) // grain, (width + length) // grain, generator=torch.manual_seed(seed))
+    texture = to_bytes(resize(0.8 * noise[:, :1] + 0.2 * noise, height + length, width + length))[0]
+    return torch.stack([texture[:, at : at + height, at : at + width] for at in range(length)])
+
+
+def counting(length, height=32, width=48):
+    """Flat frames, whose level is four times their number."""
+    return (4 * torch.arange(length, dtype=torch.uint8)).view(-1, 1, 1, 1).expand(-1, 3, height, width)
+
+
+def numbers_of(frames):
+    return [round(float(frame.float().mean()) / 4) for frame in frames]
+
+
+def save_frames(folder, frames, name="{:08d}.png", mode="RGB"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame.permute(1, 2, 0).numpy()).convert(mode).save(folder / name.format(number))
+    return folder
+
+
+def save_video(path, frames, codec="libx264", pixels="yuv420p", rate=25, stamps=None, sound=None, turn=0, **muxing):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", container_options=muxing) as file:
+        options = {"g": "8", "bf": "2", "crf": "10", "qmax": "2" if "mpeg" in codec else "20", "sc_threshold": "0"}
+        stream = file.add_stream(codec, rate, options, height=frames.shape[2], width=frames.shape[3], pix_fmt=pixels)
+        stream.codec_context.thread_count = 1
+        if turn:
+            stream.set_display_rotation(turn)
+        if sound:
+            track = file.add_stream(sound, 48000, layout="mono")
+            tone = (8000 * np.sin(np.arange(int(48000 * len(frames) / rate)) / 20)).astype(np.int16)
+            samples = av.AudioFrame.from_ndarray(tone[None], "s16", "mono")
+            samples.sample_rate, samples.pts = 48000, 0
+            file.mux([*track.encode(samples), *track.encode(None)])
+        for stamp, content in zip(stamps or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(content.permute(1, 2, 0).contiguous().numpy(), "rgb24")
+            frame.pts, frame.time_base = stamp, 1 / Fraction(rate)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+    return path
+
+
+def vsr_task(data="unused", nodes=1, split=None, model="tiny", **options):
+    config = Config(task="vsr", data=str(data), split=split, model=model, tables={"vsr": SMALL | options})
+    return build_task(config, [str(node) for node in range(nodes)])
+
+
+def video_federation(folder, method, settings=None, options=None, **run):
+    """Three nodes, each with a clip of its own."""
+    for node in range(3):
+        save_frames(folder / str(node), scene(seed=node))
+    tables = {method: settings or {}, "vsr": SMALL | (options or {})}
+    run = {"nodes": 3, "rounds": 2, "model": "tiny", "mode": "leader"} | run
+    return Federation(task="vsr", method=method, data=str(folder / "{node}"), tables=tables, **run)
