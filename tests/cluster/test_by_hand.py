@@ -1,0 +1,88 @@
+"""Nodes that people start one by one, each from a folder of its own."""
+
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from covey.node.addresses import Address
+from support.clusters import GATED, SMALL, addresses, init, start_nodes, write_samples
+from support.processes import PATIENCE, wait_for
+
+
+def test_sites_with_their_own_keys_and_data_reach_the_models_of_one_machine(workplace):
+    folder, options = workplace.folder, f"{SMALL} --data data/{{node}}.npz"
+    workplace("keygen own.key")
+    workplace(f"init run {options} --key 1=own.key.pub --hosts", ",".join(addresses(3)))
+    workplace("pack run")
+    assert not list(folder.glob("run/**/node-1.key"))
+    for name, classes in enumerate([(0, 1), (1, 2), (0, 3)]):
+        write_samples(folder / f"data/{name}.npz", name, classes)
+        workplace(f"survey run/sites/{name} --name {name} --out {name}.json")
+    assert "no survey of '2'" in workplace("agree run 0.json 1.json", status=2).err
+    workplace("agree run 2.json 0.json 1.json")
+    workplace("pack run")
+
+    last = workplace.start("node run/sites/2")
+    workplace.until(2, kind="start", run="run/sites/2")
+    for node in [workplace.start("node run/sites/1 --key own.key"), workplace.start("node run/sites/0"), last]:
+        node.wait()
+    for name in "012":
+        shutil.copytree(folder / f"run/sites/{name}/nodes", folder / "run/nodes", dirs_exist_ok=True)
+    workplace("gather run")
+    workplace(f"run {options} --out alone")
+    assert workplace.models() == workplace.models("alone")
+    assert workplace.summary()["metrics"] == workplace.summary("alone")["metrics"]
+
+
+@pytest.mark.skipif(not Address("::1", 0).is_here, reason="this machine has no IPv6")
+def test_a_run_over_ipv6_is_stopped_and_goes_on_for_more_rounds(workplace):
+    workplace(f"init run {SMALL} --hosts", ",".join(addresses(2, "[::1]")), *GATED)
+    workplace.hold(0, 2)
+    nodes = start_nodes(workplace, "01")
+    workplace.await_hold()
+    assert "stopped 2 nodes" in workplace("stop run").out
+    for node in nodes:
+        node.wait(130)
+    workplace.release()
+    for node in [workplace.start(f"node run --name {name} --rounds 6") for name in "01"]:
+        node.wait()
+    assert [(node["state"], node["round"]) for node in workplace.summary()["nodes"].values()] == [("finished", 6)] * 2
+
+
+def test_a_run_needs_no_fork_and_no_ipc(workplace):
+    run = init(workplace, 2)
+    command = [sys.executable, "-m", "covey.launch", "node", run.path, "--name"]
+    nodes = [subprocess.Popen([*command, name]) for name in "01"]
+    try:
+        assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert len(workplace.models()) == 2
+
+
+def test_a_stuck_node_names_whom_it_waits_for_and_where(workplace, status):
+    address = init(workplace, 2).roster().roster.member("1").address
+    start_nodes(workplace, "0")
+    nodes = wait_for(lambda: (nodes := status())["0"]["waiting"] and nodes)
+    assert address in nodes["0"]["waiting"]["1"]
+    assert nodes["1"]["state"] == "unreachable" and address in nodes["1"]["detail"]
+
+
+def test_a_node_that_cannot_work_says_why_before_it_starts(workplace):
+    run = init(workplace, 2)
+    workplace("pack run")
+    workplace("keygen other.key")
+    assert "--name" in workplace("node run", status=2).err
+    assert "node-1.key is missing" in workplace("node run/sites/0 --name 1", status=2).err
+    assert "not the key" in workplace("node run --name 0 --key other.key", status=2).err
+    assert "only the run's operator" in workplace("stop run/sites/0", status=2).err
+    with socket.create_server(("127.0.0.1", Address.parse(run.roster().roster.member("0").address).port)):
+        assert "cannot listen" in workplace("node run --name 0", status=2).err
+    run.key_file("0").chmod(0o644)
+    assert "chmod 600" in workplace("node run --name 0", status=2).err
+    run.roster_file.write_bytes(run.roster_file.read_bytes().replace(b"127.0.0.1", b"127.0.0.2"))
+    assert "signature" in workplace("node run --name 1", status=2).err

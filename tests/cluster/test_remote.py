@@ -1,0 +1,73 @@
+"""`covey run --hosts`, with a stand-in for ssh. test_lan.py uses the real one."""
+
+import json
+import os
+import signal
+
+import networkx
+import pytest
+
+from covey.node.run_folder import NodeFolder
+from support.clusters import GATED, SMALL, Environment, addresses, stand_in_for_ssh, write_samples
+from support.processes import wait_for
+
+ODD_LOGIN = 'it\'s "me"; touch $(echo oops)'
+
+
+@pytest.fixture
+def hosts(workplace):
+    program, homes = stand_in_for_ssh(workplace.folder, "one", ODD_LOGIN)
+    yield Environment({"COVEY_SSH": program}), homes
+    for pid in workplace.folder.glob("homes/**/pid"):
+        NodeFolder("", pid.parent).signal(signal.SIGKILL)
+
+
+def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, status):
+    (ssh, homes), run, names = hosts, "./-a 'run'", ["-n", 'a "b" $(c)', "d/e"]
+    spec = ",".join(map("{}={} via {}".format, names, addresses(3), ["one", ODD_LOGIN, ODD_LOGIN]))
+    hold = homes[0] / "hold--n-3"
+    hold.touch()
+    operator = workplace.start(f"run {SMALL} --out", run, "--hosts", spec, *GATED, first=ssh)
+    wait_for(lambda: "round 2/4" in operator.out or operator.process.exitcode)
+    os.kill(operator.pid, signal.SIGINT)
+    assert "the daemons go on" in operator.wait(130).err
+    assert [node["state"] for node in status(run, first=ssh).values()] == ["running"] * 3
+    assert "3 nodes still run" in workplace("gather", run, first=ssh).out
+    hold.unlink()
+    wait_for(lambda: all(node["state"] == "finished" for node in status(run, first=ssh).values()))
+    wait_for(lambda: "held-out" in workplace("gather", run, first=ssh).out)
+
+    (workplace.folder / "graph.json").write_text(
+        json.dumps(networkx.node_link_data(networkx.complete_graph(names), edges="edges"))
+    )
+    workplace(f"run {SMALL} --out alone --topology graph.json", *GATED)
+    assert workplace.models(run) == workplace.models("alone")
+    assert [sorted(path.name for path in home.rglob("*.key")) for home in homes] == [
+        ["node--n.key"],
+        ['node-a "b" $(c).key', "node-d%2Fe.key"],
+    ]
+    assert not list(workplace.folder.rglob("oops"))
+
+
+def test_bad_data_on_a_host_ends_in_its_message_and_leaves_nothing(workplace, hosts):
+    ssh, (home, _) = hosts
+    write_samples(home / "0.npz", 0)
+    spec = ",".join(f"{address} via one" for address in addresses(2))
+    failed = workplace("run --out run --data {node}.npz --hosts", spec, first=ssh, status=2)
+    assert "one: 1.npz: no such file" in failed.err
+    assert not workplace.run().path.exists()
+    wait_for(lambda: not list(home.rglob("*.key")))
+
+
+@pytest.mark.parametrize(
+    ("login", "variables", "problem"),
+    [
+        ("down", {}, "down: ssh: connect to host down: Connection refused"),
+        ("one", {"COVEY_REMOTE": "/no such/covey"}, "not there as /no such/covey"),
+        ("one", {"COVEY_SSH": "/no-such-ssh"}, "install OpenSSH"),
+    ],
+)
+def test_a_host_that_cannot_be_used_is_named(workplace, hosts, login, variables, problem):
+    ssh = Environment(hosts[0].variables | variables)
+    assert problem in workplace("run --out run --hosts", f"127.0.0.1 via {login}", first=ssh, status=2).err
+    assert not workplace.run().path.exists()
