@@ -11,7 +11,7 @@ client's previous model. A representation is the first convolution's output, ave
 import math
 from collections.abc import Iterable
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pydantic import Field
@@ -67,7 +67,7 @@ class FedSr(Method):
         common = _copy_of(layer)
         previous = {name: value.to(site.device) for name, value in site.memory.get("previous", common).items()}
         generator = torch.Generator().manual_seed(derive_seed(site.seed, "projection head"))
-        width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+        width = layer.out_features if isinstance(layer, nn.Linear) else cast(int, layer.out_channels)
         inner, outer = (torch.randn(shape, generator=generator).to(site.device) for shape in ((width, 512), (512, 256)))
 
         def represent(outputs: Iterable[Tensor]) -> Tensor:

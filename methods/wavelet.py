@@ -42,7 +42,7 @@ def bands(clips: Tensor, wavelet: str = "haar") -> Tensor:
     for axis in (1, 3, 4):
         matrix = _analysis(wavelet, clips.shape[axis], clips.dtype, clips.device)
         clips = (clips.movedim(axis, -1) @ matrix).movedim(-1, axis)
-    halves = clips.unflatten(4, (2, -1)).unflatten(3, (2, -1)).unflatten(1, (2, -1))
+    halves: Tensor = clips.unflatten(4, (2, -1)).unflatten(3, (2, -1)).unflatten(1, (2, -1))
     return halves.permute(1, 4, 6, 0, 2, 3, 5, 7).flatten(0, 2)
 
 

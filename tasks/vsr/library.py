@@ -48,7 +48,7 @@ def _walk(folder: Path, depth: int = 0) -> Iterator[Clip]:
     if depth > MAX_DEPTH:
         raise InputError(f"{folder}: folders are nested more than {MAX_DEPTH} deep; is a link going in a circle?")
     entries = sorted((entry for entry in folder.iterdir() if not entry.name.startswith((".", "__"))), key=natural_order)
-    inner = []
+    inner: list[Clip] = []
     for entry in entries:
         if entry.is_dir():
             inner += _walk(entry, depth + 1)

@@ -47,7 +47,7 @@ class Upscaler(nn.Module):
         for block in self.blocks:
             features = features + block(features)
         detail = functional.pixel_shuffle(self.tail(features).contiguous() * OUTPUT_GAIN, SCALE)
-        return bicubic(clips.float()) + detail.unflatten(0, clips.shape[:2])
+        return bicubic(clips.float()) + torch.unflatten(detail, 0, clips.shape[:2])
 
 
 PRESETS = {"tiny": (16, 2, 3, False), "small": (32, 2, 3, False), "large": (96, 16, 4, True)}

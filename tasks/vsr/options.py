@@ -24,6 +24,8 @@ class VsrOptions(Settings):
     """Megabytes of decoded frames that a node keeps. With more video than that, each epoch decodes a few shots."""
     degraded: tuple[str, ...] = ()
     """For experiments: the nodes whose training targets are blurred and noisy."""
+    try_model: bool = True
+    """Whether to try the model on the CPU before training. Switch it off for one that has only CUDA kernels."""
 
     window: int = Field(16, ge=1, le=1000)
     """Frames that the model sees at once in `evaluate` and `predict`."""

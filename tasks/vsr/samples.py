@@ -115,11 +115,8 @@ class TrainingSet(Windows):
         taken = int(roomy * min(self._options.zoom, min(height, width) / roomy) ** math.sqrt(chance.random()))
         region = _cut(frames, chance.randint(0, height - taken), chance.randint(0, width - taken), taken)
         region = resize(region, roomy, roomy)
-        tops, lefts = (
-            torch.linspace(*chance.sample([0, chance.uniform(0, slack)], 2), len(frames)).round().int().tolist()
-            for _ in range(2)
-        )
-        return torch.cat([_cut([frame], *at, self.side) for frame, *at in zip(region, tops, lefts, strict=True)])  # type: ignore[call-arg]
+        path = zip(region, _pan(slack, len(frames), chance), _pan(slack, len(frames), chance), strict=True)
+        return torch.cat([_cut([frame], top, left, self.side) for frame, top, left in path])
 
     def _sample(self, shot: Shot, chance: random.Random) -> Pair:
         start = chance.randint(0, len(shot) - self.frames)
@@ -141,6 +138,11 @@ class TrainingSet(Windows):
             samples = [self._sample(shot, chance) for shot in drawn[start : start + size]]
             inputs, targets = (torch.stack(column) for column in zip(*samples, strict=True))
             yield inputs, _spoil(targets, generator) if self._degraded else targets
+
+
+def _pan(slack: int, frames: int, chance: random.Random) -> list[int]:
+    start, stop = chance.sample([0, chance.uniform(0, slack)], 2)
+    return torch.linspace(start, stop, frames).round().int().tolist()
 
 
 def _spoil(targets: Tensor, generator: torch.Generator) -> Tensor:

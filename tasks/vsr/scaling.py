@@ -1,5 +1,6 @@
 """Pixels and their sizes. Frames are `(..., 3, height, width)`: bytes when stored, and from 0 to 1 in a model."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -18,14 +19,14 @@ def to_bytes(frames: Tensor) -> Tensor:
 
 def luma(frames: Tensor) -> Tensor:
     """One channel from 0 to 219, for frames from 0 to 1."""
-    red, green, blue = frames.split(1, -3)
+    red, green, blue = torch.split(frames, 1, -3)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
 def resize(frames: Tensor, height: int, width: int) -> Tensor:
     """Antialiased bicubic, with the kernel of MATLAB and Pillow, on which published scores rest."""
     resized = functional.interpolate(frames.flatten(0, -4), (height, width), mode="bicubic", antialias=True)
-    return resized.unflatten(0, frames.shape[:-3])
+    return torch.unflatten(resized, 0, frames.shape[:-3])
 
 
 def bicubic(frames: Tensor) -> Tensor:

@@ -66,6 +66,8 @@ class Vsr(Task):
         return build_model(self.setup.model or "small")
 
     def check(self, model: nn.Module, parts: Parts) -> None:
+        if not self.options.try_model:
+            return
         inputs, targets = (tensor[None] for tensor in parts.test[0])
         with blame_user_code(f"running {self.setup.model} on a batch of shape {list(inputs.shape)}"):
             outputs = model(inputs)

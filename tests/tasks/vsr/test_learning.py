@@ -60,6 +60,7 @@ def test_a_model_of_the_wrong_shape_is_explained(tmp_path):
     (tmp_path / "same_size.py").write_text("from torch.nn import Identity")
     with pytest.raises(InputError, match=r"gives shape \[1, 3, 3, 12, 12\].*\[1, 3, 3, 48, 48\]"):
         video_federation(tmp_path, "fedvsr", model=f"{tmp_path}/same_size.py:Identity")
+    vsr_task(try_model=False).check(torch.nn.Identity(), None)
     with pytest.raises(InputError, match="use tiny, small, large"):
         video_federation(tmp_path, "fedvsr", model="mlp")
 

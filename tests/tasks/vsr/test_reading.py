@@ -100,8 +100,7 @@ def test_low_resolution_frames_on_their_own_are_targets(tmp_path):
 
 def refusal(path):
     with pytest.raises(InputError) as caught:
-        for footage in find_footage(str(path), []):
-            list(footage.read(range(footage.high.length)))
+        [list(footage.read(range(footage.high.length))) for footage in find_footage(str(path), [])]
     return str(caught.value)
 
 
