@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -23,7 +24,7 @@ from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
 from ..text import cell, columns, printable
 from .curves import NodeLog, converged_at, lower_is_better, mean_curve
-from .summary import Summary, exit_status, write_summary
+from .summary import Summary, exit_status, summarise, write_summary
 
 FORMAT = 1
 INDEX = "comparison.json"
@@ -50,9 +51,11 @@ def parse_axes(varied: Sequence[str]) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
     for axis in varied:
         key, equals, values = axis.partition("=")
-        if not equals or key.strip() in ("method", "seed"):
+        section, dot, name = key.strip().lower().rpartition(".")
+        key = section + dot + name.replace("-", "_")
+        if not equals or key in ("method", "seed"):
             raise InputError(f"--vary {axis}: write it as key=value,value; methods and seeds have their own options")
-        axes.setdefault(key.strip(), []).extend(map(str.strip, re.split(r",(?![^\[]*\])", values)))
+        axes.setdefault(key, []).extend(map(str.strip, re.split(r",(?![^\[]*\])", values)))
     return {key: list(dict.fromkeys(values)) for key, values in axes.items()}
 
 
@@ -65,7 +68,7 @@ def plan_trials(
     for values in itertools.product(*axes.values()):
         labels = dict(zip(axes, values, strict=True))
         chosen = parse_assignments([f"{key}={value}" for key, value in labels.items() if value.lower() != "none"])
-        settings = {key: value for key, value in given.items() if key not in labels} | chosen
+        settings = {key: value for key, value in given.items() if key not in labels} | dict.fromkeys(labels) | chosen
         if len(trials) + seeds > MAX_RUNS:
             raise InputError(f"that makes more than {MAX_RUNS} runs; compare fewer things at once")
         trials += [Trial(labels, load_config(file, settings | {"seed": first_seed + n})) for n in range(seeds)]
@@ -75,6 +78,11 @@ def plan_trials(
 def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if run.summary_file.exists() and exit_status(summary := json.loads(read_file(run.summary_file)), False) == 0:
         return dict(summary)
+    if run.roster_file.exists() and any(
+        node["state"] in ("dead", "failed") for node in summarise(run)["nodes"].values()
+    ):
+        # A node that crashed would skip rounds on resuming, and the budgets would no longer be equal.
+        run.path.rename(run.path.with_name(f"{run.path.name}-crashed-{time.time_ns()}"))
     if run.roster_file.exists():
         interrupted = runs.resume(run, quiet=True)
     else:
@@ -83,7 +91,7 @@ def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if (status := exit_status(summary, interrupted)) == 130:
         raise KeyboardInterrupt
     if status:
-        raise CoveyError(f"{run.path} did not finish; give the same command again to go on")
+        raise CoveyError(f"{run.path} did not finish; give the same command again to redo it and go on")
     return summary
 
 
@@ -125,6 +133,8 @@ def _check_plugins(trials: Sequence[Trial], file: Path | None, given: Mapping[st
 def compare(
     file: Path | None, given: Mapping[str, Any], methods: str, seeds: int, varied: Sequence[str], out: Path
 ) -> list[Row]:
+    if "method" in given:
+        raise InputError("name the methods to compare with --methods, as in --methods local,fedavg")
     axes = parse_axes(varied) | {"method": list(dict.fromkeys(map(str.strip, methods.split(","))))}
     trials = plan_trials(file, given, axes, seeds)
     if not (out / INDEX).exists():

@@ -6,7 +6,6 @@ from urllib.parse import unquote
 
 from ..node.events import Event
 from ..node.run_folder import RunFolder
-from ..seeds import derive_seed
 from ..topology.graph import natural_key
 from .curves import NodeLog, mean_curve
 from .summary import summarise
@@ -73,9 +72,6 @@ class Record:
         return Trained.load(self.run, node).model
 
     def data(self, node: str) -> "Parts":
-        import torch
+        from ..node.experiment import load_parts
 
-        from ..node.experiment import seed_everything
-
-        seed_everything(derive_seed(self.config.seed, "data"), torch.device("cpu"))
-        return self.task.data(node)
+        return load_parts(self.task, node)

@@ -25,6 +25,7 @@ def summarise(run: RunFolder) -> Summary:
         nodes[name] = {
             "state": history.state(history.exit is None and run.node(name).pid() is not None, rounds),
             "round": history.round,
+            "missed_rounds": history.missed,
             "honest": history.honest,
             "metrics": history.metrics,
             "samples": history.start.get("samples"),
@@ -83,6 +84,9 @@ def describe(run: RunFolder, summary: Summary, status: int) -> str:
     dropped = sum((Counter(node["dropped"]) for node in nodes.values()), Counter[str]())
     if honest := [name for name in dropped if name in nodes and nodes[name]["honest"]]:
         lines.append(f"updates from {listed(honest)} were dropped as unusable; if training diverged, lower --lr")
+    if missed := [name for name, node in nodes.items() if node["missed_rounds"]]:
+        most = max(nodes[name]["missed_rounds"] for name in missed)
+        lines.append(f"{listed(missed)} missed up to {most} of the {summary['rounds']} rounds")
     for state in ("failed", "dead", "not started", "stopped"):
         if names := [name for name, node in nodes.items() if node["state"] == state]:
             lines.append(f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")

@@ -50,5 +50,5 @@ def install_prior(site: Site) -> None:
     batches = site.task.batches(site.data.train, site.batch_size, site.generator("prior"))
     log_counts = torch.cat([targets for _, targets in batches]).bincount(minlength=classes).log1p()
     prior = LabelPrior(trial.bias, log_counts - log_counts.mean())
-    prior.add_to(site.weights)
+    site.binding.load(prior.add_to(site.weights))  # on a GPU the model holds a copy
     site.memory["prior"] = vars(prior)

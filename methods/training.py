@@ -65,8 +65,8 @@ def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None
     losses = []
     for _ in range(site.epochs):
         for batch in site.task.batches(site.data.train, site.batch_size, generator):
-            if has_batch_norm and len(batch[0]) == 1:
-                continue
+            if has_batch_norm and len(batch[0]) == 1 < site.batch_size:
+                continue  # one sample left over has no batch statistics
             value = loss(batch if site.device.type == "cpu" else [tensor.to(site.device) for tensor in batch])
             value.backward()
             adjust()

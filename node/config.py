@@ -1,6 +1,7 @@
 """Every setting of a run: one validated model behind both the TOML file and the options."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -44,7 +45,7 @@ class OptimiserConfig(Settings):
 
 
 class NetworkConfig(Settings):
-    timeout: float = Field(default=5.0, ge=0.5)
+    timeout: float = Field(default=5.0, ge=0.5, le=86400)
     """Seconds of silence after which a peer is passed over. Training does not count as silence."""
     join: float = Field(default=600.0, gt=0)
     """Seconds to wait for peers that are started one by one."""
@@ -71,11 +72,16 @@ class LeaderConfig(Settings):
     count: int | None = Field(default=None, ge=1)
     """The number of nodes that train in a round, in place of `fraction`."""
     quorum: int = Field(default=1, ge=1)
-    """The fewest updates that a round may close with."""
+    """The fewest updates that a round may close with. If fewer pass the checks, the model stays as it was."""
     rotate_every: int = Field(default=0, ge=0)
     """Hand the lead to the next voter every this many rounds; 0 never does."""
     lose: float = Field(default=0.0, ge=0, lt=1)
     """For experiments: the chance, drawn from the seed, that an update is lost on its way to the leader."""
+
+    @field_validator("voters", mode="before")
+    @classmethod
+    def _names_with_commas(cls, voters: object) -> object:
+        return [name.strip() for name in str(voters).split(",")] if type(voters) in (int, str) else voters
 
     @model_validator(mode="after")
     def _one_sample_size(self) -> Self:
@@ -145,7 +151,7 @@ class Config(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if (device not in ("cpu", "cuda") and not device.removeprefix("cuda:").isdecimal()) or device.isdecimal():
+        if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
             raise ValueError("should be cpu, cuda or cuda:N")
         return device
 

@@ -108,6 +108,19 @@ def _nest(settings: Mapping[str, Any]) -> Values:
     return _tidy(nested, "--set")
 
 
+def _overlay(values: Values, overrides: Values) -> Values:
+    """An override of None takes a setting back to its default."""
+    merged = dict(values)
+    for key, value in overrides.items():
+        if isinstance(value, dict):
+            value = _overlay(merged[key] if isinstance(merged.get(key), dict) else {}, value) or None
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = value
+    return merged
+
+
 def _place(file: Path | None, key: str) -> str:
     """Where the file sets a key, as `file:line: `, or nothing if it does not."""
     *sections, name = key.split(".")
@@ -149,9 +162,7 @@ def load_config(file: Path | None, settings: Mapping[str, Any] | None = None, an
     if anchor:
         _anchor_paths(values, file.parent if file else Path())
         _anchor_paths(overrides, Path())
-    for key, value in overrides.items():
-        both_tables = isinstance(value, dict) and isinstance(values.get(key), dict)
-        values[key] = values[key] | value if both_tables else value
+    values = _overlay(values, overrides)
     own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in OPTIONS + SECTIONS}
     with locating(file, settings or {}):
         if "tables" in own:

@@ -8,7 +8,9 @@ from typing import cast
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from ..errors import InputError
 from ..methods.attacks import corrupt, faulty_nodes
@@ -78,6 +80,15 @@ class Experiment:
     def method_of(self, name: str) -> Method:
         return corrupt(self.method, self.config.attack) if self.config.attack and name in self.faulty else self.method
 
+    def fingerprint(self, name: str) -> str:
+        """Of a node's data: all of it where it is held as tensors, and otherwise the sizes of its parts."""
+        digest = xxhash.xxh3_64()
+        for part in vars(self.data[name]).values():
+            digest.update(f"{len(part)} ".encode())
+            for tensor in part.tensors if isinstance(part, TensorDataset) else ():
+                digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
     def lasting(self, rounds: int) -> "Experiment":
         return replace(self, config=self.config.model_copy(update={"rounds": rounds}))
 
@@ -120,7 +131,9 @@ def _first_weights(model: nn.Module, method: Method) -> Weights:
     return first
 
 
-def _load_parts(task: Task, name: str) -> Parts:
+def load_parts(task: Task, name: str) -> Parts:
+    # The same seed for each node, so that its data does not depend on which others this process has loaded.
+    seed_everything(derive_seed(task.setup.seed, "data"), torch.device("cpu"))
     with blame_user_code(f"loading the data of node {name}"):
         parts = task.data(name)
         if not isinstance(parts, Parts):
@@ -144,7 +157,15 @@ def check_settings(config: Config) -> Config:
     mode = config.mode or method.modes[0]
     if mode not in method.modes:
         raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
+    if mode == "async" and config.gossip.redraw_every:
+        raise SettingError("gossip.redraw_every", "needs the nodes to be in the same round; use --mode gossip")
     return Config.parse(config.model_dump() | {"mode": mode, "tables": config.tables | tables})
+
+
+def _settings_of_other_modes(config: Config) -> list[str]:
+    section = "gossip" if config.mode == "leader" else "leader"
+    unused = [f"{section}.{key}" for key in getattr(config, section).model_dump(exclude_defaults=True)]
+    return unused + ["topology"] * (config.mode == "leader" and config.topology != "full")
 
 
 def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
@@ -158,14 +179,19 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
     if config.audit and not task.classifies:
         raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
 
+    if unused := _settings_of_other_modes(config):
+        task.notices.append(f"in {config.mode} mode these settings do nothing: {', '.join(unused)}")
+
     with blame_user_code("surveying the data"):
         task.encoding = task.agree({name: task.survey(name) for name in local}) if encoding is None else encoding
-    data = {name: _load_parts(task, name) for name in local}
+    data = {name: load_parts(task, name) for name in local}
     seed_everything(derive_seed(config.seed, "model"), cpu)
     with blame_user_code("building the model"):
         model = task.model()
         if not isinstance(model, nn.Module):
             raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
+    if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
+        raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
     with blame_user_code("trying the model on the data"), torch.no_grad():
         for parts in data.values():
             task.check(model.eval(), parts)

@@ -14,9 +14,10 @@ class History:
     exit: Event | None = None
     """None while the node runs, and after it was killed."""
     bytes_sent: int = 0
+    missed: int = 0
+    """How many rounds it skipped, to catch up with the others."""
     dropped: Counter[str] = field(default_factory=Counter)
     """How many updates it refused, by sender."""
-    last_drop: Event = field(default_factory=dict)
 
     def refresh(self) -> list[Event]:
         events = list(self.reader.new())
@@ -26,12 +27,12 @@ class History:
                 case "start":
                     self.start, self.exit = event, None
                 case "round":
+                    self.missed += max(0, event["round"] - self.round - 1)
                     self.last_round = event
                 case "exit":
                     self.exit = event
                 case "dropped":
                     self.dropped[event["sender"]] += 1
-                    self.last_drop = event
         return events
 
     @property

@@ -5,10 +5,12 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from ..topology.graph import listed
 from .addresses import remove_socket
 from .experiment import Experiment
 from .process import STOP_SIGNALS, Placement, cores, exit_now, run_daemon
@@ -25,6 +27,8 @@ class Flock:
         self.interrupts = 0
         self.children: dict[int, str] = {}
         self.statuses: dict[str, int] = {}
+        self._frozen: set[int] = set()
+        self._left_frozen_at: float | None = None
         # Each pipe signals by closing: when all are forked, when this process dies, when every daemon has exited.
         (start, go), (lifeline, self._held), (self._all_gone, alive) = os.pipe(), os.pipe(), os.pipe()
         placement = Placement(max(1, cores() // len(names)), launcher=lifeline)
@@ -62,20 +66,35 @@ class Flock:
 
     def _reap(self, wait: bool) -> None:
         for pid in list(self.children):
-            ended, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
-            if ended:
+            changed, status = os.waitpid(pid, 0 if wait else os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if changed and os.WIFSTOPPED(status):
+                self._frozen.add(pid)
+            elif changed and os.WIFCONTINUED(status):
+                self._frozen.discard(pid)
+            elif changed:
                 self.statuses[self.children.pop(pid)] = os.waitstatus_to_exitcode(status)
+
+    def _outwait_frozen(self, say: Callable[[str], None], patience: float) -> None:
+        """Once only frozen daemons are left, they get a while to thaw, and are then stopped."""
+        if not (self.statuses and self.children and self.children.keys() <= self._frozen):
+            self._left_frozen_at = None
+        elif self._left_frozen_at is None:
+            self._left_frozen_at = time.monotonic()
+            say(f"waiting up to {patience:g} s for {listed(self.children.values())}, frozen by a signal")
+        elif time.monotonic() - self._left_frozen_at > patience:
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
 
     def _any_came_back(self) -> bool:
         return any(self._run.node(name).pid() for name, status in self.statuses.items() if status)
 
-    def wait(self, look: Callable[[], None]) -> None:
+    def wait(self, look: Callable[[], None], say: Callable[[str], None], patience: float) -> None:
         """Calls `look` every so often until all have exited, also those that `covey node` brought back."""
         try:
             while self.children or (not self.interrupts and self._any_came_back()):
                 all_gone, _, _ = select.select([self._all_gone] if self.children else [], [], [], POLL)
                 self._reap(wait=bool(all_gone))
                 look()
+                self._outwait_frozen(say, patience)
         finally:
             self._signal_all(signal.SIGTERM, signal.SIGCONT)
             self._reap(wait=True)

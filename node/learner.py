@@ -58,10 +58,10 @@ def fault_in(update: Update) -> str | None:
 
 class Learner:
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
-        self._config = experiment.config
+        self.config = experiment.config
         self.method = experiment.method_of(name)
         speed_up_dropout(model)
-        self.site = experiment.site(name, model, torch.device(self._config.device))
+        self.site = experiment.site(name, model, torch.device(self.config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
         shared = experiment.first.tensors
         self._private_names = [name for name in model.state_dict() if name not in shared]
@@ -69,7 +69,7 @@ class Learner:
     def _enter(self, round: int, step: str) -> None:
         site = self.site
         site.round = round
-        factor = self._config.optimiser.rate_factor(round, site.rounds)
+        factor = self.config.optimiser.rate_factor(round, site.rounds)
         site.lr = self._rates[0] * factor
         for group, rate in zip(site.optimiser.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
@@ -79,7 +79,7 @@ class Learner:
         """Returns what the others are sent."""
         self._enter(round, "train")
         site = self.site
-        if self._config.optimiser.fresh and isinstance(site.optimiser, torch.optim.Optimizer):
+        if self.config.optimiser.fresh and isinstance(site.optimiser, torch.optim.Optimizer):
             site.optimiser.state.clear()
         site.weights = site.start.clone()
         site.binding.load(site.weights)
@@ -89,13 +89,13 @@ class Learner:
 
     def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
         self._enter(round, "combine")
-        if self.site.mode == "leader" and self._config.leader.lose:
+        if self.site.mode == "leader" and self.config.leader.lose:
             updates = (update for update in updates if not self._is_lost(update.name, round))
         with torch.no_grad():
             return self.method.combine(self.site, updates)
 
     def _is_lost(self, name: str, round: int) -> bool:
-        return derive_seed(self.site.seed, name, round, "lose") / 2**63 < self._config.leader.lose
+        return derive_seed(self.site.seed, name, round, "lose") / 2**63 < self.config.leader.lose
 
     def adopt(self, round: int, result: Result) -> dict[str, float]:
         """Returns the scores on the node's test data."""

@@ -100,7 +100,8 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     log, parts = events.EventLog(run.node(name).events), experiment.data[name]
     sizes = {"train": len(parts.train), "validation": len(parts.validation), "test": len(parts.test)}
     try:
-        log.write("start", format=events.FORMAT, pid=os.getpid(), faulty=name in experiment.faulty, samples=sizes)
+        about = {"faulty": name in experiment.faulty, "samples": sizes, "data": experiment.fingerprint(name)}
+        log.write("start", format=events.FORMAT, pid=os.getpid(), **about)
         state, journal = uvloop.new_event_loop().run_until_complete(_serve(run, experiment, name, placement, log))
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
     except Exception as error:

@@ -76,7 +76,8 @@ class Progress:
         self._said: set[object] = set()
         self._scores: dict[int, dict[str, dict[str, float | None]]] = {}
         self.gone: set[str] = set()
-        """Nodes that no line of progress should wait for."""
+        """Nodes whose daemons have exited."""
+        self._absent: set[str] = set()
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
@@ -116,6 +117,8 @@ class Progress:
     def refresh(self) -> None:
         for name, history in self.histories.items():
             for event in history.refresh():
+                if event["event"] == "peer":
+                    (self._absent.discard if event["alive"] else self._absent.add)(event["peer"])
                 if event["event"] == "round" and history.honest:
                     self._scores.setdefault(event["round"], {})[name] = event["metrics"]
                 elif event["event"] == "start":
@@ -124,7 +127,7 @@ class Progress:
                     self._said.add(remark[0])
                     if not self._quiet or event["event"] == "exit":
                         self.say(remark[1])
-        going = [history.round for name, history in self.histories.items() if name not in self.gone]
+        going = [self.histories[name].round for name in self.histories.keys() - self.gone - self._absent]
         for round in sorted(round for round in self._scores if round <= min(going, default=round)):
             scores = self._scores.pop(round)
             if not self._quiet and not sys.stdout.isatty():

@@ -39,7 +39,15 @@ def reopen(run: RunFolder, founders: Sequence[str], local: Sequence[str]) -> "Ex
 
     names = [*founders, *(name for name in local if name not in founders)]
     with locating(run.config_file, {}):
-        return prepare(run.config(), names, local, run.encoding())
+        experiment = prepare(run.config(), names, local, run.encoding())
+    for name in local:
+        history = run.node(name).history()
+        if history.round and history.start.get("data") not in (None, experiment.fingerprint(name)):
+            raise InputError(
+                f"the data of node {name} is not what it was when the run began, so rows that it trained on could now "
+                f"be held out; put {experiment.config.data} back as it was, or start a new run"
+            )
+    return experiment
 
 
 def extend(run: RunFolder, rounds: int | None) -> None:
@@ -93,7 +101,7 @@ def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: 
                     progress.say(f"node {name} was killed by signal {-flock.statuses[name]}")
             watch.check()
 
-        flock.wait(look)
+        flock.wait(look, progress.say, config.network.give_up)
     return flock.interrupts > 0
 
 

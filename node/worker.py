@@ -6,11 +6,13 @@ All but `hand` runs in the worker thread.
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+import msgspec
+from nacl.exceptions import CryptoError
 from torch import Tensor
 
 from ..methods.base import Outcome, Update
@@ -46,6 +48,23 @@ class _RoundRecord:
     combined: memoryview | None = None
 
 
+class _OutcomeNotes(msgspec.Struct):
+    """Entries stay until they are replaced, for a node that misses one outcome and adopts a later one."""
+
+    carried: str = "{}"
+    counted: dict[str, int] = {}
+    """The id of each node's last update that counted."""
+    feedback: dict[str, bytes] = {}
+    """Sealed, each to its node."""
+
+
+def _read_notes(notes: dict[str, Any]) -> _OutcomeNotes | None:
+    try:
+        return msgspec.convert(notes, _OutcomeNotes, builtin_types=(bytes,))
+    except msgspec.ValidationError:
+        return None
+
+
 class _Abandoned(BaseException):
     """Unwinds a method's `combine`, past any `except Exception` of its own."""
 
@@ -60,6 +79,7 @@ class Worker:
     ) -> None:
         self.learner, self._key, self._consumed, self._dropped = learner, key, consumed, dropped
         self._site = learner.site
+        self._quorum = learner.config.leader.quorum if learner.site.mode == "leader" else 0
         self._layout = learner.site.start.layout
         self._feeds: SimpleQueue[Feed | Close] = SimpleQueue()
         self._record = _RoundRecord()
@@ -120,8 +140,10 @@ class Worker:
                     pass
         except _Abandoned:
             return None
-        if fault := outcome.weights.fault():
-            self._dropped(self._site.name, job.round, f"in the combined model, {fault}")
+        fault = outcome.weights.fault()
+        if fault or len(ids) < self._quorum:
+            why = f"in the combined model, {fault}" if fault else f"only {len(ids)} updates passed, short of the quorum"
+            self._dropped(self._site.name, job.round, why)
             outcome = Outcome(self._site.start, {}, self._site.carried, judgements=outcome.judgements)
         record = self._record
         record.used = {name: float(share) for name, share in outcome.used.items() if share > 0}
@@ -132,29 +154,25 @@ class Worker:
             for name, entry in outcome.feedback.items()
             if name in keys
         }
-        # Earlier entries stay, for a node that misses this outcome and adopts a later one.
-        notes = {
-            "carried": json.dumps(outcome.carried),
-            "counted": job.previous.get("counted", {}) | counted,
-            "feedback": job.previous.get("feedback", {}) | feedback,
-        }
-        return Product(outcome.weights.buffer, notes, frozenset(outcome.skip))
+        earlier = _read_notes(job.previous) or _OutcomeNotes()
+        notes = _OutcomeNotes(json.dumps(outcome.carried), earlier.counted | counted, earlier.feedback | feedback)
+        return Product(outcome.weights.buffer, msgspec.structs.asdict(notes), frozenset(outcome.skip))
 
     def _result(self, job: Adopt) -> Result:
-        notes, name = job.outcome.notes, self._site.name
-        weights = Weights(self._layout, job.outcome.data)
+        name, weights, fault = self._site.name, Weights(self._layout, job.outcome.data), None
         if job.outcome.data is not self._record.combined:
-            self._record.used, self._record.judgements = {}, {}
-            if fault := weights.fault():
-                self._dropped(job.leader or name, job.outcome.offer.round, fault)
-                return Result(self._site.start, False, self._site.carried)
-        sealed = notes.get("feedback", {}).get(name)
-        return Result(
-            weights,
-            counted=job.update is not None and notes.get("counted", {}).get(name) == job.update,
-            carried=json.loads(notes.get("carried", "{}")),
-            feedback=json.loads(self._key.unseal(sealed)) if sealed else None,
-        )
+            self._record.used, self._record.judgements, fault = {}, {}, weights.fault()
+        if not fault and (notes := _read_notes(job.outcome.notes)):
+            with suppress(ValueError, TypeError, RecursionError, CryptoError):
+                sealed = notes.feedback.get(name)
+                return Result(
+                    weights,
+                    counted=job.update is not None and notes.counted.get(name) == job.update,
+                    carried=dict(json.loads(notes.carried)),
+                    feedback=dict(json.loads(self._key.unseal(sealed))) if sealed else None,
+                )
+        self._dropped(job.leader or name, job.outcome.offer.round, fault or "its notes are malformed")
+        return Result(self._site.start, False, self._site.carried)
 
     def adopt(self, job: Adopt) -> Adopted:
         round = job.outcome.offer.round

@@ -54,11 +54,15 @@ class AsyncGossip(Gossip):
         super()._begin()
         self._under_way = True
 
+    def _is_fresh(self, blob: Blob, arrived: int) -> bool:
+        """A neighbour's last model never goes stale, or a slow node would end its run alone."""
+        return self.round - arrived <= self.rules.staleness or blob.offer.round == self.rules.rounds
+
     def _open(self) -> None:
         self._newest = {
             name: (blob, arrived)
             for name, (blob, arrived) in self._newest.items()
-            if self.round - arrived <= self.rules.staleness and name in self._mixing and name not in self._skip
+            if name in self._mixing and name not in self._skip and self._is_fresh(blob, arrived)
         }
         at_hand = {name: blob for name, (blob, _) in self._newest.items()} | {self.name: self.updates.get(self.round)}
         self._collect({name: self._mixing[name] for name in at_hand}, at_hand)

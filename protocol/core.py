@@ -58,6 +58,8 @@ class Core:
             if peers.now - peer.greeted_at >= FIRST_RETRY:
                 peers.greet(peer, answer=True)
             return
+        if isinstance(message, Status) and not self.rounds.believes(message):
+            return
         peers.hear(peer, envelope)
         match message:
             case Status() if peers.hear_status(peer, envelope, message):

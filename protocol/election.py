@@ -13,6 +13,8 @@ from .peers import Peer, Peers
 
 TURN = 0.3
 """Seconds between one voter's try and the next's."""
+MAX_LEAP = 1 << 24
+"""No run sees this many elections, and a term near the end of the numbers would leave no room for another."""
 
 
 class Election:

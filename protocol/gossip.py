@@ -103,7 +103,8 @@ class Gossip(Rounds):
 
     def _begin(self) -> None:
         self._begun = True
-        if (target := self._others_round()) > self.round:
+        # Where nothing is shared there is nothing to catch up with, and skipping would only lose training.
+        if self.rules.size and (target := self._others_round()) > self.round:
             self.peers.log("catch-up", round=target, skipped=target - self.round)
             self.round, self._catching_up, self._skip = target, True, frozenset()
             self.updates.clear()

@@ -13,7 +13,7 @@ from typing import Any
 from ..seeds import derive_seed
 from .collection import Prospect
 from .effects import Blob, RecordVote, Store
-from .election import Election, ballot_of
+from .election import MAX_LEAP, Election, ballot_of
 from .messages import Orders, Role, Stamp, Status
 from .peers import Peer, Peers
 from .rounds import Rounds, why_silent
@@ -60,6 +60,9 @@ class Led(Rounds):
 
     def stored(self, token: int) -> None:
         self._stored_holding = token
+
+    def believes(self, status: Status) -> bool:
+        return status.ballot is not None and status.ballot.term <= self.election.term + MAX_LEAP
 
     def hear_status(self, peer: Peer, status: Status) -> None:
         if status.ballot:

@@ -57,6 +57,9 @@ class Rounds(ABC):
     def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
         """Take the result of this node's own combining."""
 
+    def believes(self, status: Status) -> bool:
+        return True
+
     def hear_status(self, peer: Peer, status: Status) -> None:  # noqa: B027
         """Called for each new status, before `advance`."""
 

@@ -3,6 +3,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 
 from support.processes import TOY, is_gone, wait_for
@@ -176,3 +177,52 @@ def test_async_nodes_finish_while_a_neighbour_is_stuck(workplace):
     assert len(workplace.events(2)) <= 1
     workplace.release()
     launcher.wait()
+
+
+def test_a_node_that_stays_frozen_holds_up_neither_the_progress_nor_the_end(workplace):
+    workplace.hold(1, 2)
+    launcher = workplace.toy("--set network.timeout=1 --set network.give_up=0.5")
+    workplace.await_hold()
+    os.kill(workplace.pid(1), signal.SIGSTOP)
+    launcher.wait(3)
+    assert "for '1', frozen by a signal" in launcher.err
+    assert "round 6/6" in launcher.out
+    workplace.release()
+    assert "'1' missed up to" in workplace("resume run").out
+    assert workplace.summary()["nodes"]["1"]["missed_rounds"] > 0
+
+
+def test_a_node_that_trains_alone_skips_no_round_after_a_crash(workplace):
+    workplace.hold(1, 2)
+    launcher = workplace.toy("--method local")
+    workplace.await_hold()
+    os.kill(workplace.pid(1), signal.SIGKILL)
+    launcher.wait(3)
+    workplace.release()
+    workplace("resume run")
+    assert {event["round"] for event in workplace.events(1) if event["training"]} == {1, 2, 3, 4, 5, 6}
+
+
+@pytest.mark.parametrize("mode", ["gossip", "async"])
+def test_a_topology_set_while_the_run_is_stopped_holds_when_it_resumes(workplace, mode):
+    workplace.toy(f"--nodes 4 --topology star --rounds 2 --mode {mode} --set toy.seconds=0.03").wait()
+    workplace("topology set run full")
+    workplace("resume run --rounds 12")
+    assert all(workplace.events(node)[-1]["round"] == 12 for node in "0123")
+    assert any(set(event["used"]) - {"0", node} for node in "123" for event in workplace.events(node)[2:])
+
+
+def test_a_run_is_not_resumed_on_changed_data(workplace):
+    random = np.random.default_rng(0)
+    inputs, labels = random.normal(size=(200, 4)).astype("float32"), np.arange(200) % 2
+    np.savez(workplace.folder / "data.npz", x=inputs, y=labels)
+    workplace("run --data data.npz --nodes 2 --rounds 1 --out run")
+    np.savez(workplace.folder / "data.npz", x=inputs[::-1], y=labels[::-1])
+    assert "is not what it was" in workplace("resume run --rounds 2", status=2).err
+    assert workplace.run().config().rounds == 1
+
+
+def test_updates_that_are_dropped_do_not_make_up_a_quorum(workplace):
+    command = workplace.toy('--mode leader --rounds 1 --set leader.quorum=3 --set toy.poisoned=["1"]').wait()
+    assert not any(event["used"] for node in "012" for event in workplace.events(node))
+    assert "only 2 updates passed" in command.err

@@ -204,6 +204,8 @@ def test_an_existing_folder_is_never_overwritten(workplace):
         ("", "--method fedavgg", "unknown method 'fedavgg'; use one of"),
         ("", "--topology split.txt", "split.txt"),
         ("", "--data missing.npz", "missing.npz"),
+        ("", f"--batch-size 1 --task {TOY}:Gated", "should be at least 2, as the model has BatchNorm"),
+        ("", "--mode async --set gossip.redraw_every=1", "use --mode gossip"),
         ("", "--device cuda:99", "use --device cpu"),
         ("[leader]\nvoters = [3, 77]", "", "run.toml:2: leader.voters: '77' is no node"),
     ],

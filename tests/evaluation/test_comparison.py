@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from covey.evaluation.comparison import parse_axes, read_comparison
+from covey.evaluation.comparison import parse_axes, plan_trials, read_comparison
 from covey.evaluation.curves import converged_at
 from support.processes import TOY
 
@@ -55,3 +55,22 @@ def test_an_axis_may_hold_lists():
 def test_convergence_is_the_first_round_near_the_best():
     assert converged_at({1: 0.5, 2: 0.895, 3: 0.9, 4: 0.8}, "accuracy") == 2
     assert converged_at({1: 9.0, 2: 2.1, 3: 2.01, 4: 2.0}, "test_mae") == 3
+
+
+def test_none_unsets_what_the_file_sets(tmp_path):
+    (tmp_path / "run.toml").write_text('attack = "noise:0.3"\nbatch_size = 8\n[leader]\ncount = 2')
+    axes = parse_axes(["attack=none", "leader.count=none", "Batch-Size=4"])
+    (trial,) = plan_trials(tmp_path / "run.toml", {"batch_size": 16}, axes, seeds=1)
+    assert (trial.config.attack, trial.config.leader.count, trial.config.batch_size) == (None, None, 4)
+
+
+def test_a_run_in_which_a_node_crashed_is_done_again_from_the_start(workplace):
+    workplace.hold(1, 2)
+    crashing = workplace.start(f"{COMMAND} --methods fedavg --seeds 1")
+    workplace.await_hold()
+    (folder,) = workplace.folder.glob("bench/fedavg-*")
+    os.kill(workplace.pid(1, folder), signal.SIGKILL)
+    crashing.wait(1)
+    workplace.release()
+    workplace(f"{COMMAND} --methods fedavg --seeds 1")
+    assert [set(event["used"]) for event in workplace.events(0, run=folder)] == [{"0", "1"}] * 2

@@ -9,6 +9,7 @@ from PIL import Image
 from covey.evaluation.report import write_report
 from covey.panels import Bars, Lines, Panel, Pictures, Table, by_round
 from covey.tasks.classify.task import Classify
+from covey.tasks.plugins import load_object
 from support.logged_runs import LoggedRun
 from support.pages import Page
 
@@ -64,6 +65,7 @@ def test_a_users_method_adds_panels_and_a_missing_file_is_named(page_with, tmp_p
         "from covey.methods.base import Method\nfrom covey.panels import Panel\n"
         "class Mine(Method):\n    def panels(self, run):\n        yield Panel('Mine')\n        yield 1 / 0\n"
     )
+    load_object(f"{tmp_path}/panelled.py:Mine")  # as the run did
     page = page_with(method=f"{tmp_path}/panelled.py:Mine", task=f"{tmp_path}/moved.py:Task")
     assert "Mine" in page.texts and "moved.py: no such file" in page.text
     assert 'panelled.py", line 6' in page.text

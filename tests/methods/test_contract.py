@@ -97,3 +97,18 @@ def test_a_bfloat16_model_stays_bfloat16_and_sound(name):
         assert_sound(learner.state_dict(), first)
         assert learner.state_dict()["0.weight"].dtype == torch.bfloat16
         assert not torch.equal(learner.state_dict()["0.weight"], first["0.weight"])
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_model_that_holds_copies_of_its_weights_as_on_a_gpu_learns_the_same(name, monkeypatch):
+    terms = TERMS.get(name, Terms())
+    arguments = name, METHODS[name].modes[0], "norm" if terms.batch_norm else "plain"
+    viewing = in_one_process(*arguments)
+    monkeypatch.setattr(torch.nn.Parameter, "is_cpu", False, raising=False)
+    copying = in_one_process(*arguments)
+    site = copying.site("0")
+    assert not {value.data_ptr() for value in site.model.parameters()} & {
+        t.data_ptr() for t in site.weights.tensors.values()
+    }
+    if terms.repeatable:
+        torch.testing.assert_close(copying.learners["0"].state_dict(), viewing.learners["0"].state_dict())

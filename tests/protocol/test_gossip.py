@@ -237,6 +237,7 @@ def test_async_nodes_keep_their_pace_beside_one_ten_times_slower():
         network[3].train_time *= slow
         network.start().finish()
         assert any("3" in names for names in used(network[0])[25:])
+        assert slow == 1 or used(network[3])[-1] == network.names
         return network[0].adoptions[-1]["time"]
 
     assert time_to_finish(10) < time_to_finish(1) / 0.9

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from covey.protocol.effects import RecordVote
 from covey.protocol.messages import Chunk, Status
 from support.simulator import Network
 
@@ -144,3 +145,11 @@ def test_the_leader_holds_few_updates_however_many_nodes_there_are():
     network.buffer_limit = 6
     network[1].train_time = 1
     assert all(node.final for node in network.start().finish())
+
+
+def test_a_term_from_the_end_of_the_numbers_is_not_taken_up():
+    network = led(3, rounds=40, voters=["0", "1"])
+    network[2].vote = RecordVote(2**63 - 1, None)
+    network.start().run(20, lambda: network[0].final)
+    assert network[0].final
+    assert network[0].vote.term < 10
