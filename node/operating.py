@@ -127,6 +127,21 @@ def set_topology(run: RunFolder, spec: str) -> tuple[Roster, Answers]:
     return amend(run, lambda roster: (load_graph(spec, roster.names, seed), spec, roster.members))
 
 
+def take_up_saved_topology(run: RunFolder) -> list[str]:
+    """Put the topology file in force if it was changed while nobody watched. Returns what to tell the user."""
+    config, roster = run.config(), run.roster().roster
+    file = Path(config.topology)
+    if is_shape(config.topology) or not file.is_file() or file.stat().st_mtime_ns <= run.roster_file.stat().st_mtime_ns:
+        return []
+    try:
+        last = roster.eras[-1]
+        if Era.of(load_graph(config.topology, roster.names, config.seed), last.source, last.first_round) != last:
+            set_topology(run, config.topology)
+    except CoveyError as error:
+        return [f"the old topology stays in force: {error}"]
+    return []
+
+
 class TopologyWatch:
     """Puts the run's topology file in force whenever it is saved."""
 

@@ -13,7 +13,7 @@ from .config import Config
 from .config_file import locating
 from .founding import check_members, choose_folder, found, local_members
 from .naming import first_graph
-from .operating import TopologyWatch
+from .operating import TopologyWatch, take_up_saved_topology
 from .progress import Progress, announce
 from .run_folder import RunFolder
 
@@ -72,12 +72,16 @@ def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bo
     if rounds is not None:
         extend(run, rounds)
         experiment = experiment.lasting(rounds)
+    announce(take_up_saved_topology(run))
     return _fly(run, experiment, roster.names, quiet)
 
 
-def introduce(run: RunFolder, config: Config, nodes: int) -> None:
-    about = f"{nodes} nodes, {config.method} ({config.mode}) on {config.data}, topology {config.topology}"
-    print(printable(f"{run.path}: {about}"), flush=True)
+def introduce(run: RunFolder) -> None:
+    config, roster = run.config(), run.roster().roster
+    has_own_data = ".py:" in config.task and config.data == Config.model_fields["data"].default
+    subject = Path(config.task).name if has_own_data else config.data
+    about = f"{config.method} ({config.mode}) on {subject}, topology {roster.eras[-1].source}"
+    print(printable(f"{run.path}: {len(roster.names)} nodes, {about}"), flush=True)
 
 
 def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: bool) -> bool:
@@ -86,7 +90,7 @@ def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: 
     config = experiment.config
     if not quiet:
         announce(experiment.task.notices)
-        introduce(run, config, len(names))
+        introduce(run)
     with Progress(run, names, config.rounds, quiet) as progress:
         watch = TopologyWatch(run, config.topology, progress.say)
         flock = Flock(run, experiment, names)

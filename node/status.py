@@ -91,7 +91,7 @@ def run_status(run: RunFolder) -> dict[str, Any]:
 
 def format_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"

@@ -58,7 +58,7 @@ def _start(fleet: Fleet, names: Collection[str]) -> None:
 
 
 def _see_through(run: RunFolder, fleet: Fleet) -> None:
-    introduce(run, run.config(), len(run.roster().roster.names))
+    introduce(run)
     follow(run, fleet)
     _collect(fleet)
 
@@ -112,6 +112,7 @@ def resume(run: RunFolder, rounds: int | None) -> None:
                 raise InputError(f"{listed(fleet.running)} still run; use `covey stop` before changing the rounds")
             names = {name for name in names if run.node(name).history().state(False, total) != "finished"}
         extend(run, rounds)
+        announce(operating.take_up_saved_topology(run))
         _prepare(fleet, names)
         _start(fleet, names)
         _see_through(run, fleet)
@@ -147,7 +148,8 @@ def stop(run: RunFolder) -> tuple[list[str], list[str]]:
     """For a run of any kind: the nodes that were stopped, and those of which nothing could be found out."""
     roster, stopped = run.roster().roster, operating.stop(run)
     halted, lost = halt(run, roster.members) if roster.is_over_ssh else ([], [] if roster.is_local else roster.names)
-    return list({*stopped, *halted}), [name for name in lost if name not in stopped]
+    unknown = [name for name in lost if name not in stopped and not run.node(name).history().exit]
+    return list({*stopped, *halted}), unknown
 
 
 def look(run: RunFolder, members: Sequence[Member]) -> dict[str, bool]:

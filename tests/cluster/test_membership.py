@@ -77,3 +77,16 @@ def test_changes_that_would_break_the_run_are_refused(workplace):
     ]:
         assert problem in workplace(command, status=2).err
     assert workplace.run().roster().roster.version == 0
+
+
+def test_a_topology_file_saved_while_the_run_is_stopped_holds_on_resume(workplace):
+    graph = workplace.folder / "graph.txt"
+    graph.write_text("0 1\n1 2\n")
+    workplace.toy("--rounds 2 --topology graph.txt").wait()
+    graph.write_text("0 2\n1 2\n")
+    workplace("resume run --rounds 3")
+    graph.write_text("0 1\n")
+    assert "the old topology stays" in workplace("resume run --rounds 4").err
+    workplace("topology set run full")
+    assert "topology full" in workplace("resume run --rounds 5").out
+    assert ["".join(event["used"]) for event in workplace.events(0)] == ["01", "01", "02", "02", "012"]
