@@ -1,8 +1,7 @@
-"""The top eigenvalue and the trace of the loss's Hessian, from a few Hessian-vector products.
+"""The top eigenvalue and the trace of the loss's Hessian, from Hessian-vector products.
 
-Three things make a few enough. The records are drawn by how much each can curve the loss. The eigenvalue comes from
-Lanczos steps that start at the gradient, which already leans towards the top eigenvectors. The trace is exact within
-the span of those steps, so that Hutchinson's random probes have only the flat remainder to estimate.
+A few products are enough for the eigenvalue: the records are drawn by how much each can curve the loss, and the search
+starts from last round's eigenvector and the gradient, both of which already lean towards the answer.
 """
 
 import math
@@ -25,13 +24,12 @@ class Curvature(NamedTuple):
 
 
 def draw_records(logits: Tensor, targets: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """At most `count` records, and weights under which their sum estimates the mean over all without bias.
+    """`count` of the records, and weights under which their sum estimates the mean over all without bias.
 
     A record's Hessian fades as the model grows sure of it, so its chance follows 1 - p(its class).
     """
-    doubt = -torch.expm1(-nn.functional.cross_entropy(logits.double(), targets, reduction="none")) + 1e-12
-    if len(doubt) <= count or not doubt.isfinite().all():
-        return torch.arange(len(doubt))[:count], torch.full((min(count, len(doubt)),), 1 / len(doubt))
+    doubt = -torch.expm1(-nn.functional.cross_entropy(logits.double(), targets, reduction="none"))
+    doubt = doubt.nan_to_num(1) + 1e-12
     doubt, order = doubt.sort(descending=True, stable=True)
     # The scale at which the chances, capped at 1, add up to `count`.
     tails = doubt.flip(0).cumsum(0).flip(0)[:count]
@@ -58,25 +56,40 @@ def differentiate(loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, P
     return gradient.detach(), product
 
 
-def estimate(product: Product, start: Tensor, steps: int, probes: int, generator: torch.Generator) -> Curvature:
-    def signs() -> Tensor:
-        return torch.randint(2, start.shape, generator=generator, dtype=start.dtype).mul_(2).sub_(1).to(start.device)
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    return (2 * torch.randint(2, like.shape, generator=generator) - 1).to(like)
 
-    def beyond(basis: Tensor, vector: Tensor) -> Tensor:
+
+def warm_start(gradient: Tensor, last_eigenvector: Tensor | None) -> Tensor:
+    start = nn.functional.normalize(gradient, dim=0, eps=1e-30)
+    if last_eigenvector is None:
+        return start
+    last = last_eigenvector.to(start)
+    return start + (last if last @ start >= 0 else -last)
+
+
+def top_eigenvalue(product: Product, start: Tensor, steps: int, generator: torch.Generator) -> tuple[float, Tensor]:
+    """And its eigenvector. Lanczos steps get more from each product than power iteration does."""
+
+    def beyond(vector: Tensor) -> Tensor:
         return vector - (basis @ vector) @ basis
 
     steps = min(steps, len(start))
     basis, projected = start.new_zeros(steps, len(start)), start.new_zeros(steps, steps)
     vector = start
     for step in range(steps):
-        fresh = beyond(basis, vector)
+        fresh = beyond(vector)
         if fresh.norm() <= 1e-4 * vector.norm():  # the span is closed under H, so go on in a new direction
-            fresh = beyond(basis, signs())
-        basis[step] = nn.functional.normalize(beyond(basis, fresh), dim=0, eps=1e-30)
+            fresh = beyond(_signs(start, generator))
+        basis[step] = nn.functional.normalize(beyond(fresh), dim=0, eps=1e-30)
         vector = product(basis[step])
         projected[step] = basis @ vector
     if not projected.isfinite().all():
-        return Curvature(math.nan, math.nan)
-    eigenvalues = torch.linalg.eigvalsh(projected, UPLO="L")
-    remainder = [float(probe @ product(probe)) for probe in (beyond(basis, signs()) for _ in range(probes))]
-    return Curvature(max(eigenvalues.tolist(), key=abs), float(projected.trace()) + sum(remainder) / probes)
+        return math.nan, torch.zeros_like(start)
+    values, vectors = torch.linalg.eigh(projected, UPLO="L")
+    top = values.abs().argmax()
+    return float(values[top]), vectors[:, top] @ basis
+
+
+def hutchinson_trace(product: Product, like: Tensor, probes: int, generator: torch.Generator) -> float:
+    return sum(float(probe @ product(probe)) for probe in (_signs(like, generator) for _ in range(probes))) / probes

@@ -2,9 +2,9 @@
 
 node k trains on    loss + beta rho_k ||J||,  and reports the top eigenvalue and the trace of its Hessian
 the leader ranks    rho_k from how far those stand from the others', and tells node k alone
-and combines with   w_k = (1 - rho_k) / sum_j (1 - rho_j)
+and combines with   w_k in proportion to 1 - discount rho_k
 
-`rank`, `balance` and `drift` depart from the paper by default; docs/finp.md has the reasons and the measurements.
+By default `rank`, `discount`, `balance`, `drift` and `average` depart from the paper; docs/finp.md has the reasons.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,10 +23,11 @@ from ...tasks.base import Batch, take
 from ..base import Method, Outcome, Site, Update
 from ..mixing import RunningMean
 from ..training import fit
-from .curvature import Curvature, differentiate, draw_records, estimate
-from .drift import counter_step, learn_offsets, remember_upload
+from .blending import TailAverage, counter_step, label_shift, learn_offsets, remember_upload
+from .curvature import Curvature, differentiate, draw_records, hutchinson_trace, top_eigenvalue, warm_start
 from .penalties import WEIGHT_LAYERS, jacobian_norms, row_norm_penalty
 from .ranks import adaptive_weights, equidistant_weights, relative_ranks
+from .record_trace import is_piecewise_linear, trace_by_record, watching
 
 FIRST_RANK = 0.5
 
@@ -41,44 +42,40 @@ def _twice_differentiable(model: nn.Module) -> Iterator[None]:
     model.train(was_training)
 
 
-def _class_counts(site: Site) -> Tensor:
-    if "class counts" not in site.memory:
-        batches = site.task.batches(site.data.train, site.batch_size, site.generator("class counts"))
-        site.memory["class counts"] = torch.cat([targets for _, targets in batches]).bincount()
-    counts: Tensor = site.memory["class counts"]
-    return counts
-
-
 class FinP(Method):
     name = "finp"
     modes = ("leader", "gossip")
 
     part: Literal["both", "client", "server"] = "both"
     """For ablations: `client` combines as FedAvg does, and `server` trains as FedAvg does."""
-    beta: float = Field(0.05, ge=0)
+    beta: float = Field(0.02, ge=0)
     """The penalty's strength at rank 1."""
     penalty: Literal["jacobian", "rownorm"] = "jacobian"
     """The spectral norm of d logits / d input, or the product of the layers' largest row norms."""
     aggregation: Literal["adaptive", "pca"] = "adaptive"
-    """Weigh by 1 - rank, or so that the result is equally far from all the models."""
+    """Weigh by rank, or so that the result is equally far from all the models."""
     rank: Literal["one-sided", "two-sided"] = "one-sided"
     """Whether only sharper nodes rank high or, as in the paper, flatter ones too."""
+    discount: float = Field(0.3, ge=0, le=1)
+    """The share of its weight that a node loses at rank 1. The paper has 1."""
     balance: bool = True
-    """Keep the node's label frequencies out of its model. The paper does not."""
+    """Keep the node's label skew out of its model. The paper does not."""
     drift: float = Field(1.0, ge=0, le=1)
     """How much of its last distance from the combined model a node cancels in the next round. The paper has 0."""
-    penalty_every: int = Field(5, ge=1)
+    average: bool = True
+    """Upload the mean of the round's later steps, and not the last. The paper does not."""
+    penalty_every: int = Field(10, ge=1)
     """Take the Jacobian once in this many steps, at that many times the strength."""
     penalty_records: int = Field(16, ge=1)
     """On how many records of the batch."""
     power_iterations: int = Field(3, ge=1)
     """For the Jacobian's spectral norm."""
-    hessian_records: int = Field(64, ge=1)
+    hessian_records: int = Field(256, ge=1)
     """The most records behind the Hessian. They pass through the model as one batch."""
-    lanczos_steps: int = Field(5, ge=1)
+    lanczos_steps: int = Field(4, ge=1)
     """Hessian-vector products for the top eigenvalue."""
     trace_probes: int = Field(3, ge=1)
-    """Further products for the trace."""
+    """Further products for the trace. A plain ReLU network needs none."""
 
     def check(self, site: Site) -> None:
         if not site.task.classifies:
@@ -89,32 +86,37 @@ class FinP(Method):
     def train(self, site: Site) -> dict[str, float]:
         if self.part == "server":
             return super().train(site) | self.curvature(site)._asdict()
-        notes = fit(site, self._penalised_loss(site), counter_step(site))
-        if self.drift:
-            remember_upload(site, notes["steps"])
-        return notes | self.curvature(site)._asdict()
+        average, counter = TailAverage(site.model) if self.average else None, counter_step(site)
 
-    def loss(self, site: Site, batch: Batch) -> Tensor:
-        inputs, targets = batch
-        logits = site.model(inputs)
-        if self.balance and self.part != "server":
-            # With the frequencies given, the model has no reason to learn them.
-            counts = _class_counts(site)
-            logits = logits + nn.functional.pad(counts, (0, logits.shape[1] - len(counts))).log1p().to(logits)
-        return site.task.loss(logits, targets)
+        def before_step() -> None:
+            self.adjust_gradients(site)
+            if average:
+                average.add()
+            counter()
+
+        notes = fit(site, self._penalised_loss(site), before_step)
+        if average:
+            average.install()
+        if self.drift:
+            remember_upload(site, notes["steps"] * (average.REACH if average else 1))
+        return notes | self.curvature(site)._asdict()
 
     def _penalised_loss(self, site: Site) -> Callable[[Batch], Tensor]:
         strength = self.beta * site.feedback.get("rank", FIRST_RANK)
-        steps, generator = count(), site.generator("jacobian")
+        generator = site.generator("jacobian")
+        steps = count(int(torch.randint(self.penalty_every, (), generator=generator)))  # fair to a round of few steps
+        shift = label_shift(site) if self.balance else None
 
         def penalised(batch: Batch) -> Tensor:
-            loss = self.loss(site, batch)
+            inputs, targets = batch
+            logits = site.model(inputs)
+            loss = site.task.loss(logits if shift is None else logits + shift.to(logits.dtype), targets)
             if strength and self.penalty == "rownorm":
                 return loss + strength * row_norm_penalty(site.model, loss)
             if not strength or next(steps) % self.penalty_every:
                 return loss
             with _twice_differentiable(site.model):
-                norms = jacobian_norms(site.model, batch[0][: self.penalty_records], self.power_iterations, generator)
+                norms = jacobian_norms(site.model, inputs[: self.penalty_records], self.power_iterations, generator)
             penalty: Tensor = strength * self.penalty_every * norms.mean()
             return loss + penalty
 
@@ -122,16 +124,30 @@ class FinP(Method):
 
     def curvature(self, site: Site) -> Curvature:
         """Of the plain mean cross-entropy over the node's training set, for the model as it stands."""
+        generator = site.generator("curvature")
+        parameters = [parameter for parameter in site.model.parameters() if parameter.requires_grad]
         with _twice_differentiable(site.model):
-            logits, targets = site.task.outputs(site.model, site.data.train, site.device)
-            chosen, weights = draw_records(logits, targets, self.hessian_records, site.generator("curvature"))
-            inputs, targets = (tensor.to(site.device) for tensor in take(site.data.train, chosen))
-            losses = nn.functional.cross_entropy(site.model(inputs).float(), targets, reduction="none")
-            parameters = [parameter for parameter in site.model.parameters() if parameter.requires_grad]
-            gradient, product = differentiate(losses @ weights.to(site.device), parameters)
-            # All nodes use the same probes, so that much of their error is shared and leaves the ranks alone.
-            probes = torch.Generator().manual_seed(derive_seed(site.seed, site.round, "probes"))
-            return estimate(product, gradient, self.lanczos_steps, self.trace_probes, probes)
+            (inputs, targets), weights = self._hessian_batch(site, generator)
+            with watching(site.model) as passes:
+                logits = site.model(inputs)
+            loss = nn.functional.cross_entropy(logits.float(), targets, reduction="none") @ weights.to(site.device)
+            gradient, product = differentiate(loss, parameters)
+            start = warm_start(gradient, site.memory.get("eigenvector"))
+            eigenvalue, site.memory["eigenvector"] = top_eigenvalue(product, start, self.lanczos_steps, generator)
+            if is_piecewise_linear(logits):
+                return Curvature(eigenvalue, trace_by_record(logits, weights, passes, parameters, generator))
+            # All nodes use the same probes, so that part of their error is shared and leaves the ranks alone.
+            shared = torch.Generator().manual_seed(derive_seed(site.seed, site.round, "probes"))
+            return Curvature(eigenvalue, hutchinson_trace(product, gradient, self.trace_probes, shared))
+
+    def _hessian_batch(self, site: Site, generator: torch.Generator) -> tuple[Batch, Tensor]:
+        records = site.data.train
+        if len(records) <= self.hessian_records:
+            chosen, weights = torch.arange(len(records)), torch.full((len(records),), 1 / len(records))
+        else:
+            logits, targets = site.task.outputs(site.model, records, site.device)
+            chosen, weights = draw_records(logits, targets, self.hessian_records, generator)
+        return [tensor.to(site.device) for tensor in take(records, chosen)], weights
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         usable = {update.name: update for update in updates if update.notes.keys() >= set(Curvature._fields)}
@@ -148,7 +164,9 @@ class FinP(Method):
         if self.aggregation == "pca":
             models = [update.weights.vector() for update in updates.values()]
             return dict(zip(updates, equidistant_weights(models), strict=True))
-        return adaptive_weights(ranks)
+        return adaptive_weights(ranks, self.discount)
 
     def adopt(self, site: Site, counted: bool) -> None:
-        learn_offsets(site, self.drift)
+        # In step with the node's weight, so that the offsets of all nodes go on summing to zero as ranks change.
+        is_discounted = self.part == "both" and self.aggregation == "adaptive"
+        learn_offsets(site, self.drift * (1 - is_discounted * self.discount * site.feedback.get("rank", FIRST_RANK)))

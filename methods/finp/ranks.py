@@ -25,10 +25,11 @@ def relative_ranks(statistics: Mapping[str, Sequence[float]], one_sided: bool) -
     return dict(zip(names, torch.where(largest > TIE, distances / largest, 0).mean(1).tolist(), strict=True))
 
 
-def adaptive_weights(ranks: Mapping[str, float]) -> dict[str, float]:
-    """w_k = (1 - rho_k) / sum_j (1 - rho_j), or equal weights if every rank is 1."""
-    total = sum(1 - rank for rank in ranks.values())
-    return {name: (1 - rank) / total if total > TIE else 1 / len(ranks) for name, rank in ranks.items()}
+def adaptive_weights(ranks: Mapping[str, float], discount: float) -> dict[str, float]:
+    """In proportion to 1 - discount rho_k, or equal if that leaves nothing."""
+    kept = {name: 1 - discount * rank for name, rank in ranks.items()}
+    total = sum(kept.values())
+    return {name: weight / total if total > TIE else 1 / len(kept) for name, weight in kept.items()}
 
 
 def _onto_simplex(point: Tensor) -> Tensor:

@@ -1,0 +1,120 @@
+"""FedAlign (Mendieta et al., 2022): the last block should stretch its input alike at full and at reduced width.
+
+K = the top singular value of X_in' X_out, the product of the block's feature maps
+R = mean (K_full - K_narrow)^2,  and the loss is  L + mu sg(L / R) R
+
+Any model can be narrowed here: zeroing a layer's later channels has the effect of removing them.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ..settings import SettingError
+from ..tasks.base import Batch, take
+from .base import Site
+from .fedavg import FedAvg
+from .finp.penalties import WEIGHT_LAYERS
+from .weights import widen
+
+POWER_ITERATIONS = 10
+LARGEST_GRADIENT = 10.0
+NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def _weight_layers(block: nn.Module) -> dict[str, nn.Module]:
+    # Attention uses the weights of its `out_proj` without calling it.
+    return {
+        name: layer
+        for name, layer in block.named_modules()
+        if isinstance(layer, WEIGHT_LAYERS) and not isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    }
+
+
+def _channel_axis(layer: nn.Module) -> int:
+    return -1 if isinstance(layer, nn.Linear | nn.LayerNorm) else 1
+
+
+def _as_map(features: Tensor, layer: nn.Module) -> Tensor:
+    """As record, channel and places."""
+    features = widen(features).movedim(_channel_axis(layer), 1)
+    return features if features.ndim > 2 else features[..., None]
+
+
+def stretch(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """K for each record, from two maps of record, channel and places."""
+    if inputs.shape[2:] != outputs.shape[2:]:
+        inputs = nn.functional.interpolate(inputs, outputs.shape[2:], mode="area")
+    inputs, outputs = inputs.flatten(2), outputs.flatten(2)
+    if inputs.shape[2] == 1:  # the product has rank 1
+        norms: Tensor = inputs.norm(dim=(1, 2)) * outputs.norm(dim=(1, 2))
+        return norms
+    product = inputs @ outputs.mT / inputs.shape[2]
+    with torch.no_grad():
+        square, direction = product.mT @ product, torch.ones_like(outputs[..., :1])
+        for _ in range(POWER_ITERATIONS):
+            direction = nn.functional.normalize(square @ direction, dim=1)
+    norms = (product @ direction).norm(dim=(1, 2))
+    return norms
+
+
+@contextmanager
+def _narrowed(block: nn.Module, width: float) -> Iterator[None]:
+    def cut(layer: nn.Module, arguments: object, output: Tensor) -> Tensor:
+        channels = output.movedim(_channel_axis(layer), -1)
+        kept = torch.arange(channels.shape[-1], device=output.device) < math.ceil(width * channels.shape[-1])
+        return (channels * kept).movedim(-1, _channel_axis(layer))
+
+    with ExitStack() as hooks:
+        for layer in block.modules():
+            if isinstance(layer, (*WEIGHT_LAYERS, *NORMS)):
+                hooks.enter_context(layer.register_forward_hook(cut))
+        yield
+
+
+class FedAlign(FedAvg):
+    name = "fedalign"
+
+    mu: float = Field(0.45, ge=0)
+    """The penalty's size, as a share of the loss."""
+    width: float = Field(0.25, gt=0, lt=1)
+    """The share of the block's channels that the narrow pass keeps."""
+    block: str = ""
+    """The submodule to align, such as `layer4`. Unset, the linear or convolution layer before the last."""
+
+    def _block(self, model: nn.Module) -> nn.Module:
+        layers = list(_weight_layers(model))
+        if not self.block and len(layers) < 2:
+            raise SettingError("model", "fedalign needs a hidden linear or convolution layer; use a deeper model")
+        block = dict(model.named_modules()).get(self.block or layers[-2])
+        if block is None or not _weight_layers(block):
+            known = ", ".join(layers[-4:-1])
+            raise SettingError("fedalign.block", f"should name linear or convolution layers, such as {known}")
+        return block
+
+    def check(self, site: Site) -> None:
+        with torch.no_grad():
+            self.loss(site, take(site.data.train, torch.arange(2)))
+
+    def loss(self, site: Site, batch: Batch) -> Tensor:
+        block, passes = self._block(site.model), []
+        with block.register_forward_hook(lambda _, given, output: passes.append((given, output.clone()))):
+            loss = super().loss(site, batch)
+        if not passes:
+            raise SettingError("fedalign.block", "the model never calls that block; name one that it does")
+        (inputs, *others), full = passes[-1]
+        with _narrowed(block, self.width):
+            buffers = {name: buffer.clone() for name, buffer in block.named_buffers()}  # spares running statistics
+            narrow = torch.func.functional_call(block, buffers, (inputs.detach(), *others))
+        layers = list(_weight_layers(block).values())
+        entering = _as_map(inputs, layers[0])
+        wide = stretch(entering, _as_map(full, layers[-1]))
+        gap = (wide - stretch(entering.detach(), _as_map(narrow, layers[-1]))).square().mean()
+        return loss + self.mu * (loss / gap.clamp(min=1e-12)).detach() * gap
+
+    def adjust_gradients(self, site: Site) -> None:
+        nn.utils.clip_grad_norm_(site.model.parameters(), LARGEST_GRADIENT)

@@ -1,0 +1,141 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from covey.errors import InputError
+from covey.evaluation import privacy_audit, privacy_scores
+from covey.evaluation.privacy import audit, describe_audit, panels
+from covey.node.checkpoints import save_model
+from covey.node.run_folder import RunFolder
+from support.federation import Federation
+from support.toys import Blobs
+
+
+def test_the_fairness_test_vectors():
+    expected = {"cov": 0.623610, "fi": 0.72, "eod": 0.5, "mad": 0.2, "sen_welfare": 0.6}
+    assert privacy_scores.fairness(np.array([0.6, 0.3, 0.2, 0.1])) == pytest.approx(expected, abs=1e-5)
+    by_loss = privacy_scores.loss_fairness(np.array([[0.2, 1.0, 1.2], [0.9, 0.3, 0.9], [0.5, 0.5, 0.5]]))
+    assert [by_loss["cov_loss"], by_loss["fi_loss"]] == pytest.approx([0.314708, 0.909884], abs=1e-5)
+    assert [privacy_scores.fairness(np.zeros(3))[key] for key in ("cov", "fi", "eod")] == [0, 1, 0]
+
+
+def test_ties_share_the_credit():
+    assert privacy_scores.attribute(np.array([[1.0, 5], [1, 2]])).tolist() == [[0.5, 1], [0.5, 0]]
+    assert privacy_scores.upper_half(np.array([3.0, 1, 1, 0])).tolist() == [1, 0.5, 0.5, 0]
+    assert privacy_scores.area_under_curve(np.array([3.0, 1]), np.array([1.0, 0])) == 0.875
+
+
+def test_a_model_that_wins_every_record_shows_in_the_chance_level_of_eod():
+    assert privacy_scores.eod_by_chance(np.array([[1.0, 0, 0]] * 3)) == 1
+    assert privacy_scores.eod_by_chance(np.eye(3)) == 0
+
+
+class Noise(Blobs):
+    """Random labels, which a model can only learn by heart."""
+
+    name = "toy"
+
+    def draw(self, count, index, generator):
+        return torch.randn(count, 300, generator=generator), torch.randint(4, (count,), generator=generator)
+
+    def model(self):
+        return nn.Linear(300, 4)
+
+
+class Staged:
+    """A run of four nodes whose uploads the test writes."""
+
+    def __init__(self, folder):
+        self.run = RunFolder(folder)
+        self.federation = Federation(task=f"{__file__}:Noise", nodes=4, epochs=10, lr=0.5)
+        self.first = self.federation.experiment.first.clone().tensors
+
+    def memoriser(self, name):
+        return self.federation.learners[name].train(1).weights.tensors
+
+    def upload(self, round, **sent):
+        for key, tensors in sent.items():
+            path = self.run.node(key.removeprefix("n")).upload(round)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            versions = {"sent": tensors, "start": {name: self.first[name] for name in tensors}}
+            save_model(path, {f"{kind}/{name}": t for kind, each in versions.items() for name, t in each.items()}, {})
+
+    def audit(self):
+        return privacy_audit.attack_run(self.run, self.federation.experiment)
+
+
+@pytest.fixture
+def staged(tmp_path):
+    return Staged(tmp_path)
+
+
+def test_identical_models_give_chance(staged):
+    staged.upload(1, n0=staged.first, n1=staged.first, n2=staged.first, n3={})  # the last keeps its tensors private
+    privacy = staged.audit()
+    assert privacy["sia_accuracy"] == privacy["sia_chance"] == privacy["tracking_accuracy"] == 0.25
+    assert (privacy["eod"], privacy["cov"], privacy["fi"]) == (0, 0, 1)
+    assert privacy["mia_accuracy"] == pytest.approx(0.5, abs=0.07)
+    assert privacy["chained_accuracy"] == pytest.approx(privacy["chained_chance"], abs=0.02)
+
+
+def test_a_planted_memoriser_is_found(staged):
+    staged.upload(1, n0=staged.first, n1=staged.first, n2=staged.memoriser("2"), n3=staged.first)
+    privacy = staged.audit()
+    assert privacy["nodes"]["2"]["sia_accuracy"] == 1 and privacy["eod"] > 0.7
+    assert privacy["nodes"]["2"]["mia_accuracy"] > 0.85 and privacy["nodes"]["2"]["chained_accuracy"] > 0.85
+    assert all(privacy["nodes"][name]["sia_accuracy"] < 0.3 for name in "013")
+    assert privacy["model_accuracy"] < 0.35
+    assert "to 1.000 (node 2)" in "\n".join(describe_audit(privacy))
+
+
+def test_chance_follows_the_usable_uploads_of_each_round(staged):
+    broken = {name: tensor * math.nan for name, tensor in staged.first.items()}
+    staged.upload(1, n0=staged.first, n1=staged.first, n2=broken)
+    staged.upload(2, n0=staged.first)
+    staged.upload(5, n0=staged.first, n1=staged.first, n2=staged.first, n3=staged.first)
+    privacy = staged.audit()
+    assert list(privacy["rounds"]) == ["1", "5"] and privacy["sia_max"] == 0.5
+    assert privacy["sia_accuracy"] == privacy["sia_chance"] == 0.375
+
+
+def test_tracking_remembers_a_round_that_gave_a_node_away(staged):
+    staged.upload(1, n0=staged.memoriser("0"), n1=staged.memoriser("1"))
+    staged.upload(2, n0=staged.first, n1=staged.first)
+    last = staged.audit()["rounds"]["2"]
+    assert last["sia_accuracy"] == 0.5 and last["tracking_accuracy"] > 0.9
+
+
+def test_a_large_run_is_sampled(staged, monkeypatch):
+    monkeypatch.setattr(privacy_audit, "MOST_NODES", 2)
+    monkeypatch.setattr(privacy_audit, "MOST_ROUNDS", 3)
+    for round in range(1, 6):
+        staged.upload(round, n0=staged.first, n1=staged.first, n2=staged.first, n3=staged.first)
+    privacy = staged.audit()
+    assert list(privacy["rounds"]) == ["1", "3", "5"] and len(privacy["nodes"]) == 2 and privacy["sia_chance"] == 0.5
+
+
+def test_a_single_sender_leaves_nothing_to_attack(staged):
+    staged.upload(1, n0=staged.first)
+    privacy = staged.audit()
+    assert "nothing to attack" in describe_audit(privacy)[0] and "nothing to attack" in panels(privacy)[0].note
+
+
+def test_a_run_is_audited_and_reported(workplace, monkeypatch):
+    output = workplace.toy("--method finp --audit --nodes 4 --rounds 3 --set leader.count=3").wait().out
+    privacy = workplace.summary()["privacy"]
+    assert all(0 <= privacy[key] <= 2 for key in ("sia_accuracy", "cov", "fi", "eod"))
+    assert f"source inference {privacy['sia_accuracy']:.3f} (chance 0.333)" in output
+    assert '"rank"' not in json.dumps(workplace.events(0))
+    workplace("report run --out page.html")
+    assert "Source inference by node" in (workplace.folder / "page.html").read_text()
+
+    signed = workplace.run().roster()
+    spread = type("Signed", (), {"roster": replace(signed.roster, is_local=False)})
+    monkeypatch.setattr(RunFolder, "roster", lambda self: spread)
+    with pytest.raises(InputError, match="one machine"):
+        audit(workplace.run())
