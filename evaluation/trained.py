@@ -12,7 +12,6 @@ from ..errors import InputError
 from ..methods.base import Method
 from ..node.checkpoints import load_model
 from ..node.config import Config
-from ..node.config_file import load_config
 from ..node.experiment import build_method, build_task, check_device
 from ..node.progress import announce
 from ..node.run_folder import RunFolder
@@ -34,7 +33,7 @@ def choose_node(run: RunFolder, name: str | None) -> str:
 
 
 def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
-    config = load_config(run.config_file, overrides, anchor=False)
+    config = run.config(overrides)
     table = section_of(find_class(config.task, Task))
     for key in overrides:
         if key.partition(".")[0].strip().lower() not in (*MOVABLE, table):

@@ -67,6 +67,8 @@ class Led(Rounds):
     def hear_status(self, peer: Peer, status: Status) -> None:
         if status.ballot:
             self.election.hear(peer, status.ballot)
+        if status.orders:
+            self.transfers.forgive(peer.name)  # an outcome must be had, so a failed fetch is tried again at each beat
 
     def advance(self) -> None:
         self._elect()
@@ -132,7 +134,8 @@ class Led(Rounds):
                 self._due = blob, leader.name  # the leader has built on it, so it was committed
             self._hold(blob)
         if orders.outcome.id != self._held.offer.id:
-            if leader.name not in self.transfers.fetches and orders.outcome.size == self.rules.size:
+            has_failed = self.transfers.has_failed(leader.name, orders.outcome)
+            if leader.name not in self.transfers.fetches and not has_failed and orders.outcome.size == self.rules.size:
                 self.transfers.start(leader.name, orders.outcome)
             return
         if self._held_term != self.election.term:

@@ -13,6 +13,10 @@ def test_seeded_faults_break_no_invariant(first):
             pytest.fail(f"seed {seed}: {error}")
 
 
+def test_a_follower_does_not_keep_asking_for_an_outcome_that_is_gone():
+    run_schedule(4051)  # doubled messages would make such asking grow without bound
+
+
 def take_half_for_a_majority(monkeypatch):
     def is_majority(self, counts, myself=True):
         agreed = sum(myself if name == self._name else counts(self._peers[name]) for name in self.voters)
