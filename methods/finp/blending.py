@@ -33,18 +33,22 @@ def label_shift(site: Site) -> Tensor:
     wanted, shift = targets.bincount(minlength=logits.shape[1]).log1p(), torch.zeros(logits.shape[1])
     for _ in range(PRIOR_STEPS):
         shift += wanted - (logits + shift).softmax(1).sum(0).log1p()
+    # What goes far beyond the node's own skew is an error of the model, which training should see and mend.
+    skew = wanted - wanted.mean()
+    shift = (shift - shift.mean()).clamp(skew.clamp(max=0) - skew.std(), skew.clamp(min=0) + skew.std())
     return (1 - 1 / site.round**1.5) * shift.to(site.device)
 
 
 class TailAverage:
-    """The mean of the parameters over a round's steps, where step t has weight about t squared."""
+    """The mean of the parameters over a round's steps, where step t has weight about t squared.
 
-    REACH = 0.75
-    """How far it lies along a straight path."""
+    That mean lies three quarters of the way along a straight path, so it is stretched to lose no progress.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._live = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
         self._means = [widen(parameter).clone() for parameter in self._live]
+        self._starts = [mean.clone() for mean in self._means]
         self._steps = 0
 
     def add(self) -> None:
@@ -53,7 +57,7 @@ class TailAverage:
 
     def install(self) -> None:
         self.add()
-        torch._foreach_copy_(self._live, self._means)
+        torch._foreach_copy_(self._live, torch._foreach_lerp(self._starts, self._means, 4 / 3))
 
 
 def counter_step(site: Site) -> Callable[[], None]:

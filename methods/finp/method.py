@@ -98,7 +98,7 @@ class FinP(Method):
         if average:
             average.install()
         if self.drift:
-            remember_upload(site, notes["steps"] * (average.REACH if average else 1))
+            remember_upload(site, notes["steps"])
         return notes | self.curvature(site)._asdict()
 
     def _penalised_loss(self, site: Site) -> Callable[[Batch], Tensor]:
