@@ -5,6 +5,7 @@ them. A node that finds its neighbours gone ahead without it jumps to their roun
 """
 
 from collections.abc import Hashable, Iterable, Mapping
+from itertools import chain
 from statistics import median_low
 
 from .collection import Prospect
@@ -26,21 +27,24 @@ class Gossip(Rounds):
         self._catching_up = False
         self._accompanied = False
         self._collecting_since = 0.0
+        self._helping = plan.members if self.finished else ()
+        """A node that is started though it has finished is there for whoever has not."""
         self._look_ahead()
 
     @property
     def _mixing(self) -> Mapping[str, float]:
         return self._graphs[min(self.round, self.rules.rounds)]
 
-    def _neighbours(self, mixing: Mapping[str, float]) -> list[Peer]:
-        return [self.peers[name] for name in mixing if name != self.name]
+    def _neighbours(self, names: Iterable[str]) -> list[Peer]:
+        return [self.peers[name] for name in names if name != self.name]
 
     def _look_ahead(self) -> None:
         current = min(self.round, self.rules.rounds)
         self._graphs = {round: self._graphs[round] for round in self.updates}
         self._graphs.setdefault(current, self.plan.mixing(current))
         self._planned = self.plan.version
-        self.peers.watch(name for mixing in self._graphs.values() for name in mixing if name in self.plan.members)
+        linked = chain(self._helping, *self._graphs.values())
+        self.peers.watch(set(linked).intersection(self.plan.members))
 
     def advance(self) -> None:
         self._release()
@@ -65,7 +69,7 @@ class Gossip(Rounds):
 
     def _behind(self, round: int) -> list[Peer]:
         """The live neighbours of a round that are not past it."""
-        neighbours = self._neighbours(self._graphs.get(round, {}))
+        neighbours = self._neighbours(self._helping or self._graphs.get(round, {}))
         return [peer for peer in neighbours if peer.alive and (peer.status is None or peer.status.round <= round)]
 
     def _release(self) -> None:
@@ -78,7 +82,7 @@ class Gossip(Rounds):
         neighbours = self._neighbours(self._mixing)
         if not self._accompanied:
             # Training alone from the start would pass off a broken set-up as a finished run.
-            self._accompanied = not neighbours or any(peer.alive and peer.status for peer in neighbours)
+            self._accompanied = not neighbours or any(peer.alive and peer.status for peer in self.peers.contacts)
             if not self._accompanied:
                 return {peer.name: why_silent(peer) for peer in neighbours}
         reasons = {peer.name: why_silent(peer) for peer in neighbours if peer.alive and not peer.status}

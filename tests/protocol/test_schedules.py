@@ -17,6 +17,10 @@ def test_a_follower_does_not_keep_asking_for_an_outcome_that_is_gone():
     run_schedule(4051)  # doubled messages would make such asking grow without bound
 
 
+def test_finished_nodes_that_are_resumed_stay_for_one_that_is_no_neighbour_in_the_last_round():
+    run_schedule(11584)
+
+
 def take_half_for_a_majority(monkeypatch):
     def is_majority(self, counts, myself=True):
         agreed = sum(myself if name == self._name else counts(self._peers[name]) for name in self.voters)
