@@ -41,7 +41,7 @@ def training(trained, video, repeats):
         inputs, targets = batch
         outputs = model(inputs)
         loss = task.loss(outputs, targets)
-        (loss + wavelet_loss(outputs - targets) if with_wavelet else loss).backward()
+        (loss + wavelet_loss(outputs, targets) if with_wavelet else loss).backward()
         optimiser.step()
         optimiser.zero_grad()
 

@@ -69,7 +69,7 @@ class FedVsr(Method):
         outputs = site.model(inputs)
         loss = site.task.loss(outputs, targets)
         if self.wavelet_weight:
-            return loss + self.wavelet_weight * wavelet_loss(outputs - targets, self.wavelet)
+            return loss + self.wavelet_weight * wavelet_loss(outputs, targets, self.wavelet)
         return loss
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:

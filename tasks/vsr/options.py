@@ -29,7 +29,7 @@ class VsrOptions(Settings):
 
     window: int = Field(16, ge=1, le=1000)
     """Frames that the model sees at once in `evaluate` and `predict`."""
-    tile: int = Field(256, ge=96, le=8192, multiple_of=8)
+    tile: int = Field(320, ge=96, le=8192, multiple_of=8)
     """Input frames with a side longer than this are upscaled in overlapping tiles."""
     repeat_frame: bool = False
     """Show the model copies of each frame in place of its neighbours, to measure what the neighbours are worth."""

@@ -1,7 +1,7 @@
 """Upscales a clip of any length and size, in overlapping windows of time and overlapping tiles."""
 
-from collections.abc import Iterable, Iterator
-from itertools import product
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,23 +17,25 @@ RIM, BLEND = 16, 16
 OVERLAP = 2 * RIM + BLEND
 
 
-def _tiles(length: int, tile: int) -> list[tuple[slice, Tensor]]:
-    """Along one axis, each tile's input pixels and the weights of its output pixels, which sum to 1 over tiles."""
-    count = max(1, -((OVERLAP - length) // (tile - OVERLAP)))
+def _tiled(work: Callable[[Tensor], Tensor], frames: Tensor, axis: int, tile: int) -> Tensor:
+    """The bytes that `work` makes of the frames, from pieces that overlap along one axis."""
+    length = frames.shape[axis]
+    if length <= tile:
+        return work(frames)
+    count = math.ceil((length - OVERLAP) / (tile - OVERLAP))
     # Even strides waste the least. As multiples of 8 they keep strided layers in step from tile to tile.
-    stride = max(OVERLAP, -((OVERLAP - length) // (8 * count)) * 8)
-    starts = range(0, max(1, length - OVERLAP), stride)
-    fade = ((torch.arange(OVERLAP * SCALE) + 0.5 - RIM * SCALE) / (BLEND * SCALE)).clamp(0, 1)
-    tiles = []
-    for start in starts:
-        stop = min(length, start + stride + OVERLAP)
-        weights = torch.ones((stop - start) * SCALE)
+    stride = 8 * math.ceil((length - OVERLAP) / count / 8)
+    fade = torch.arange(0.5, BLEND * SCALE).div(BLEND * SCALE).view(-1, *[1] * (frames.ndim - 1))
+    for start in range(0, length - OVERLAP, stride):
+        piece = work(frames.narrow(axis, start, min(length - start, stride + OVERLAP)))
+        if not start:
+            result = piece.new_empty(*piece.shape[:axis], length * SCALE, *piece.shape[axis + 1 :])
+        piece, place, skip = piece.movedim(axis, 0), result.movedim(axis, 0)[start * SCALE :], 0
         if start:
-            weights[: len(fade)] *= fade
-        if start != starts[-1]:
-            weights[-len(fade) :] *= 1 - fade
-        tiles.append((slice(start, stop), weights))
-    return tiles
+            zone, skip = slice(RIM * SCALE, (RIM + BLEND) * SCALE), (RIM + BLEND) * SCALE
+            place[zone] = place[zone].float().lerp_(piece[zone].float(), fade).round_()
+        place[skip : len(piece)] = piece[skip:]
+    return result
 
 
 @torch.no_grad()
@@ -48,15 +50,13 @@ def run_model(model: nn.Module, clip: Tensor, device: torch.device, options: Vsr
 
 
 def _upscale_window(model: nn.Module, window: Tensor, keep: slice, device: torch.device, options: VsrOptions) -> Tensor:
-    height, width = window.shape[-2:]
-    result = torch.zeros(len(window[keep]), 3, height * SCALE, width * SCALE)
-    for (rows, down), (columns, across) in product(_tiles(height, options.tile), _tiles(width, options.tile)):
-        output = run_model(model, to_floats(window[..., rows, columns]), device, options)[keep]
+    def one_tile(frames: Tensor) -> Tensor:
+        output = run_model(model, to_floats(frames), device, options)[keep]
         if not output.sum().isfinite():
             raise InputError("the model's output is not finite; train it again with a lower --lr")
-        place = result[..., rows.start * SCALE : rows.stop * SCALE, columns.start * SCALE : columns.stop * SCALE]
-        place.addcmul_(output, down[:, None] * across)
-    return result
+        return to_bytes(output)
+
+    return _tiled(lambda strip: _tiled(one_tile, strip, 3, options.tile), window, 2, options.tile)
 
 
 def upscale(model: nn.Module, frames: Iterable[Tensor], device: torch.device, options: VsrOptions) -> Iterator[Tensor]:
@@ -67,9 +67,9 @@ def upscale(model: nn.Module, frames: Iterable[Tensor], device: torch.device, op
     for frame in frames:
         if len(window) == options.window and waiting >= options.window - context:
             keep = slice(len(window) - waiting, len(window) - context)
-            yield from map(to_bytes, _upscale_window(model, torch.stack(window), keep, device, options))
+            yield from _upscale_window(model, torch.stack(window), keep, device, options)
             waiting = context
         window = [*window, frame][-options.window :]
         waiting += 1
     if waiting:
-        yield from map(to_bytes, _upscale_window(model, torch.stack(window), slice(-waiting, None), device, options))
+        yield from _upscale_window(model, torch.stack(window), slice(-waiting, None), device, options)

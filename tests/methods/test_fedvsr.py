@@ -67,7 +67,7 @@ def test_the_reported_loss_is_the_total(tmp_path):
     ((inputs, targets),) = site.task.batches(site.data.train, 2, site.generator("batches"))
     with torch.no_grad():
         outputs = site.model(inputs)
-    total = site.task.loss(outputs, targets) + 0.5 * wavelet_loss(outputs - targets)
+    total = site.task.loss(outputs, targets) + 0.5 * wavelet_loss(outputs, targets)
     assert federation.step().updates["0"].notes == pytest.approx({"steps": 1, "loss": float(total)})
 
 
