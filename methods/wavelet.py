@@ -30,41 +30,42 @@ def bands(clips: Tensor, wavelet: str = "haar") -> Tensor:
     return halves.permute(1, 4, 6, 0, 2, 3, 5, 7).flatten(0, 2)
 
 
-def _corners(clips: Tensor) -> tuple[Tensor, ...]:
-    """A view of each frame as `(2, 2, B, C, H / 2, W / 2)`, by place in the 2 x 2 blocks."""
-    return torch.unflatten(torch.unflatten(clips, 4, (-1, 2)), 3, (-1, 2)).permute(1, 4, 6, 0, 2, 3, 5).unbind()
+def _rows(clips: Tensor) -> tuple[Tensor, ...]:
+    """A view of each frame as `(2, B, C, H / 2, W)`: its even rows and its odd rows."""
+    return torch.unflatten(clips, 3, (-1, 2)).permute(1, 4, 0, 2, 3, 5).unbind()
 
 
-class _BlockLoss(torch.autograd.Function):
-    """The loss for two taps and even sides, where one small product transforms all 2 x 2 x 2 blocks.
+class _HaarLoss(torch.autograd.Function):
+    """The loss for two taps and even sides. Its cost is in passes over memory, so it makes few, all of them in order.
 
-    Its cost is in passes over memory, so each pair of frames gives its loss and its gradient while it is in the cache.
+    Each pair of frames gives its loss and its gradient while it is in the cache. Two pixels side by side are read as
+    one complex number, which a turn by 45 degrees takes to their low and high band, so one product does all three axes.
     """
 
     @staticmethod
-    def forward(context: Any, outputs: Tensor, targets: Tensor, filters: Tensor) -> Tensor:
+    def forward(context: Any, outputs: Tensor, targets: Tensor, pair: Tensor) -> Tensor:
+        filters = pair.kron(pair).T.contiguous() * torch.complex(pair[0, 0], -pair[1, 0])
         slopes = outputs.new_empty(outputs.shape)
-        made, wanted, slope = _corners(outputs), _corners(targets), _corners(slopes)
-        blocks = outputs.new_empty(2, *made[0].shape)
-        rows = blocks.view(8, -1)
-        high, total, floor = torch.empty_like(rows[1:]), outputs.new_zeros(()), outputs.new_full((), EPSILON)
-        count = high.numel() * math.ceil(len(made) / 2)
-        back = filters.T.contiguous() / count
+        made, wanted, slope = _rows(outputs), _rows(targets), _rows(slopes)
+        pixels, found = (outputs.new_empty(2, *made[0].shape) for _ in range(2))
+        complex_pixels, complex_found = (each.view(4, -1).view(filters.dtype) for each in (pixels, found))
+        count = pixels.numel() // 8 * math.ceil(len(made) / 2)  # values in a band
+        back = filters.mH.resolve_conj().contiguous() / (7 * count)
+        total, floor = outputs.new_zeros(()), outputs.new_full((), EPSILON)
         for first in range(0, len(made), 2):
             second = min(first + 1, len(made) - 1)  # an odd frame at the end pairs with itself
-            for block, frame in zip(blocks, (first, second), strict=True):
-                torch.sub(made[frame], wanted[frame], out=block)
-            torch.mm(filters, rows, out=high)
-            roots = torch.addcmul(floor, high, high, out=rows[1:]).sqrt_()
+            for half, frame in zip(pixels, (first, second), strict=True):
+                torch.sub(made[frame], wanted[frame], out=half)
+            torch.mm(filters, complex_pixels, out=complex_found)
+            complex_found[0].real.zero_()  # LLL, which now adds only the floor
+            roots = torch.addcmul(floor, found, found, out=pixels).sqrt_()
             total += roots.sum()
-            torch.mm(back, high.div_(roots), out=rows)
-            if first == second:
-                blocks[0] += blocks[1]
-            for block, frame in zip(blocks, range(first, second + 1), strict=False):
-                for column in range(2):  # copying both at once would make the innermost loop two long
-                    slope[frame][:, column] = block[:, column]
+            found.div_(roots)
+            torch.mm(back, complex_found, out=complex_pixels)
+            slope[first].copy_(pixels[0])
+            (slope[second].copy_ if first < second else slope[second].add_)(pixels[1])
         context.save_for_backward(slopes)
-        return total.div_(count)
+        return (total / count - math.sqrt(EPSILON)) / 7
 
     @staticmethod
     @once_differentiable
@@ -79,5 +80,5 @@ def wavelet_loss(outputs: Tensor, targets: Tensor, wavelet: str = "haar") -> Ten
     pair = _analysis(wavelet, 2, outputs.dtype, outputs.device)
     if pair.shape != (2, 2) or outputs.shape[3] % 2 or outputs.shape[4] % 2:
         return charbonnier(bands(outputs - targets, wavelet)[1:])
-    loss: Tensor = _BlockLoss.apply(outputs, targets, pair.kron(pair).kron(pair).T[1:])
+    loss: Tensor = _HaarLoss.apply(outputs, targets, pair)
     return loss

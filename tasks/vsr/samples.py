@@ -17,6 +17,7 @@ from .splits import Span
 SHOTS_AN_EPOCH = 6
 SPARE_FRAMES = 3
 """By how much a shot is longer than a sample."""
+LONG_LEAD_IN = 30
 SCORED_SIDE = 128
 DEGRADING_NOISE = 0.05
 
@@ -54,11 +55,15 @@ class Windows:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def decode(self, index: int) -> Shot:
+    def decode(self, index: int, roughly: bool = False) -> Shot:
+        """`roughly` lets a window that is costly to reach move back to its key frame, if that is in the span."""
         for span, start in zip(self.spans, self._starts, strict=False):
-            numbers = span.numbers[index - start :][: self.frames]
-            if len(numbers) == self.frames:
-                return list(span.footage.read(numbers))
+            if index - start + self.frames <= len(span.numbers):
+                first = span.numbers[index - start]
+                lead_in = span.footage.high.lead_in(first)
+                if roughly and lead_in > LONG_LEAD_IN and first - lead_in in span.numbers:
+                    first -= lead_in
+                return list(span.footage.read(range(first, first + self.frames)))
         raise IndexError(index)
 
     def __getitem__(self, index: int) -> Pair:
@@ -70,7 +75,8 @@ def fixed_crops(spans: Sequence[Span], options: VsrOptions) -> list[Pair]:
     windows, count = Windows(spans, options.frames, max(SCORED_SIDE, options.crop)), options.test_crops
     places = random.Random(0)
     times = [len(windows) * (2 * place + 1) // (2 * count) for place in range(count if spans else 0)]
-    return [_cut_pair(windows.decode(time), windows.side, places.triangular(), places.triangular()) for time in times]
+    shots = (windows.decode(time, roughly=True) for time in times)
+    return [_cut_pair(shot, windows.side, places.triangular(), places.triangular()) for shot in shots]
 
 
 class TrainingSet(Windows):

@@ -102,3 +102,10 @@ def test_a_degraded_node_has_spoilt_training_targets_and_nothing_else(tmp_path):
     assert torch.equal(clean.data("1").test[0][1], spoilt.data("1").test[0][1])
     with pytest.raises(InputError, match="there is no node 'x'"):
         vsr_task(tmp_path, degraded="0,x").data("0")
+
+
+def test_test_crops_move_back_to_a_key_frame_but_never_out_of_their_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.tasks.vsr.samples.LONG_LEAD_IN", 0)
+    task = vsr_task(save_video(tmp_path / "clip.mp4", counting(54)), test_crops=2)
+    assert task.spans("0").test[0].numbers == range(43, 54)
+    assert [numbers_of(to_bytes(target))[0] for _, target in task.data("0").test] == [45, 48]
