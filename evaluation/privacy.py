@@ -40,10 +40,7 @@ def describe_audit(privacy: Privacy) -> list[str]:
     if not privacy["rounds"]:
         return [f"audit: {NOTHING_TO_ATTACK}"]
     exposure = {name: node["sia_accuracy"] for name, node in privacy["nodes"].items()}
-    least, most = (
-        f"{exposure[name]:.3f} (node {name})"
-        for name in (pick(exposure, key=exposure.__getitem__) for pick in (min, max))
-    )
+    least, *_, most = (f"{exposure[name]:.3f} (node {name})" for name in sorted(exposure, key=exposure.__getitem__))
     return [
         f"audit of {len(exposure)} nodes in {len(privacy['rounds'])} rounds; "
         f"their uploads have held-out accuracy {privacy['model_accuracy']:.3f}",
@@ -60,7 +57,7 @@ def panels(privacy: Privacy) -> list[Panel]:
     if not privacy["rounds"]:
         return [Panel("Privacy", f"{NOTHING_TO_ATTACK.capitalize()}.")]
 
-    def by_round(**keys: str) -> dict[str, dict[int, float | None]]:
+    def series(**keys: str) -> dict[str, dict[int, float | None]]:
         rounds = privacy["rounds"].items()
         return {label: {int(round): figures[key] for round, figures in rounds} for key, label in keys.items()}
 
@@ -76,11 +73,10 @@ def panels(privacy: Privacy) -> list[Panel]:
         row("membership, then source", "chained_accuracy", "chained_chance", "", "", ""),
     ]
     title = f"Attacks on uploads whose held-out accuracy is {privacy['model_accuracy']:.3f}"
+    curves = series(sia_accuracy="source inference", eod="EOD", model_accuracy="uploads' accuracy")
     figures = (
         Bars("Source inference by node", {name: node["sia_accuracy"] for name, node in nodes.items()}, chance),
-        Lines(
-            "By round", by_round(sia_accuracy="source inference", eod="EOD", model_accuracy="uploads' accuracy"), chance
-        ),
+        Lines("By round", curves, chance),
         Table(title, ["attack", "accuracy", "chance", "CoV", "fairness index", "EOD"], attacks),
         Table(
             "By node", ["node", *COLUMNS.values()], [[name, *map(node.get, COLUMNS)] for name, node in nodes.items()]

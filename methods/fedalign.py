@@ -90,7 +90,7 @@ class FedAlign(FedAvg):
         layers = list(_weight_layers(model))
         if not self.block and len(layers) < 2:
             raise SettingError("model", "fedalign needs a hidden linear or convolution layer; use a deeper model")
-        block = dict(model.named_modules()).get(self.block or layers[-2])
+        block: nn.Module | None = dict(model.named_modules()).get(self.block or layers[-2])
         if block is None or not _weight_layers(block):
             known = ", ".join(layers[-4:-1])
             raise SettingError("fedalign.block", f"should name linear or convolution layers, such as {known}")

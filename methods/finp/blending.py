@@ -36,7 +36,7 @@ def label_shift(site: Site) -> Tensor:
     # What goes far beyond the node's own skew is an error of the model, which training should see and mend.
     skew = wanted - wanted.mean()
     shift = (shift - shift.mean()).clamp(skew.clamp(max=0) - skew.std(), skew.clamp(min=0) + skew.std())
-    return (1 - 1 / site.round**1.5) * shift.to(site.device)
+    return shift.to(site.device).mul_(1 - 1 / site.round**1.5)
 
 
 class TailAverage:

@@ -102,7 +102,7 @@ class FinP(Method):
         return notes | self.curvature(site)._asdict()
 
     def _penalised_loss(self, site: Site) -> Callable[[Batch], Tensor]:
-        strength = self.beta * site.feedback.get("rank", FIRST_RANK)
+        strength: float = self.beta * site.feedback.get("rank", FIRST_RANK)
         generator = site.generator("jacobian")
         steps = count(int(torch.randint(self.penalty_every, (), generator=generator)))  # fair to a round of few steps
         shift = label_shift(site) if self.balance else None
@@ -112,7 +112,7 @@ class FinP(Method):
             logits = site.model(inputs)
             loss = site.task.loss(logits if shift is None else logits + shift.to(logits.dtype), targets)
             if strength and self.penalty == "rownorm":
-                return loss + strength * row_norm_penalty(site.model, loss)
+                return loss + row_norm_penalty(site.model, loss) * strength
             if not strength or next(steps) % self.penalty_every:
                 return loss
             with _twice_differentiable(site.model):
