@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/covey run
 
 test: $(READY)
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow -rs

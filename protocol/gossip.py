@@ -120,16 +120,11 @@ class Gossip(Rounds):
         mixing = {name: weight for name, weight in self._mixing.items() if name == self.name or name not in self._skip}
         self._collect(mixing, {self.name: self.updates.get(self.round)})
 
-    def _prospect(self, name: str) -> Prospect:
-        peer = self.peers[name]
-        if not peer.alive:
-            return None
-        if peer.status is None:
-            return why_silent(peer)
-        for offer in peer.status.offers:
+    def _prospect_in(self, status: Status) -> Prospect:
+        for offer in status.offers:
             if offer.round == self.round:
                 return offer
-        return f"it is at work on round {peer.status.round}" if peer.status.trains <= self.round else None
+        return f"it is at work on round {status.round}" if status.trains <= self.round else None
 
     def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
         self._next_skip = skip

@@ -218,16 +218,9 @@ class Led(Rounds):
             peer for peer in self._followers() if peer.alive and (not peer.status or peer.status.round != next_round)
         ]
 
-    def _prospect(self, name: str) -> Prospect:
-        peer = self.peers[name]
-        if not peer.alive:
-            return None
-        if peer.status is None:
-            return why_silent(peer)
-        for offer in peer.status.offers:
-            if offer.base == self._held.offer.id:
-                return offer
-        return f"it is at work on round {peer.status.round}"
+    def _prospect_in(self, status: Status) -> Prospect:
+        fitting = (offer for offer in status.offers if offer.base == self._held.offer.id)
+        return next(fitting, f"it is at work on round {status.round}")
 
     def _lead(self) -> None:
         if self._sample is None:

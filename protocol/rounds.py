@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from .collection import Collection
+from .collection import Collection, Prospect
 from .effects import Adopt, Blob, Combine, Train
 from .messages import Offer, Status
 from .peers import Peer, Peers
@@ -56,6 +56,16 @@ class Rounds(ABC):
     @abstractmethod
     def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
         """Take the result of this node's own combining."""
+
+    @abstractmethod
+    def _prospect_in(self, status: Status) -> Prospect:
+        """What a live peer's status says of its update for this round."""
+
+    def _prospect(self, name: str) -> Prospect:
+        peer = self.peers[name]
+        if not peer.alive:
+            return None
+        return self._prospect_in(peer.status) if peer.status else why_silent(peer)
 
     def believes(self, status: Status) -> bool:
         return True
