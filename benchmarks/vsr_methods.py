@@ -8,6 +8,7 @@ Given the same OUT again, it goes on where it stopped.
 
 import argparse
 import json
+import math
 from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
@@ -37,7 +38,7 @@ COMMON = {
     "vsr.zoom": 1.5,
     "vsr.test_crops": 1,
 }
-SGD = {"optimiser.name": "sgd", "lr": 200.0}
+SGD = {"optimiser.name": "sgd", "lr": 100.0}
 METHODS = {
     "FedAvg": ("fedavg", {}),
     "FedVSR": ("fedvsr", {}),
@@ -83,8 +84,10 @@ def make_test(source, out):
 
 
 def gain(folder, alone, test):
-    """Luma PSNR over bicubic, of the common model or as the mean over the sites' own."""
+    """Luma PSNR over bicubic, of the common model or as the mean over the sites' own. NaN if it diverged."""
     kept = folder / "test.json"
+    if json.loads((folder / "summary.json").read_text())["metrics"]["loss"] is None:
+        return math.nan
     if not kept.exists():
         nodes = map(str, range(SITES if alone else 1))
         kept.write_text(json.dumps([Trained.load(RunFolder(folder), node).evaluate(str(test)) for node in nodes]))
@@ -98,11 +101,16 @@ def measure(label, case, seeds, out, changes):
     return [gain(out / "runs" / run, method == "local", out / "test") for run in row["runs"]]
 
 
+def spelled(cell):
+    if diverged := sum(map(math.isnan, cell)):
+        return f"{diverged} of {len(cell)} diverged"
+    return f"{fmean(cell):+.3f} ± {stdev(cell):.3f}" if cell else ""
+
+
 def print_table(title, cells):
     print(f"\n| {title} | {' | '.join(CASES)} |\n|{' --- |' * (len(CASES) + 1)}")
     for label in dict.fromkeys(label for label, _ in cells):
-        row = (cells.get((label, case)) for case in CASES)
-        print(f"| {label} | {' | '.join(f'{fmean(cell):+.3f} ± {stdev(cell):.3f}' if cell else '' for cell in row)} |")
+        print(f"| {label} | {' | '.join(spelled(cells.get((label, case), [])) for case in CASES)} |")
 
 
 def paired(one, other):
