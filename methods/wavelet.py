@@ -80,5 +80,5 @@ def wavelet_loss(outputs: Tensor, targets: Tensor, wavelet: str = "haar") -> Ten
     pair = _analysis(wavelet, 2, outputs.dtype, outputs.device)
     if pair.shape != (2, 2) or outputs.shape[3] % 2 or outputs.shape[4] % 2:
         return charbonnier(bands(outputs - targets, wavelet)[1:])
-    loss: Tensor = _HaarLoss.apply(outputs, targets, pair)
+    loss: Tensor = _HaarLoss.apply(outputs, targets, pair)  # type: ignore[no-untyped-call]
     return loss

@@ -64,7 +64,7 @@ def find_clips(source: str) -> list[Clip]:
     if not source or not path.exists():
         raise InputError(f"{source}: no such file or folder; give a video, or a folder of videos or of frames")
     try:
-        clips = list(_walk(path)) if path.is_dir() else [VideoFile(path)]
+        clips: list[Clip] = list(_walk(path)) if path.is_dir() else [VideoFile(path)]
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot be read: {error.strerror or error}") from None
     if not clips:
