@@ -90,7 +90,7 @@ def test_a_finished_run_goes_on_with_more_rounds_as_if_it_had_had_them(workplace
     workplace("resume run --rounds 6")
     straight.wait()
     assert workplace.models() == workplace.models("straight")
-    assert len({frozenset(event["used"]) for node in "01" for event in workplace.events(node)}) > 3
+    assert len({frozenset(event["used"]) for node in "01234" for event in workplace.events(node)}) > 5
 
 
 def test_a_corrupt_checkpoint_falls_back_to_the_one_before(workplace):

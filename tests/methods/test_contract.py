@@ -22,6 +22,7 @@ class Terms:
     """How a method departs from the rule, and so how it is tested."""
 
     batch_norm: bool = True
+    uses_the_tasks_batches: bool = True
     repeatable: bool = True
     """Privacy noise is not."""
     any_leader_agrees: bool = True
@@ -31,7 +32,7 @@ class Terms:
 
 
 TERMS = {
-    "dpsgd": Terms(batch_norm=False, repeatable=False),
+    "dpsgd": Terms(batch_norm=False, uses_the_tasks_batches=False, repeatable=False),
     "fedvsr": Terms(settings={"wavelet_weight": 0}),
     "trust": Terms(any_leader_agrees=False),
 }
@@ -59,7 +60,7 @@ def assert_sound(state, first):
 @pytest.mark.parametrize("name", METHODS)
 def test_arrival_order_and_a_stop_and_resume_change_no_byte(workplace, name):
     mode, terms = METHODS[name].modes[0], TERMS.get(name, Terms())
-    workplace.hold(1, 3)
+    workplace.hold(1, 3 if terms.uses_the_tasks_batches else "scoring 2")
     launcher = workplace.toy(f"{options(name, mode)} --set toy.seconds=0.02")
     workplace.await_hold()
     os.kill(launcher.pid, signal.SIGTERM)

@@ -55,14 +55,14 @@ class Gated(Task):
         raises: tuple[str, ...] = ()
         poisoned: tuple[str, ...] = ()
 
-    trainings = 0
+    trainings = scorings = 0
 
     def data(self, node):
         generator = torch.Generator().manual_seed(derive_seed(0, node))
         labels = torch.randint(CLASSES, (60 + 10 * self.setup.nodes.index(node) % 40,), generator=generator)
         inputs = 2 * torch.eye(FEATURES)[labels] + torch.randn(len(labels), FEATURES, generator=generator)
         parts = self.divide(TensorDataset(inputs.bfloat16() if "bf16" in self.options.model else inputs, labels), node)
-        parts.train.owner = node
+        parts.train.owner = parts.test.owner = node
         return parts
 
     def model(self):
@@ -82,13 +82,21 @@ class Gated(Task):
     def metrics(self, outputs, targets):
         return {"accuracy": (outputs.argmax(1) == targets).float().mean()}
 
-    def pass_gate(self, node):
-        self.trainings += 1
-        hold = Path(f"hold-{node}-{self.trainings}")
+    def wait_at(self, gate):
+        hold = Path(f"hold-{gate}")
         if hold.exists():
             Path("held").touch()
             while hold.exists():
                 time.sleep(0.01)
+
+    def score(self, model, samples, device):
+        self.scorings += 1
+        self.wait_at(f"{getattr(samples, 'owner', '')}-scoring {self.scorings}")
+        return super().score(model, samples, device)
+
+    def pass_gate(self, node):
+        self.trainings += 1
+        self.wait_at(f"{node}-{self.trainings}")
         time.sleep(random.SystemRandom().uniform(0, self.options.seconds) + self.options.slow.get(node, 0))
         began = time.thread_time()
         while time.thread_time() - began < self.options.burn:

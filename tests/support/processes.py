@@ -115,7 +115,7 @@ class Workplace:
         return json.loads(self.run(run).summary_file.read_text())
 
     def hold(self, node, training):
-        """Make the node block when it trains for that time since its start, until `release`."""
+        """Make the node block until `release`, when it trains for that time since its start, or at `scoring N`."""
         (self.folder / f"hold-{node}-{training}").touch()
 
     def await_hold(self):
