@@ -47,7 +47,7 @@ def studies() -> dict[str, Study]:
                 found[f"{name}-{topology}-{fraction}"] = Study(settings | {"topology": topology}, "trust", [attacks])
     # The evidential loss has smaller gradients than cross-entropy, so murmura also gets a higher rate.
     found["murmura-rate"] = Study(DATA["har150"] | {"lr": 0.5}, "murmura", [f"split={SPLITS}"])
-    found["defences"] = Study(DATA["har150"], DEFENCES, ["attack=flip:0.5,noise:0.5"])
+    found["defences"] = Study(DATA["har150"], DEFENCES, ["attack=flip:0.5"])
     skewed = DATA["har150"] | {"split": "dirichlet:0.5"}
     found["murmura-self-weight"] = Study(skewed, "murmura", ["murmura.self_weight=0.3,0.7"])
     found["murmura-threshold"] = Study(skewed, "murmura", ["murmura.threshold=0.1,0.5"])
