@@ -135,11 +135,16 @@ class Flip(Faulty):
             return targets.flip(0) if last_class is None else last_class - targets
 
         def batches(samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
+            asked.append(size)
             return ([inputs, flip(targets)] for inputs, targets in site.task.batches(samples, size, generator))
 
+        asked: list[int] = []
         task = copy.copy(site.task)
         task.batches = batches  # type: ignore[method-assign]
-        return super().train(replace(site, task=task))
+        notes = super().train(replace(site, task=task))
+        if site.epochs and not asked:  # or the method would seem to withstand an attack that never took place
+            raise SettingError("attack", "this method draws its own batches, whose labels cannot be flipped")
+        return notes
 
 
 class Turncoat(Flip):

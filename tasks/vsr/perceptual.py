@@ -28,7 +28,7 @@ class Vmaf:
     def __init__(self, footage: Footage) -> None:
         self._av = import_av("VMAF")
         if "libvmaf" not in self._av.filter.filters_available:
-            raise InputError("this PyAV was built without libvmaf; install its wheel: pip install -U 'covey[vmaf]'")
+            raise InputError("this PyAV was built without libvmaf; install its wheel: pip install -U av")
         if min(footage.size) < VMAF_MIN_SIDE:
             raise InputError(
                 f"{footage.high.path} is {describe(footage.size)}; VMAF needs {VMAF_MIN_SIDE} pixels a side"

@@ -38,6 +38,11 @@ def movement(federation):
     return federation.learners["0"].train(1).weights.vector() - federation.experiment.first.vector()
 
 
+def test_label_flipping_is_refused_and_not_silently_left_out():
+    with pytest.raises(InputError, match="cannot be flipped"):
+        private(attack="flip:0.5").step()
+
+
 def test_it_learns_and_reports_no_loss():
     federation = private({"clip": 2}, lr=0.3).run()
     assert federation.mean() > 0.7 and set(federation.updates["0"].notes) == {"steps", "epsilon"}
