@@ -60,7 +60,7 @@ class Trained:
         task = build_task(config, run.roster().roster.founders)
         task.encoding = about["encoding"]
         with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
-            model = task.model()
+            model = task.blank_model()
             model.load_state_dict(state, strict=True)
         return cls(name, task, build_method(config), model.to(device).eval(), torch.device(device))
 

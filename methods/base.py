@@ -63,6 +63,10 @@ class Site:
     task: Task
     data: Parts
     model: nn.Module
+    private: nn.ModuleDict
+    """The task's `head` and the method's `private` modules. They are trained and checkpointed, and never sent."""
+    criterion: Callable[[Tensor, Tensor], Tensor]
+    """The training loss of outputs and targets: the task's head, or else its `loss`."""
     binding: Binding
     optimiser: Optimiser
     device: torch.device
@@ -121,13 +125,16 @@ class Method(Settings):
         """Tensors that travel beside the model's, in updates and outcomes alike, with their first values."""
         return {}
 
+    def private(self, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
+        """Modules that one node trains beside the model, as `site.private`. They are in no final model."""
+        return {}
+
     def train(self, site: Site) -> dict[str, float]:
         """Train `site.model`, and return the numbers to report with the update."""
         return fit(site, lambda batch: self.loss(site, batch), lambda: self.adjust_gradients(site))
 
     def loss(self, site: Site, batch: Batch) -> Tensor:
-        inputs, targets = batch
-        return site.task.loss(site.model(inputs), targets)
+        return site.criterion(site.model(batch[0]), batch[1])
 
     def adjust_gradients(self, site: Site) -> None:
         """Change the gradients before the optimiser's step."""

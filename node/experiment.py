@@ -93,8 +93,13 @@ class Experiment:
         return replace(self, config=self.config.model_copy(update={"rounds": rounds}))
 
     def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
-        config = self.config
-        parameters = [parameter for parameter in model.to(device).parameters() if parameter.requires_grad]
+        config, parts = self.config, self.data[name]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(config.seed, name, "private"))
+            head = self.task.head(model, parts)
+            private = nn.ModuleDict(({} if head is None else {"head": head}) | self.method.private(model, parts))
+        trained = (*model.to(device).parameters(), *private.to(device).parameters())
+        parameters = [parameter for parameter in trained if parameter.requires_grad]
         optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
             parameters, config.lr, config.optimiser
         )
@@ -103,8 +108,10 @@ class Experiment:
             members=self.names,
             mode=cast(Mode, config.mode),
             task=self.task,
-            data=self.data[name],
+            data=parts,
             model=model,
+            private=private,
+            criterion=self.task.loss if head is None else head,
             binding=Binding(model, self.first.layout),
             optimiser=optimiser,
             device=device,

@@ -17,7 +17,7 @@ from .plugins import load_object
 from .predictions import class_columns, number_columns, write_columns
 
 Batch = Sequence[Tensor]
-"""Inputs, then targets."""
+"""Inputs, then targets, then anything more that a method has asked the task for."""
 
 Samples = Any
 """A map-style torch `Dataset` with a length, whose items are `(input, target)`."""
@@ -99,6 +99,14 @@ class Task:
         model: nn.Module = load_object(self.setup.model)()
         return model
 
+    def blank_model(self) -> nn.Module:
+        """The model with any weights, to load a finished run's into. Override it to spare a download."""
+        return self.model()
+
+    def head(self, model: nn.Module, parts: Parts) -> nn.Module | None:
+        """A node's own training loss with weights, called like `loss` and in its place. It never leaves the node."""
+        return None
+
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of a batch."""
         raise InputError(f"{type(self).__name__} needs a method loss(self, outputs, targets)")
@@ -129,7 +137,7 @@ class Task:
     def score(self, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
         outputs, targets = self.outputs(model, samples, device)
         scores = {name: float(value) for name, value in self.metrics(outputs, targets).items()}
-        return scores | {"loss": float(self.loss(outputs, targets))}
+        return scores | {"loss": float(self.loss(outputs.to(device), targets.to(device)))}
 
     def read(self, path: str) -> Samples:
         """New samples, for `evaluate` and `predict`. Where targets are not known, `predict` is content with zeros."""
