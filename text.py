@@ -3,7 +3,14 @@
 
 def printable(text: str, keep: str = "") -> str:
     """The text with each control character spelled out, except those in `keep`."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def counted(number: int, noun: str) -> str:
+    """As in `1 row` and `1,200 rows`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def cell(text: str) -> str:
