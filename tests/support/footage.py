@@ -2,7 +2,6 @@
 
 from fractions import Fraction
 
-import av
 import numpy as np
 import torch
 from PIL import Image
@@ -40,6 +39,8 @@ def save_frames(folder, frames, name="{:08d}.png", mode="RGB"):
 
 
 def save_video(path, frames, codec="libx264", pixels="yuv420p", rate=25, stamps=None, sound=None, turn=0, **muxing):
+    import av  # tests on frames alone run without it
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=muxing) as file:
         options = {"g": "8", "bf": "2", "crf": "10", "qmax": "2" if "mpeg" in codec else "20", "sc_threshold": "0"}
