@@ -1,9 +1,10 @@
 """FedAlign (Mendieta et al., 2022): the last block should stretch its input alike at full and at reduced width.
 
 K = the top singular value of X_in' X_out, the product of the block's feature maps
-R = mean (K_full - K_narrow)^2,  and the loss is  L + mu sg(L / R) R
+R = mean (sg(K_full) - K_narrow)^2,  and the loss is  L + mu sg(L / R) R
 
-Any model can be narrowed here: zeroing a layer's later channels has the effect of removing them.
+Only the narrow pass learns from R: if the full one did, silencing the block's input would be the way to lower it.
+Any model can be narrowed here, as zeroing the later channels of the input and of each layer is like removing them.
 """
 
 import math
@@ -62,17 +63,18 @@ def stretch(inputs: Tensor, outputs: Tensor) -> Tensor:
     return norms
 
 
+def _cut(features: Tensor, layer: nn.Module, width: float) -> Tensor:
+    channels = features.movedim(_channel_axis(layer), -1)
+    kept = torch.arange(channels.shape[-1], device=features.device) < math.ceil(width * channels.shape[-1])
+    return (channels * kept).movedim(-1, _channel_axis(layer))
+
+
 @contextmanager
 def _narrowed(block: nn.Module, width: float) -> Iterator[None]:
-    def cut(layer: nn.Module, arguments: object, output: Tensor) -> Tensor:
-        channels = output.movedim(_channel_axis(layer), -1)
-        kept = torch.arange(channels.shape[-1], device=output.device) < math.ceil(width * channels.shape[-1])
-        return (channels * kept).movedim(-1, _channel_axis(layer))
-
     with ExitStack() as hooks:
         for layer in block.modules():
             if isinstance(layer, (*WEIGHT_LAYERS, *NORMS)):
-                hooks.enter_context(layer.register_forward_hook(cut))
+                hooks.enter_context(layer.register_forward_hook(lambda own, _, output: _cut(output, own, width)))
         yield
 
 
@@ -102,18 +104,21 @@ class FedAlign(FedAvg):
 
     def loss(self, site: Site, batch: Batch) -> Tensor:
         block, passes = self._block(site.model), []
-        with block.register_forward_hook(lambda _, given, output: passes.append((given, output.clone()))):
+        with block.register_forward_hook(lambda _, given, output: passes.append((given, output.detach().clone()))):
             loss = super().loss(site, batch)
         if not passes:
             raise SettingError("fedalign.block", "the model never calls that block; name one that it does")
         (inputs, *others), full = passes[-1]
+        layers = list(_weight_layers(block).values())
+        fewer = _cut(inputs.detach(), layers[0], self.width)
         with _narrowed(block, self.width):
             buffers = {name: buffer.clone() for name, buffer in block.named_buffers()}  # spares running statistics
-            narrow = torch.func.functional_call(block, buffers, (inputs.detach(), *others))
-        layers = list(_weight_layers(block).values())
-        entering = _as_map(inputs, layers[0])
-        wide = stretch(entering, _as_map(full, layers[-1]))
-        gap = (wide - stretch(entering.detach(), _as_map(narrow, layers[-1]))).square().mean()
+            narrow = torch.func.functional_call(block, buffers, (fewer, *others))
+        wanted, reached = (
+            stretch(_as_map(entering, layers[0]), _as_map(leaving, layers[-1]))
+            for entering, leaving in ((inputs.detach(), full), (fewer, narrow))
+        )
+        gap = (wanted - reached).square().mean()
         return loss + self.mu * (loss / gap.clamp(min=1e-12)).detach() * gap
 
     def adjust_gradients(self, site: Site) -> None:

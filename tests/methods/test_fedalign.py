@@ -20,11 +20,20 @@ def test_the_gradient_is_that_of_a_layer_which_is_really_narrower():
     inputs, targets = site.data.train.tensors
     loss = FedAlign().loss(site, (inputs, targets))
     plain, layer = site.task.loss(site.model(inputs), targets), site.model[0]
-    narrow = nn.functional.linear(inputs, layer.weight[:4], layer.bias[:4])
-    gap = (inputs.norm(dim=1) * (layer(inputs).norm(dim=1) - narrow.norm(dim=1))).square().mean()
+    narrow = nn.functional.linear(inputs[:, :3], layer.weight[:4, :3], layer.bias[:4])
+    full = (inputs.norm(dim=1) * layer(inputs).norm(dim=1)).detach()
+    gap = (full - inputs[:, :3].norm(dim=1) * narrow.norm(dim=1)).square().mean()
     expected = plain + 0.45 * (plain / gap).detach() * gap
     assert loss.item() == pytest.approx(1.45 * plain.item())
     torch.testing.assert_close(*(torch.autograd.grad(each, layer.weight) for each in (loss, expected)))
+
+
+def test_the_layers_before_the_block_learn_from_the_task_alone():
+    site = toy("fedalign").site("0")
+    site.model = nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
+    inputs, targets = site.data.train.tensors
+    losses = FedAlign().loss(site, (inputs, targets)), site.task.loss(site.model(inputs), targets)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, site.model[0].weight) for loss in losses))
 
 
 def test_a_named_block_of_convolutions_counts_each_batch_once():
