@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..text import printable
-from ..topology.graph import listed
+from ..topology.graph import Graph, listed
 from ..topology.roster import Roster
 from .addresses import Address, address_of
 from .config import Config
@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from .experiment import Experiment
 
 
-def start(config: Config, out: str | Path | None, quiet: bool = False) -> tuple[RunFolder, bool]:
+def start(
+    config: Config, out: str | Path | None, quiet: bool = False, graph: Graph | None = None
+) -> tuple[RunFolder, bool]:
     """Make a run and see it through. Returns its folder, and whether it was interrupted."""
     run = choose_folder(out)
-    graph = first_graph(config)
+    graph = graph or first_graph(config)
     check_members(config, graph.names)
     from .experiment import prepare
 
@@ -76,11 +78,15 @@ def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bo
     return _fly(run, experiment, roster.names, quiet)
 
 
+def subject_of(config: Config) -> str:
+    """What a run learns from: its data, or a user's task that brings its own."""
+    has_own_data = ".py:" in config.task and config.data == Config.model_fields["data"].default
+    return Path(config.task).name if has_own_data else config.data
+
+
 def introduce(run: RunFolder) -> None:
     config, roster = run.config(), run.roster().roster
-    has_own_data = ".py:" in config.task and config.data == Config.model_fields["data"].default
-    subject = Path(config.task).name if has_own_data else config.data
-    about = f"{config.method} ({config.mode}) on {subject}, topology {roster.eras[-1].source}"
+    about = f"{config.method} ({config.mode}) on {subject_of(config)}, topology {roster.eras[-1].source}"
     print(printable(f"{run.path}: {len(roster.names)} nodes, {about}"), flush=True)
 
 
