@@ -86,3 +86,10 @@ def values_by_round(events: Iterable[Mapping[str, Any]], *keys: str) -> dict[int
 def by_round(run: RunView, *keys: str) -> dict[str, dict[int, float | None]]:
     """For `Lines`: each node's number at a place in its round events, such as `by_round(run, "training", "loss")`."""
     return {name: values_by_round(events, *keys) for name, events in run.rounds.items()}
+
+
+def weights_by_round(run: RunView) -> dict[str, dict[int, float | None]]:
+    """For `Lines`: each node's share of the result under a leader, and 0 where its update went unused."""
+    used = {event["round"]: event["used"] for events in run.rounds.values() for event in events if event["used"]}
+    names = dict.fromkeys([*run.rounds, *(name for shares in used.values() for name in shares)])
+    return {name: {round: used[round].get(name, 0.0) for round in sorted(used)} for name in names}

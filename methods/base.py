@@ -125,7 +125,7 @@ class Method(Settings):
         """Tensors that travel beside the model's, in updates and outcomes alike, with their first values."""
         return {}
 
-    def private(self, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
+    def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
         """Modules that one node trains beside the model, as `site.private`. They are in no final model."""
         return {}
 

@@ -80,6 +80,11 @@ class Experiment:
     def method_of(self, name: str) -> Method:
         return corrupt(self.method, self.config.attack) if self.config.attack and name in self.faulty else self.method
 
+    @property
+    def has_panels(self) -> bool:
+        """Whether the task or the method adds to the report, which otherwise need not import them."""
+        return type(self.task).panels is not Task.panels or type(self.method).panels is not Method.panels
+
     def fingerprint(self, name: str) -> str:
         """Of a node's data: all of it where it is held as tensors, and otherwise the sizes of its parts."""
         digest = xxhash.xxh3_64()
@@ -97,7 +102,8 @@ class Experiment:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, name, "private"))
             head = self.task.head(model, parts)
-            private = nn.ModuleDict(({} if head is None else {"head": head}) | self.method.private(model, parts))
+            modules = self.method.private(self.task, model, parts)
+        private = nn.ModuleDict(modules if head is None else {"head": head, **modules})
         trained = (*model.to(device).parameters(), *private.to(device).parameters())
         parameters = [parameter for parameter in trained if parameter.requires_grad]
         optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
@@ -197,6 +203,7 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
         model = task.model()
         if not isinstance(model, nn.Module):
             raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
+    task.check_batch_size(config.batch_size)
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
     with blame_user_code("trying the model on the data"), torch.no_grad():

@@ -124,6 +124,9 @@ class Task:
         inputs, targets = take(parts.train, torch.arange(min(2, len(parts.train))))
         self.loss(model(inputs), targets)
 
+    def check_batch_size(self, size: int) -> None:
+        """Raise if `batches` cannot make batches of this size."""
+
     def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
         """One epoch of training batches."""
         return (take(samples, indices) for indices in torch.randperm(len(samples), generator=generator).split(size))
