@@ -7,9 +7,16 @@ from torch import Tensor, nn
 class FastDropout(nn.Dropout):
     """The same distribution as `nn.Dropout`, from the same generator."""
 
+    @property
+    def masks(self) -> bool:
+        return self.training and 0 < self.p < 1 and not self.inplace
+
+    def mask(self, input: Tensor) -> Tensor:
+        return torch.rand_like(input).ge_(self.p).mul_(1 / (1 - self.p))
+
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and 0 < self.p < 1 and input.is_cpu and input.dtype == torch.float32 and not self.inplace:
-            return input * torch.rand_like(input).ge_(self.p).mul_(1 / (1 - self.p))
+        if self.masks and input.is_cpu and input.dtype == torch.float32:
+            return input * self.mask(input)
         return super().forward(input)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..tasks.base import Batch
+from .chain import Chain, Criterion
 
 if TYPE_CHECKING:
     from .base import Site
@@ -56,6 +57,32 @@ def build_optimiser(parameters: list[nn.Parameter], lr: float, settings: Optimis
 
 def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None]) -> dict[str, float]:
     """Train the site's model for a round's epochs. Returns the number of steps and their mean loss."""
+
+    def backpropagate(batch: Batch) -> Tensor:
+        value = loss(batch)
+        value.backward()
+        adjust()
+        return value
+
+    return _run_epochs(site, backpropagate)
+
+
+def fit_outputs(site: "Site", criterion: Criterion) -> dict[str, float]:
+    """`fit` for a loss of the model's outputs alone, with gradients that nobody reads. That allows a faster step."""
+    if site.epochs and type(site.optimiser) is PlainSgd:
+        (group,) = site.optimiser.param_groups
+        chain = Chain(site.model.train(), group["params"], criterion)
+        if chain.links:
+            return _run_epochs(site, lambda batch: chain.descend(batch, group["lr"]))
+
+    def loss(batch: Batch) -> Tensor:
+        inputs, targets = batch
+        return criterion(site.model(inputs), targets)
+
+    return fit(site, loss, lambda: None)
+
+
+def _run_epochs(site: "Site", backpropagate: Callable[[Batch], Tensor]) -> dict[str, float]:
     if not site.epochs:
         return {"steps": 0}
     site.model.train()
@@ -67,9 +94,7 @@ def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None
         for batch in site.task.batches(site.data.train, site.batch_size, generator):
             if has_batch_norm and len(batch[0]) == 1 < site.batch_size:
                 continue  # one sample left over has no batch statistics
-            value = loss(batch if site.device.type == "cpu" else [tensor.to(site.device) for tensor in batch])
-            value.backward()
-            adjust()
+            value = backpropagate(batch if site.device.type == "cpu" else [tensor.to(site.device) for tensor in batch])
             site.optimiser.step()
             for parameter in parameters:
                 parameter.grad = None
