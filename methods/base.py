@@ -15,8 +15,9 @@ from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from ..tasks.base import Batch, Json, Parts, Task
+from .chain import Criterion
 from .mixing import RunningMean
-from .training import Optimiser, fit
+from .training import Optimiser, fit, fit_outputs
 from .weights import Binding, Weights
 
 Mode = Literal["gossip", "async", "leader"]
@@ -65,8 +66,6 @@ class Site:
     model: nn.Module
     private: nn.ModuleDict
     """The task's `head` and the method's `private` modules. They are trained and checkpointed, and never sent."""
-    criterion: Callable[[Tensor, Tensor], Tensor]
-    """The training loss of outputs and targets: the task's head, or else its `loss`."""
     binding: Binding
     optimiser: Optimiser
     device: torch.device
@@ -131,10 +130,16 @@ class Method(Settings):
 
     def train(self, site: Site) -> dict[str, float]:
         """Train `site.model`, and return the numbers to report with the update."""
+        if type(self).loss is Method.loss and type(self).adjust_gradients is Method.adjust_gradients:
+            return fit_outputs(site, self.criterion(site))
         return fit(site, lambda batch: self.loss(site, batch), lambda: self.adjust_gradients(site))
 
+    def criterion(self, site: Site) -> Criterion:
+        """This round's loss, as a function of a batch's outputs and targets. If it needs more, override `loss`."""
+        return site.private["head"] if "head" in site.private else site.task.loss  # noqa: SIM401
+
     def loss(self, site: Site, batch: Batch) -> Tensor:
-        return site.criterion(site.model(batch[0]), batch[1])
+        return self.criterion(site)(site.model(batch[0]), batch[1])
 
     def adjust_gradients(self, site: Site) -> None:
         """Change the gradients before the optimiser's step."""

@@ -117,7 +117,6 @@ class Experiment:
             data=parts,
             model=model,
             private=private,
-            criterion=self.task.loss if head is None else head,
             binding=Binding(model, self.first.layout),
             optimiser=optimiser,
             device=device,
