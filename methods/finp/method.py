@@ -30,6 +30,7 @@ from .ranks import adaptive_weights, equidistant_weights, relative_ranks
 from .record_trace import is_piecewise_linear, trace_by_record, watching
 
 FIRST_RANK = 0.5
+HESSIAN_RECORDS = 256
 
 
 @contextmanager
@@ -40,6 +41,20 @@ def _twice_differentiable(model: nn.Module) -> Iterator[None]:
     with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
         yield
     model.train(was_training)
+
+
+def _on_device(site: Site, chosen: Tensor) -> Batch:
+    return [tensor.to(site.device) for tensor in take(site.data.train, chosen)]
+
+
+def _hessian_batch(site: Site, most: int, generator: torch.Generator) -> tuple[Batch, Tensor]:
+    """Records, and their weights in the mean over the whole training set."""
+    records = len(site.data.train)
+    if records <= most:
+        chosen, weights = torch.arange(records), torch.full((records,), 1 / records)
+    else:
+        chosen, weights = draw_records(*site.task.outputs(site.model, site.data.train, site.device), most, generator)
+    return _on_device(site, chosen), weights
 
 
 class FinP(Method):
@@ -70,8 +85,8 @@ class FinP(Method):
     """On how many records of the batch."""
     power_iterations: int = Field(3, ge=1)
     """For the Jacobian's spectral norm."""
-    hessian_records: int = Field(256, ge=1)
-    """The most records behind the Hessian. They pass through the model as one batch."""
+    hessian_records: int | None = Field(None, ge=1)
+    """The most records behind the Hessian, in one batch. Unset, 256, or 128 for a model that needs `trace_probes`."""
     lanczos_steps: int = Field(4, ge=1)
     """Hessian-vector products for the top eigenvalue."""
     trace_probes: int = Field(3, ge=1)
@@ -105,12 +120,12 @@ class FinP(Method):
         strength: float = self.beta * site.feedback.get("rank", FIRST_RANK)
         generator = site.generator("jacobian")
         steps = count(int(torch.randint(self.penalty_every, (), generator=generator)))  # fair to a round of few steps
-        shift = label_shift(site) if self.balance else None
+        shift, criterion = label_shift(site) if self.balance else None, self.criterion(site)
 
         def penalised(batch: Batch) -> Tensor:
             inputs, targets = batch
             logits = site.model(inputs)
-            loss = site.task.loss(logits if shift is None else logits + shift.to(logits.dtype), targets)
+            loss = criterion(logits if shift is None else logits + shift.to(logits.dtype), targets)
             if strength and self.penalty == "rownorm":
                 return loss + row_norm_penalty(site.model, loss) * strength
             if not strength or next(steps) % self.penalty_every:
@@ -127,27 +142,21 @@ class FinP(Method):
         generator = site.generator("curvature")
         parameters = [parameter for parameter in site.model.parameters() if parameter.requires_grad]
         with _twice_differentiable(site.model):
-            (inputs, targets), weights = self._hessian_batch(site, generator)
+            needs_probes = not is_piecewise_linear(site.model(_on_device(site, torch.arange(2))[0]))
+            # Probes nearly double the products, and their noise far outweighs that of drawing fewer records.
+            most = self.hessian_records or (HESSIAN_RECORDS // 2 if needs_probes else HESSIAN_RECORDS)
+            (inputs, targets), weights = _hessian_batch(site, most, generator)
             with watching(site.model) as passes:
                 logits = site.model(inputs)
             loss = nn.functional.cross_entropy(logits.float(), targets, reduction="none") @ weights.to(site.device)
             gradient, product = differentiate(loss, parameters)
             start = warm_start(gradient, site.memory.get("eigenvector"))
             eigenvalue, site.memory["eigenvector"] = top_eigenvalue(product, start, self.lanczos_steps, generator)
-            if is_piecewise_linear(logits):
+            if not needs_probes:
                 return Curvature(eigenvalue, trace_by_record(logits, weights, passes, parameters, generator))
             # All nodes use the same probes, so that part of their error is shared and leaves the ranks alone.
             shared = torch.Generator().manual_seed(derive_seed(site.seed, site.round, "probes"))
             return Curvature(eigenvalue, hutchinson_trace(product, gradient, self.trace_probes, shared))
-
-    def _hessian_batch(self, site: Site, generator: torch.Generator) -> tuple[Batch, Tensor]:
-        records = site.data.train
-        if len(records) <= self.hessian_records:
-            chosen, weights = torch.arange(len(records)), torch.full((len(records),), 1 / len(records))
-        else:
-            logits, targets = site.task.outputs(site.model, records, site.device)
-            chosen, weights = draw_records(logits, targets, self.hessian_records, generator)
-        return [tensor.to(site.device) for tensor in take(records, chosen)], weights
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         usable = {update.name: update for update in updates if update.notes.keys() >= set(Curvature._fields)}
@@ -167,6 +176,9 @@ class FinP(Method):
         return adaptive_weights(ranks, self.discount)
 
     def adopt(self, site: Site, counted: bool) -> None:
+        if not counted:  # no other node would offset its offset, which would then push the combined model for long
+            site.memory.pop("upload", None)
+            return
         # In step with the node's weight, so that the offsets of all nodes go on summing to zero as ranks change.
         is_discounted = self.part == "both" and self.aggregation == "adaptive"
         learn_offsets(site, self.drift * (1 - is_discounted * self.discount * site.feedback.get("rank", FIRST_RANK)))

@@ -103,6 +103,11 @@ def test_a_node_that_sits_out_or_diverges_keeps_its_rank():
     assert before == {name: federation.site(name).feedback for name in "23"}
 
 
+def test_lost_uploads_cost_no_more_than_under_fedavg():
+    run = {"options": {"skew": 0.5}, "mode": "leader", "leader": {"lose": 0.3}, "rounds": 15, "epochs": 1, "seed": 1}
+    assert toy("finp", **run).run().mean() > toy("fedavg", **run).run().mean() - 0.03
+
+
 def test_a_restart_and_gossip_on_a_full_graph_change_nothing():
     straight = toy("finp", rounds=3).run()
     assert same_models(straight, toy("finp", rounds=3).step().step().restart().run())

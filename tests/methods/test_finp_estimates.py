@@ -47,7 +47,7 @@ def test_a_useless_start_still_finds_the_eigenvalue_of_largest_magnitude(generat
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
 def test_a_nodes_curvature_agrees_with_the_exact_hessian(generator, activation):
-    federation = toy("finp", {"lanczos_steps": 15, "trace_probes": 300}, options={"train": 200})
+    federation = toy("finp", {"lanczos_steps": 15, "trace_probes": 300, "hessian_records": 200}, options={"train": 200})
     site = federation.site("0")
     site.model = nn.Sequential(nn.Linear(12, 5), activation(), nn.Dropout(0.5), nn.Linear(5, 4))
     eigenvalue, trace = federation.experiment.method.curvature(site)
