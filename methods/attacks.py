@@ -136,7 +136,8 @@ class Flip(Faulty):
 
         def batches(samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
             asked.append(size)
-            return ([inputs, flip(targets)] for inputs, targets in site.task.batches(samples, size, generator))
+            honest = site.task.batches(samples, size, generator)
+            return ([inputs, flip(targets), *more] for inputs, targets, *more in honest)
 
         asked: list[int] = []
         task = copy.copy(site.task)

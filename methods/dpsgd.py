@@ -119,6 +119,8 @@ class DpSgd(FedAvg):
             raise InputError("dpsgd needs Opacus; install it with: pip install 'covey[opacus]'") from None
         if not site.task.classifies and type(site.task).batches is not Task.batches:
             raise SettingError("method", "dpsgd draws its own batches, and this task makes its own; use fedavg")
+        if list(site.private.parameters()):
+            raise SettingError("method", "this task trains a head of its own, which would escape dpsgd's noise")
         _check_layers(site.model)
         _check_records_stay_apart(site)
         self._clipper(site)  # building an optimiser imports much of torch, which the daemons can then share

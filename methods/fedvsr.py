@@ -8,13 +8,13 @@ the leader sets         theta = sum_k ((1 - m) / K + m l_k) theta_k
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 import pywt
-import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from ..panels import Lines, Panel, RunView, by_round
+from ..panels import Lines, Panel, RunView, by_round, weights_by_round
 from ..settings import SettingError
 from ..tasks.base import Batch
 from .base import Method, Outcome, Site, Update
@@ -33,6 +33,7 @@ def leaning(shares: Mapping[str, float], threshold: float) -> tuple[float, float
 class FedVsr(Method):
     name = "fedvsr"
     modes = ("leader", "gossip")
+    defaults: ClassVar[dict[str, Any]] = {"optimiser.fresh": True}
 
     wavelet_weight: float = Field(1.0, ge=0)
     """lambda, the weight of the wavelet loss; 0 switches it off."""
@@ -58,16 +59,10 @@ class FedVsr(Method):
                 "method", "fedvsr's wavelet loss needs video as targets; use --task vsr, or fedvsr.wavelet_weight=0"
             )
 
-    def train(self, site: Site) -> dict[str, float]:
-        notes = super().train(site)
-        if isinstance(site.optimiser, torch.optim.Optimizer):
-            site.optimiser.state.clear()
-        return notes
-
     def loss(self, site: Site, batch: Batch) -> Tensor:
         inputs, targets = batch
         outputs = site.model(inputs)
-        loss = site.task.loss(outputs, targets)
+        loss = self.criterion(site)(outputs, targets)
         if self.wavelet_weight:
             return loss + self.wavelet_weight * wavelet_loss(outputs, targets, self.wavelet)
         return loss
@@ -101,9 +96,6 @@ class FedVsr(Method):
         return Outcome(blend.result()[0], used, judgements=judgements)
 
     def panels(self, run: RunView) -> Iterable[Panel]:
-        weights: dict[str, dict[int, float | None]] = {}
-        for event in sorted((event for events in run.rounds.values() for event in events), key=lambda e: e["round"]):
-            for name, weight in event["used"].items():
-                weights.setdefault(name, {})[event["round"]] = weight
-        figures = [Lines("Training loss", by_round(run, "training", "loss")), Lines("Weight in the mean", weights)]
+        losses, weights = by_round(run, "training", "loss"), weights_by_round(run)
+        figures = [Lines("Training loss", losses), Lines("Weight in the mean", weights)]
         yield Panel("FedVSR", "A lower loss earns more weight, by less and less as the run goes on.", figures)

@@ -31,6 +31,10 @@ class Krum(Method):
     keep: int = Field(1, ge=0)
     """How many of the best models to average. Above 1 it is multi-Krum; 0 keeps all but `faulty`."""
 
+    def check(self, site: Site) -> None:
+        if len(site.members) < (needed := 2 * (self.faulty or 0) + 3):
+            site.task.notices.append(f"krum needs {needed} nodes, and combines nothing with {len(site.members)}")
+
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         models = {update.name: update.weights for update in updates if update.samples}
         faulty = max(0, (len(models) - 3) // 2) if self.faulty is None else self.faulty

@@ -13,8 +13,8 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from ..settings import SettingError
-from ..tasks.base import Batch
 from .base import Method, Outcome, Site, Update
+from .chain import Criterion
 from .evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
 from .filtering import Neighbourhood, Probe
 
@@ -68,10 +68,9 @@ class Murmura(Method):
         if not len(site.data.validation):
             site.task.notices.append(f"node {site.name} has no validation samples to judge by, and will train alone")
 
-    def loss(self, site: Site, batch: Batch) -> Tensor:
-        inputs, targets = batch
+    def criterion(self, site: Site) -> Criterion:
         penalty = self.kl_weight * min(1, (site.round - 1) / max(1, site.rounds / 2))
-        return evidential_loss(site.model(inputs), targets, penalty, self.evidence)
+        return lambda logits, targets: evidential_loss(logits, targets, penalty, self.evidence)
 
     def score(self, vacuity: float, accuracy: float) -> float:
         skill = self.accuracy_weight * accuracy + 1 - self.accuracy_weight

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..settings import SettingError
-from ..tasks.base import Json
+from ..tasks.base import Json, Parts, Task
 from ..tasks.plugins import find_class
 from .base import Method, Outcome, Site, Update
 from .evidential import vacuity
@@ -80,6 +80,9 @@ class Trust(Method):
 
     def extras(self, model: nn.Module) -> dict[str, Tensor]:
         return self._rule().extras(model)
+
+    def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
+        return self._rule().private(task, model, parts)
 
     def train(self, site: Site) -> dict[str, float]:
         if site.mode == "leader":

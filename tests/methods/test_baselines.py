@@ -29,6 +29,11 @@ def test_krum_with_too_few_models_keeps_its_own_and_says_why():
     assert outcome.judgements["1"]["reason"] == "Krum needs 5 models and has 4"
 
 
+def test_krum_warns_of_a_run_that_is_too_small_for_it():
+    assert "krum needs 3 nodes, and combines nothing with 2" in toy("krum", nodes=2).experiment.task.notices
+    assert not toy("krum", nodes=3).experiment.task.notices
+
+
 def test_trimmed_mean_drops_both_ends_of_each_coordinate():
     points = [(0, 50), (1, 4), (2, -50), (3, 2), (100, 0)]
     assert combine_points("trimmed-mean", points, {"share": 0.2})[1] == [2, 2]

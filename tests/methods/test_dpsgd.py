@@ -9,6 +9,7 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.dpsgd import epsilon_spent, secret_uniform
+from covey.tasks.base import Task
 from support.federation import Federation
 from support.toys import Blobs, same_models
 
@@ -106,6 +107,12 @@ def test_rounds_lost_in_a_crash_stay_paid_for(workplace):
 def test_a_model_that_would_void_the_guarantee_is_refused(model, fix):
     with pytest.raises(InputError, match=fix):
         private(model=model)
+
+
+def test_a_head_that_would_learn_without_noise_is_refused(monkeypatch):
+    monkeypatch.setattr(Task, "head", lambda *_: nn.Linear(2, 2))
+    with pytest.raises(InputError, match="a head of its own"):
+        private()
 
 
 def test_without_opacus_it_says_what_to_install(monkeypatch):

@@ -71,10 +71,10 @@ def test_the_reported_loss_is_the_total(tmp_path):
     assert federation.step().updates["0"].notes == pytest.approx({"steps": 1, "loss": float(total)})
 
 
-def test_clients_keep_nothing_between_rounds(tmp_path):
-    federation = video_federation(tmp_path, "fedvsr", optimiser={"fresh": False}).step()
-    private = federation.learners["1"].snapshot().private
-    assert not any((private["optimiser"]["state"], private["memory"], private["tensors"], private["carried"]))
+def test_clients_keep_nothing_between_rounds_on_any_task():
+    site = toy("fedvsr", {"wavelet_weight": 0}, optimiser={"name": "adam"}).step().step().site("1")
+    assert {int(state["step"]) for state in site.optimiser.state.values()} == {2 * 4}  # one round's epochs and batches
+    assert not site.memory and not site.carried
 
 
 def test_gossip_on_a_full_graph_gives_the_leaders_result(tmp_path):

@@ -6,6 +6,7 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.attacks import KINDS
+from covey.methods.fedavg import FedAvg
 from covey.methods.label_prior import LabelPrior
 from covey.methods.trust import Trust
 from support.toys import combine_points, same_models, toy
@@ -153,6 +154,11 @@ def test_under_a_leader_it_screens_ahead_of_the_rule(rule):
     screened = toy("trust", {"rule": rule}, mode="leader", attack="noise:0.5").run()
     assert list(screened.outcomes["0"].used) == screened.honest
     assert screened.mean() == pytest.approx(toy(rule, mode="leader", attack="absent:0.5").run().mean(), abs=0.02)
+
+
+def test_the_rule_keeps_its_private_modules(monkeypatch):
+    monkeypatch.setattr(FedAvg, "private", lambda *_: {"branch": torch.nn.Linear(2, 2)})
+    assert list(toy("trust", mode="leader").site("0").private) == ["branch"]
 
 
 def test_a_leader_that_did_not_train_still_screens():
