@@ -29,7 +29,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 MEAN, IGNORED = 1, -100  # the defaults of `cross_entropy`, as its kernels spell them
 aten = torch.ops.aten
 _batch_norm_backward: Callable[..., tuple[Tensor, ...]] = aten.native_batch_norm_backward.default
-_ONE = torch.ones(())
+_ONE = torch.ones((), dtype=torch.float32)
 
 
 def _linear(layer: nn.Linear, first: bool) -> Link:
@@ -41,28 +41,29 @@ def _linear(layer: nn.Linear, first: bool) -> Link:
             onward = gradient if first else gradient.mm(weight)  # nothing reads the first link's
             weight.addmm_(gradient.t(), inputs, alpha=-rate)
             if bias is not None:
-                bias.sub_(gradient.sum(0), alpha=rate)
+                bias.add_(gradient.sum(0), alpha=-rate)
             return onward
 
-        return inputs.mm(transposed) if bias is None else bias.addmm(inputs, transposed), back
+        outputs = inputs.mm(transposed)
+        return outputs if bias is None else outputs.add_(bias), back
 
     return link
 
 
 def _batch_norm(layer: Any) -> Link:
-    weight, bias, seen = layer.weight.detach(), layer.bias.detach(), layer.num_batches_tracked
+    weight, bias, seen = layer.weight.detach(), layer.bias.detach(), layer.num_batches_tracked.numpy()
     running, momentum, eps = (layer.running_mean, layer.running_var), layer.momentum, layer.eps
 
     def link(inputs: Tensor, rate: float) -> tuple[Tensor, Back]:
-        seen.add_(1)
+        seen[()] += 1  # through NumPy, as even this takes torch 1% of a step
         outputs, *moments = torch.native_batch_norm(inputs, weight, bias, *running, True, momentum, eps)
 
         def back(gradient: Tensor) -> Tensor:
             onward, of_weight, of_bias = _batch_norm_backward(
                 gradient, inputs, weight, *running, *moments, True, eps, (True, True, True)
             )
-            weight.sub_(of_weight, alpha=rate)
-            bias.sub_(of_bias, alpha=rate)
+            weight.add_(of_weight, alpha=-rate)
+            bias.add_(of_bias, alpha=-rate)
             return onward
 
         return outputs, back
@@ -156,8 +157,7 @@ class Chain:
 
     def descend(self, batch: Batch, rate: float) -> Tensor:
         """Returns the loss. The chain's parameters have then moved, and all others have their gradients."""
-        inputs, targets = batch
-        values = _through(self._head, inputs)
+        values, targets = _through(self._head, batch[0]), batch[1]
         if not _is_table(values):
             return self._by_autograd(self._rest, values, targets)
         backs = []
@@ -165,18 +165,17 @@ class Chain:
             for link in self.links:
                 values, back = link(values, rate)
                 backs.append(back)
-        loss, gradient = self._loss_and_gradient(values, targets)
-        if gradient is not None:
-            with torch.inference_mode():
-                while backs:
-                    gradient = backs.pop()(gradient)
+            loss, gradient = self._loss_and_gradient(values, targets)
+            while backs and gradient is not None:
+                gradient = backs.pop()(gradient)
         return loss
 
     def _loss_and_gradient(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         if self._criterion is cross_entropy and not self._tail and not targets.is_floating_point():
             return _cross_entropy(outputs, targets)
-        leaf = outputs.clone().requires_grad_()  # autograd takes no tensor that was made in inference mode
-        return self._by_autograd(self._tail, leaf.clone(), targets), leaf.grad  # the tail may work in place
+        with torch.inference_mode(False):
+            leaf = outputs.clone().requires_grad_()  # autograd takes no tensor that was made in inference mode
+            return self._by_autograd(self._tail, leaf.clone(), targets), leaf.grad  # the tail may work in place
 
     def _by_autograd(self, layers: list[nn.Module], inputs: Tensor, targets: Tensor) -> Tensor:
         loss = self._criterion(_through(layers, inputs), targets)

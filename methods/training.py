@@ -29,12 +29,12 @@ class PlainSgd:
     def __init__(self, parameters: list[nn.Parameter], lr: float) -> None:
         self.param_groups: list[dict[str, Any]] = [{"params": parameters, "lr": lr}]
 
-    @torch.no_grad()
     def step(self) -> None:
         (group,) = self.param_groups
         moved = [parameter for parameter in group["params"] if parameter.grad is not None]
         if moved:
-            torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-group["lr"])
+            with torch.no_grad():
+                torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-group["lr"])
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -74,19 +74,14 @@ def fit_outputs(site: "Site", criterion: Criterion) -> dict[str, float]:
         chain = Chain(site.model.train(), group["params"], criterion)
         if chain.links:
             return _run_epochs(site, lambda batch: chain.descend(batch, group["lr"]))
-
-    def loss(batch: Batch) -> Tensor:
-        inputs, targets = batch
-        return criterion(site.model(inputs), targets)
-
-    return fit(site, loss, lambda: None)
+    return fit(site, lambda batch: criterion(site.model(batch[0]), batch[1]), lambda: None)
 
 
 def _run_epochs(site: "Site", backpropagate: Callable[[Batch], Tensor]) -> dict[str, float]:
     if not site.epochs:
         return {"steps": 0}
     site.model.train()
-    parameters = list(site.model.parameters())
+    parameters = [*site.model.parameters(), *site.private.parameters()]
     has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in site.model.modules())
     generator = site.generator("batches")
     losses = []

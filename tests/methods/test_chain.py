@@ -149,6 +149,7 @@ BATCHES = {
     "soft targets": lambda inputs, targets: (inputs, torch.eye(CLASSES)[targets].add(1).softmax(1)),
     "ignored targets": lambda inputs, targets: (inputs, targets.masked_fill(targets == 0, -100)),
     "inputs by column": lambda inputs, targets: (inputs.t().contiguous().t(), targets),
+    "a third tensor": lambda inputs, targets: (inputs, targets, targets),
     "sparse inputs": lambda inputs, targets: (inputs.to_sparse(), targets),
 }
 
@@ -158,6 +159,24 @@ def test_any_batch_trains_as_under_autograd(site, name):
     task = copy.copy(site.task)
     task.batches = lambda *arguments: (BATCHES[name](*batch) for batch in site.task.batches(*arguments))
     assert_both_ways_agree(replace(site, task=task), mlp)
+
+
+class Head(nn.Linear):
+    def forward(self, outputs, targets):
+        return cross_entropy(super().forward(outputs), targets)
+
+
+def test_a_private_head_is_trained_with_the_model_and_its_gradients_are_cleared(site):
+    def trained(train):
+        own = site_with(site, mlp)
+        own.private = nn.ModuleDict({"head": Head(CLASSES, CLASSES)})
+        own.optimiser = PlainSgd(trainable(own.model) + trainable(own.private), RATE)
+        train(own, own.private["head"])
+        assert own.private["head"].weight.grad is None
+        return own.model.state_dict() | own.private.state_dict()
+
+    usual = trained(lambda own, head: fit(own, lambda batch: head(own.model(batch[0]), batch[1]), lambda: None))
+    torch.testing.assert_close(trained(fit_outputs), usual, rtol=1e-4, atol=1e-5)
 
 
 def test_a_parameter_that_the_optimiser_lacks_does_not_move(site):
