@@ -160,7 +160,7 @@ class Weights:
 
     def clone(self) -> "Weights":
         twin = self.layout.empty()
-        twin.raw.copy_(self.raw)
+        np.copyto(twin.raw.numpy(), self.raw.numpy())  # memcpy, which beats torch's loop on a large model
         return twin
 
     def fault(self) -> str | None:
