@@ -5,7 +5,7 @@ Every command imports this file, so it uses the standard library alone.
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import InputError
@@ -65,6 +65,11 @@ class Graph:
                 linked[position[other]].add(position[one])
         return cls(ordered, {name: tuple(ordered[i] for i in sorted(linked[position[name]])) for name in ordered})
 
+    @classmethod
+    def full(cls, names: Iterable[str]) -> "Graph":
+        ordered = tuple(sorted(names, key=natural_key))
+        return cls(ordered, {name: ordered[:index] + ordered[index + 1 :] for index, name in enumerate(ordered)})
+
     @property
     def edges(self) -> list[Edge]:
         """Each edge once, in name order."""
@@ -85,23 +90,16 @@ class Graph:
         names = (other for other in self.names if other != name)
         return Graph.from_edges(names, (edge for edge in self.edges if name not in edge))
 
-    def waves(self, start: str) -> Iterator[set[str]]:
-        """The nodes that are 0, 1, 2, ... hops away from `start`."""
-        wave, unseen = {start}, set(self.names)
-        while wave:
-            yield wave
-            unseen.difference_update(wave)
-            reached: set[str] = set()
-            for name in wave:
-                if len(reached) == len(unseen):
-                    break
-                reached.update(unseen.intersection(self.neighbours[name]))
-            wave = reached
-
     def components(self) -> list[set[str]]:
         """The groups of nodes that can reach each other, largest first. A connected graph has one."""
-        groups: list[set[str]] = []
-        for name in self.names:
-            if not any(name in group for group in groups):
-                groups.append(set().union(*self.waves(name)))
+        groups, unseen = [], set(self.names)
+        for start in self.names:
+            if start in unseen:
+                unseen.remove(start)
+                group = [start]
+                for name in group:
+                    reached = unseen.intersection(self.neighbours[name]) if unseen else set()
+                    unseen -= reached
+                    group += reached
+                groups.append(set(group))
         return sorted(groups, key=len, reverse=True)

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from .graph import Graph
+from .matrices import adjacency, hops
 
 STRESS_STEPS = 60
 MOST_MEAN_DEGREE = 16
@@ -44,23 +47,16 @@ def _walk(graph: Graph) -> list[str]:
 
 def _by_hops(graph: Graph) -> Places:
     """Distances on the page follow hops in the graph: classical scaling, then stress majorisation."""
-    import numpy as np
-
-    position = {name: index for index, name in enumerate(graph.names)}
-    hops = np.zeros((len(position), len(position)))
-    for name, row in zip(graph.names, hops, strict=True):
-        for distance, wave in enumerate(graph.waves(name)):
-            row[[position[other] for other in wave]] = distance
-
-    squares = hops**2
+    apart = hops(adjacency(graph)).astype(float)
+    squares = apart**2
     values, vectors = np.linalg.eigh((squares.mean(0) + squares.mean(1)[:, None] - squares.mean() - squares) / 2)
     # The circle parts nodes that scaling puts in one spot, such as the leaves of one branch.
     points = vectors[:, [-1, -2]] * np.sqrt(values[[-1, -2]].clip(0)) + 0.2 * np.array([*_circle(graph.names).values()])
-    pull = np.divide(1, squares, out=np.zeros_like(hops), where=hops > 0)
-    inverse = np.linalg.inv(np.diag(pull.sum(1)) - pull + 1 / len(position))
+    pull = np.divide(1, squares, out=np.zeros_like(apart), where=apart > 0)
+    inverse = np.linalg.inv(np.diag(pull.sum(1)) - pull + 1 / len(apart))
     for _ in range(STRESS_STEPS):
         x, y = points.T
-        push = pull * hops / np.sqrt((x - x[:, None]) ** 2 + (y - y[:, None]) ** 2 + 1e-12)
+        push = pull * apart / np.sqrt((x - x[:, None]) ** 2 + (y - y[:, None]) ** 2 + 1e-12)
         points = inverse @ (push.sum(1)[:, None] * points - push @ points)
 
     points -= (points.max(0) + points.min(0)) / 2

@@ -45,7 +45,7 @@ class Era(Struct, frozen=True):
 @lru_cache(maxsize=ERAS_KEPT)
 def _draw(era: Era, seed: int | None) -> Graph:
     if era.edges is None:
-        return load_graph("full", era.names, 0)
+        return Graph.full(era.names)
     names = era.names if seed is None else random.Random(seed).sample(era.names, len(era.names))
     if seed is not None and is_shape(era.source):
         return load_graph(era.source, names, seed)
@@ -91,6 +91,10 @@ class Roster(Struct, frozen=True):
         era = next((era for era in reversed(self.eras) if era.first_round <= round), self.eras[0])
         draw = (round - 1) // redraw_every if redraw_every else 0
         return _draw(era, derive_seed(seed, "graph", draw) if draw else None)
+
+    @property
+    def newest_graph(self) -> Graph:
+        return _draw(self.eras[-1], None)
 
     def amended(self, era: Era, members: tuple[Member, ...] | None = None) -> "Roster":
         eras = (*(old for old in self.eras if old.first_round < era.first_round), era)[-ERAS_KEPT:]

@@ -20,10 +20,6 @@ MAX_SWAPS = 300_000
 Pairs = Iterable[tuple[int, int]]
 
 
-def _full(count: int, rng: random.Random) -> Pairs:
-    return combinations(range(count), 2)
-
-
 def _ring(count: int, rng: random.Random) -> Pairs:
     return _lattice(count, 2)
 
@@ -99,8 +95,7 @@ def _linked(count: int, edges: Pairs) -> list[set[int]]:
     return linked
 
 
-SHAPES: dict[str, Callable[..., Pairs]] = {
-    "full": _full,
+_PAIRS: dict[str, Callable[..., Pairs]] = {
     "ring": _ring,
     "star": _star,
     "grid": _grid,
@@ -108,6 +103,7 @@ SHAPES: dict[str, Callable[..., Pairs]] = {
     "erdos:P": _erdos,
     "smallworld:K:P": _smallworld,
 }
+SHAPES = ("full", *_PAIRS)
 _FORMS = {form.partition(":")[0]: form for form in SHAPES}
 
 
@@ -127,11 +123,11 @@ def build_shape(spec: str, names: Sequence[str], seed: int) -> Graph:
         arguments = [
             _whole(text) if letter == "K" else _chance(text) for letter, text in zip(letters, values, strict=True)
         ]
-        if len(names) <= 2:  # there is only one connected graph
-            return Graph.from_edges(names, combinations(names, 2))
+        if form == "full" or len(names) <= 2:  # on so few nodes there is no other connected graph
+            return Graph.full(names)
         rng = random.Random(derive_seed(seed, "topology"))
         for _ in range(MAX_DRAWS):
-            pairs = SHAPES[form](len(names), rng, *arguments)
+            pairs = _PAIRS[form](len(names), rng, *arguments)
             graph = Graph.from_edges(names, ((names[one], names[other]) for one, other in pairs))
             if len(graph.components()) == 1:
                 return graph

@@ -5,55 +5,31 @@ import warnings
 from pathlib import Path
 
 from ..errors import InputError
-from ..text import printable
+from ..text import columns, printable
 from .graph import Graph
 from .layout import positions
-
-__all__ = ["describe", "diameter", "draw", "positions", "spectral_gap"]
+from .matrices import adjacency, hops, spectral_gap
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MOST_NEIGHBOURS_SHOWN = 12
 MOST_NAMES_DRAWN = 100
 
 
-def diameter(graph: Graph) -> int:
-    """The most hops between any two nodes of a connected graph."""
-    return max(sum(1 for _ in graph.waves(name)) - 1 for name in graph.names)
-
-
-def spectral_gap(graph: Graph) -> float:
-    """One minus the second largest magnitude among the mixing matrix's eigenvalues."""
-    if len(graph.names) == 1:
-        return 1.0
-    import numpy as np
-
-    position = {name: index for index, name in enumerate(graph.names)}
-    matrix = np.zeros((len(position), len(position)))
-    for name, row in zip(graph.names, matrix, strict=True):
-        weights = graph.mixing(name)
-        row[[position[other] for other in weights]] = list(weights.values())
-    return 1 - float(np.sort(np.abs(np.linalg.eigvalsh(matrix)))[-2])
-
-
 def describe(graph: Graph) -> str:
-    """The graph's figures, then each node's neighbours."""
-    degrees = [len(graph.neighbours[name]) for name in graph.names]
-    lines = [
-        f"nodes         {len(graph.names)}",
-        f"edges         {sum(degrees) // 2}",
-        f"degrees       min {min(degrees)}, mean {sum(degrees) / len(degrees):.4g}, max {max(degrees)}",
+    """The figures of a connected graph, then each node's neighbours."""
+    linked, degrees = adjacency(graph), [len(others) for others in graph.neighbours.values()]
+    figures = [
+        ["nodes", str(len(degrees))],
+        ["edges", str(sum(degrees) // 2)],
+        ["degrees", f"min {min(degrees)}, mean {sum(degrees) / len(degrees):.4g}, max {max(degrees)}"],
+        ["diameter", str(hops(linked).max())],
+        ["spectral gap", f"{spectral_gap(linked):.4g}"],
     ]
-    if (groups := len(graph.components())) == 1:
-        lines += [f"diameter      {diameter(graph)}", f"spectral gap  {spectral_gap(graph):.4g}"]
-    else:
-        lines += [f"diameter      infinite ({groups} separate groups)", "spectral gap  0"]
-    width = max(len(printable(name)) for name in ("node", *graph.names))
-    lines += ["", f"{'node':<{width}}  degree  neighbours"]
-    for name, degree in zip(graph.names, degrees, strict=True):
-        shown = ", ".join(map(printable, graph.neighbours[name][:MOST_NEIGHBOURS_SHOWN]))
-        rest = f" and {degree - MOST_NEIGHBOURS_SHOWN} more" if degree > MOST_NEIGHBOURS_SHOWN else ""
-        lines.append(f"{printable(name):<{width}}  {degree:>6}  {shown}{rest}".rstrip())
-    return "\n".join(lines)
+    rows = [["node", "degree", "neighbours"]]
+    for name, others in graph.neighbours.items():
+        rest = f" and {more} more" if (more := len(others) - MOST_NEIGHBOURS_SHOWN) > 0 else ""
+        rows.append([name, str(len(others)), ", ".join(others[:MOST_NEIGHBOURS_SHOWN]) + rest])
+    return f"{columns(figures)}\n\n{columns(rows)}"
 
 
 def draw(graph: Graph, path: Path | str) -> None:

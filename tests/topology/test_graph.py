@@ -58,7 +58,7 @@ def test_a_name_is_any_text_of_1_to_64_characters():
 
 def test_the_common_shapes_load_no_heavy_library():
     code = (
-        "import sys, covey.topology.show; from covey.topology.load import load_graph;"
+        "import sys; from covey.topology.load import load_graph;"
         "load_graph('full', 5, 0); load_graph('ring', 5, 0); load_graph('regular:4', 9, 0);"
         "print(sorted({'matplotlib', 'networkx', 'numpy', 'torch'} & set(sys.modules)))"
     )

@@ -2,11 +2,14 @@ import math
 from itertools import combinations
 
 import networkx as nx
+import numpy as np
 import pytest
 
 from covey.errors import InputError
+from covey.topology.layout import positions
 from covey.topology.load import load_graph
-from covey.topology.show import describe, diameter, draw, positions, spectral_gap
+from covey.topology.matrices import adjacency, hops, spectral_gap
+from covey.topology.show import describe, draw
 
 SPECS = ["full", "ring", "star", "grid", "regular:3", "erdos:0.25", "smallworld:4:0.2"]
 
@@ -16,23 +19,27 @@ SPECS = ["full", "ring", "star", "grid", "regular:3", "erdos:0.25", "smallworld:
     [("full", 1, 1), ("full", 10, 1), ("star", 10, 1 / 10), ("ring", 10, 2 / 3 * (1 - math.cos(math.pi / 5)))],
 )
 def test_the_spectral_gap_matches_its_closed_form(spec, count, gap):
-    assert spectral_gap(load_graph(spec, count, 0)) == pytest.approx(gap)
+    assert spectral_gap(adjacency(load_graph(spec, count, 0))) == pytest.approx(gap)
 
 
 @pytest.mark.parametrize("spec", SPECS)
-def test_the_diameter_agrees_with_networkx(spec):
+def test_the_spectral_gap_is_that_of_the_weights_that_nodes_mix_by(spec):
     graph = load_graph(spec, 18, 3)
-    assert diameter(graph) == nx.diameter(nx.Graph(graph.edges))
+    rows = [[graph.mixing(name).get(other, 0) for other in graph.names] for name in graph.names]
+    assert spectral_gap(adjacency(graph)) == pytest.approx(1 - sorted(abs(np.linalg.eigvals(rows)))[-2])
+
+
+@pytest.mark.parametrize("spec", [*SPECS, "erdos:0.7"])
+@pytest.mark.parametrize("count", [2, 6, 18])
+def test_the_hops_agree_with_networkx(spec, count):
+    graph = load_graph(spec, count, 3)
+    assert (hops(adjacency(graph)) == nx.floyd_warshall_numpy(nx.Graph(graph.edges), graph.names)).all()
 
 
 def test_the_description_gives_the_figures_and_spells_out_control_characters():
     lines = [" ".join(line.split()) for line in describe(load_graph("star", ["\x1b[2J", "a", "b\n"], 0)).split("\n")]
     assert lines[:5] == ["nodes 3", "edges 2", "degrees min 1, mean 1.333, max 2", "diameter 2", "spectral gap 0.3333"]
     assert lines[7] == r"\x1b[2J 2 a, b\n"
-
-
-def test_a_split_graph_is_described_as_such():
-    assert "infinite (2 separate groups)" in describe(load_graph("star", 3, 0).without("0"))
 
 
 @pytest.mark.parametrize("spec", SPECS)
