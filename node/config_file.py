@@ -80,7 +80,10 @@ def _anchored(spec: str, folder: Path) -> str:
     file, _, name = spec.rpartition(":")
     forms = [("", file, f":{name}")] if file.endswith(".py") else [("", spec, ""), (head + colon, tail, "")]
     for prefix, written, suffix in forms:
-        path = str((folder / Path(written).expanduser()).absolute())
+        try:
+            path = str((folder / Path(written).expanduser()).absolute())
+        except RuntimeError:
+            raise InputError(f"{written}: there is no such user here; write the path in full") from None
         if written and glob.glob(glob.escape(path).replace("{node}", "*")):  # noqa: PTH207
             return prefix + path + suffix
     return spec
@@ -91,7 +94,7 @@ def _anchor_paths(values: Values, folder: Path) -> None:
         spec = values.get(key)
         if not isinstance(spec, str):
             continue
-        is_path = not is_shape(spec) if key == "topology" else key == "data" or ".py:" in spec
+        is_path = not is_shape(spec) if key == "topology" else key == "data" or ".py:" in spec or "/" in spec
         if is_path:
             values[key] = _anchored(spec, folder)
 

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ def _sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary path to write to, which then takes the place of `path`."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    temporary = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         temporary.touch(mode)
         yield temporary
@@ -33,7 +33,8 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
     except OSError as error:
         raise CoveyError(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def write_file(path: Path, content: str | bytes, mode: int = 0o666, durable: bool = True) -> None:
@@ -48,20 +49,41 @@ def read_file(path: Path) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
+def read_piece(path: Path, offset: int, size: int) -> bytes:
+    """Empty if there is no such file."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+    return b""
+
+
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    try:
+        path.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make {error.filename}: {error.strerror}") from None
+
+
 def check_format(path: Path, found: object, newest: int) -> None:
     if found != newest:
         raise InputError(f"{path}: it has format {found!r}, and this Covey reads format {newest}; upgrade Covey")
 
 
-def write_json(path: Path, format: int, **content: Any) -> None:
-    write_file(path, json.dumps({"format": format, **content}) + "\n")
+def write_json(path: Path, format: int, mode: int = 0o666, /, **content: Any) -> None:
+    write_file(path, json.dumps({"format": format, **content}) + "\n", mode)
 
 
-def read_json(path: Path, format: int, key: str) -> Any:
-    """One entry of a file that `write_json` wrote."""
+def read_json(
+    path: Path,
+    format: int,
+    key: str,
+    convert: Callable[[Any], Any] = lambda entry: entry,
+    problem: str = "it is damaged; put the original back",
+) -> Any:
+    """One entry of a file that `write_json` wrote. `convert` may refuse it with a ValueError or a TypeError."""
     try:
         stored = json.loads(read_file(path))
         check_format(path, stored["format"], format)
-        return stored[key]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged; put the original back") from None
+        return convert(stored[key])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path}: {problem}") from None

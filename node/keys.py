@@ -1,6 +1,5 @@
 """Secret keys. One secret gives the CURVE key for links, the key that opens feedback and the signing key."""
 
-import json
 from pathlib import Path
 
 from nacl.exceptions import CryptoError
@@ -10,7 +9,7 @@ from nacl.signing import SigningKey, VerifyKey
 from zmq.utils import z85
 
 from ..errors import InputError
-from .files import check_format, read_file, write_file, write_json
+from .files import make_folder, read_json, write_json
 
 FORMAT = 1
 
@@ -27,25 +26,21 @@ def _from_text(text: str) -> bytes:
 
 class SecretKey:
     def __init__(self, secret: bytes | None = None) -> None:
-        self._private = PrivateKey(secret) if secret else PrivateKey.generate()
+        self._private = PrivateKey.generate() if secret is None else PrivateKey(secret)
         self.secret = _to_text(bytes(self._private))
         self.public = _to_text(bytes(self._private.public_key))
 
     @classmethod
     def load(cls, path: Path) -> "SecretKey":
-        content = read_file(path)
+        problem = "this is not a Covey secret key"
+        key: SecretKey = read_json(path, FORMAT, "secret", lambda text: cls(bytes.fromhex(text)), problem)
         if path.stat().st_mode & 0o077:
             raise InputError(f"{path}: other users can read this secret key; run chmod 600 on it")
-        try:
-            stored = json.loads(content)
-            check_format(path, stored["format"], FORMAT)
-            return cls(bytes.fromhex(stored["secret"]))
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path}: this is not a Covey secret key") from None
+        return key
 
-    def save(self, path: Path, durable: bool = True) -> None:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        write_file(path, json.dumps({"format": FORMAT, "secret": bytes(self._private).hex()}) + "\n", 0o600, durable)
+    def save(self, path: Path) -> None:
+        make_folder(path.parent, 0o700)
+        write_json(path, FORMAT, 0o600, secret=bytes(self._private).hex())
 
     def unseal(self, sealed: bytes) -> bytes:
         return SealedBox(self._private).decrypt(sealed)
@@ -73,14 +68,8 @@ def make_key(path: Path) -> Path:
 
 
 def load_public(path: Path) -> str:
-    try:
-        stored = json.loads(read_file(path))
-        if "secret" in stored:
-            raise InputError(f"{path} is a secret key, which should not leave its site; give the .pub file beside it")
-        check_format(path, stored["format"], FORMAT)
-        return _to_text(bytes(PublicKey(bytes.fromhex(stored["public"]))))
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{path}: this is not a Covey public key; give the .pub file of `covey keygen`") from None
+    problem = "this is not a Covey public key; give the .pub file of `covey keygen`, and never the secret key"
+    return _to_text(bytes(read_json(path, FORMAT, "public", lambda text: PublicKey(bytes.fromhex(text)), problem)))
 
 
 def seal(content: bytes, public: str) -> bytes:

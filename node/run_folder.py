@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import shlex
+import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from ..topology.graph import listed, quoted
 from .config import Config
 from .config_file import dump_config, load_config
 from .events import EventReader
-from .files import read_json, write_file, write_json
+from .files import make_folder, read_json, write_file, write_json
 from .history import History
 from .keys import SecretKey
 from .signed_roster import SignedRoster
@@ -71,7 +72,7 @@ class NodeFolder:
 
     def claim(self) -> None:
         """Hold this name until the process ends, however it ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         descriptor = os.open(self.path / "pid", os.O_RDWR | os.O_CREAT, 0o644)
         deadline = time.monotonic() + LOCK_PATIENCE  # `pid()` in another process holds the lock for a moment
         while not _lock(descriptor, fcntl.LOCK_EX):
@@ -80,12 +81,13 @@ class NodeFolder:
                 raise InputError(f"node {quoted(self.name)} is already running, as process {self.pid()}")
             time.sleep(0.01)
         os.ftruncate(descriptor, os.pwrite(descriptor, f"{os.getpid()}\n".encode(), 0))
+        write_file(self.path / "host", socket.gethostname(), durable=False)
         for leftover in self.path.glob(".*"):
             if leftover.name.endswith(".partial") or leftover.name.startswith(".tmp"):
                 leftover.unlink()
 
     def pid(self) -> int | None:
-        """The daemon's process, if it runs on this machine."""
+        """The daemon's process, if it runs. On a shared disk, that may be a process of another machine."""
         try:
             with (self.path / "pid").open() as file:
                 return None if _lock(file.fileno(), fcntl.LOCK_SH) else int(file.readline() or 0) or None
@@ -93,10 +95,14 @@ class NodeFolder:
             return None
 
     def signal(self, *numbers: int) -> None:
-        for number in numbers:
-            with suppress(ProcessLookupError):
-                if pid := self.pid():
-                    os.kill(pid, number)
+        if not (pid := self.pid()):
+            return
+        host = self.path / "host"
+        if host.exists() and (there := host.read_text()) != socket.gethostname():
+            raise InputError(f"node {quoted(self.name)} runs on {quoted(there)}; give this command there")
+        with suppress(ProcessLookupError):
+            for number in numbers:
+                os.kill(pid, number)
 
 
 def _lock(descriptor: int, kind: int) -> bool:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import CoveyError, InputError
 from ..addresses import check_can_listen
+from ..files import read_piece
 from ..run_folder import RunFolder
 from ..runs import reopen, threads_for
 from .sites import write_files
@@ -24,13 +25,6 @@ from .surveys import source_digest, survey
 
 if TYPE_CHECKING:
     from ..experiment import Experiment
-
-
-def _piece(path: Path, offset: int) -> bytes:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(offset)
-        return file.read(MAX_PIECE)
-    return b""
 
 
 class Agent:
@@ -87,19 +81,21 @@ class Agent:
         threads = threads_for(self._run, self._run.roster(name).roster, name)
         return run_daemon(self._run, experiment, name, Placement(threads))
 
-    def look(self, offsets: dict[str, int]) -> dict[str, tuple[bool, int, bytes]]:
-        """Whether each node runs, an offset, and its log from there: the start, if the log has been begun afresh."""
+    def look(self, copies: dict[str, tuple[int, bytes]]) -> dict[str, tuple[bool, int, bytes]]:
+        """Given the size and last bytes of the operator's copy of each log: whether that node runs, and its log from
+        an offset. That is 0 if the log was begun afresh. Where it was deleted, the copy is left as it is.
+        """
         found = {}
-        for name, offset in offsets.items():
+        for name, (size, tail) in copies.items():
             folder = self._run.node(name)
             is_running = folder.pid() is not None  # before the log is read, so that none ends unseen
-            if not folder.events.exists() or folder.events.stat().st_size < offset:
-                offset = 0
-            found[name] = is_running, offset, _piece(folder.events, offset)
+            goes_on = not folder.events.exists() or read_piece(folder.events, size - len(tail), len(tail)) == tail
+            offset = size if goes_on else 0
+            found[name] = is_running, offset, read_piece(folder.events, offset, MAX_PIECE)
         return found
 
     def model(self, name: str, offset: int) -> bytes:
-        return _piece(self._run.node(name).model, offset)
+        return read_piece(self._run.node(name).model, offset, MAX_PIECE)
 
     def halt(self, names: list[str]) -> None:
         for name in names:

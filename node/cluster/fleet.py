@@ -4,18 +4,37 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ...errors import CoveyError
 from ...topology.roster import Member
-from ..files import replacing
+from ..files import make_folder, read_piece, replacing
 from ..run_folder import RunFolder, file_name
 from .sites import site_files
 from .ssh import MAX_PIECE, Connection, HostLost
 
 AT_ONCE = 64
+TAIL = 256
+"""So many last bytes of a log's copy show whether the host still has the same log."""
 
 Value = TypeVar("Value")
+
+
+def _end_of(log: Path) -> tuple[int, bytes]:
+    size = log.stat().st_size if log.exists() else 0
+    return size, read_piece(log, max(0, size - TAIL), min(size, TAIL))
+
+
+def _write_piece(log: Path, offset: int, piece: bytes, afresh: bool) -> None:
+    make_folder(log.parent)
+    try:
+        log.touch()
+        with log.open("wb" if afresh else "r+b") as file:
+            file.seek(offset)  # and not appended, as another command may be copying it too
+            file.write(piece)
+    except OSError as error:
+        raise CoveyError(f"cannot write {log}: {error.strerror}") from None
 
 
 class Machine:
@@ -53,15 +72,12 @@ class Machine:
         """Bring the copies of the logs, and `running`, up to date."""
         while True:
             logs = {name: self._run.node(name).events for name in self.names}
-            offsets = {name: log.stat().st_size if log.exists() else 0 for name, log in logs.items()}
-            found = self.call("look", offsets)
-            for name, (_, offset, piece) in ((name, found[name]) for name in logs):
-                if piece or offset != offsets[name]:
-                    logs[name].parent.mkdir(parents=True, exist_ok=True)
-                    logs[name].touch()
-                    with logs[name].open("r+b" if offset == offsets[name] else "wb") as file:
-                        file.seek(offset)  # and not appended, as another command may be copying it too
-                        file.write(piece)
+            ends = {name: _end_of(log) for name, log in logs.items()}
+            found = self.call("look", ends)
+            for name, log in logs.items():
+                (size, _), (_, offset, piece) = ends[name], found[name]
+                if piece:
+                    _write_piece(log, offset, piece, afresh=offset < size)
             if all(len(piece) < MAX_PIECE for *_, piece in found.values()):
                 self.running = frozenset(name for name in logs if found[name][0])
                 return
@@ -69,7 +85,7 @@ class Machine:
     def fetch_models(self) -> None:
         for name in self.names:
             if piece := self.call("model", name, 0):
-                self._run.node(name).path.mkdir(parents=True, exist_ok=True)
+                make_folder(self._run.node(name).path)
                 with replacing(self._run.node(name).model) as temporary, temporary.open("wb") as file:
                     while piece:
                         file.write(piece)

@@ -18,8 +18,6 @@ from . import remote
 from .hosts import parse_hosts
 from .planning import check_keys_differ
 
-LAST_ROUND = 2**62
-
 
 def _graph(roster: Roster, names: list[str], spec: str | None, seed: int) -> tuple[Graph, str]:
     """The given topology, or else the one in force for these nodes."""
@@ -29,7 +27,7 @@ def _graph(roster: Roster, names: list[str], spec: str | None, seed: int) -> tup
             return load_graph(source, names, seed), source
         except InputError as error:
             raise InputError(f"{error}{'' if spec else ', or give another with --topology'}") from None
-    graph = roster.graph(LAST_ROUND)
+    graph = roster.newest_graph
     for name in set(roster.names) - set(names):
         graph = graph.without(name)
     if set(graph.names) != set(names) or len(graph.components()) > 1:
@@ -70,12 +68,12 @@ def add(run: RunFolder, entry: str, public_key: Path | None, topology: str | Non
     def change(roster: Roster) -> Change:
         if roster.members != before.members:
             raise InputError("another command changed the nodes meanwhile; try again")
+        if not public_key:  # first, so that no interruption leaves a member whose key is lost
+            secret.save(run.key_file(member.name))
         return graph, source, (*roster.members, member)
 
     with remote.starting(run, member) if before.is_over_ssh else nullcontext():
         _, answers = amend(run, change)
-        if not public_key:
-            secret.save(run.key_file(member.name))
     return member, answers
 
 

@@ -1,7 +1,6 @@
 """The operator's commands to a run whose daemons Covey starts over SSH."""
 
 import json
-import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -136,7 +135,6 @@ def halt(run: RunFolder, members: Sequence[Member]) -> tuple[list[str], list[str
         fleet.each(lambda machine: machine.call("halt", machine.names))
 
         def left() -> list[str]:
-            time.sleep(0.1)
             fleet.each(Machine.look)
             return fleet.running
 

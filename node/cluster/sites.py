@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...errors import InputError
-from ..files import read_file, write_file
+from ..files import make_folder, read_file, write_file
 from ..run_folder import RunFolder, file_name
 
 
@@ -17,14 +17,11 @@ def site_files(run: RunFolder, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def write_files(run: RunFolder, files: Mapping[str, bytes]) -> None:
+    make_folder(run.path, 0o700)
     for name, content in files.items():
         path = run.path / name
         is_secret = path.parent == run.operator_key_file.parent
-        try:
-            run.path.mkdir(0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(0o700 if is_secret else 0o777, parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make {error.filename}: {error.strerror}") from None
+        make_folder(path.parent, 0o700 if is_secret else 0o777)
         write_file(path, content, 0o600 if is_secret else 0o666)
 
 

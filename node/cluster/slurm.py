@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...errors import InputError
+from ...errors import CoveyError, InputError
 from ...topology.graph import listed, quoted
 from ...topology.roster import Roster
 from ..addresses import ALLOCATION_FORMAT, EVERYWHERE, Address, address_of, free_ports
@@ -108,7 +108,7 @@ def meeting(run: RunFolder, roster: Roster, name: str, bind: str | None) -> Iter
             if run.encoding() is None:
                 surveys.agree(run, surveys.read_surveys(run, list(survey_files.values())))
         yield
-    except InputError as error:
+    except CoveyError as error:
         reach("failure", str(error))
         raise
     reach("ready")

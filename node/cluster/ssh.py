@@ -5,6 +5,7 @@ ever reads them.
 """
 
 import os
+import re
 import select
 import shlex
 import subprocess
@@ -28,7 +29,8 @@ NOT_FOUND = 127
 MAX_PIECE = 1 << 20
 """Of a log or a model, in one answer."""
 
-_OPTIONS = ["-T", "-a", "-x", "-oConnectTimeout=10", "-oServerAliveInterval=5", "-oServerAliveCountMax=4"]
+_NO_SESSION_EXTRAS = ["-T", "-a", "-x", "-oClearAllForwardings=yes", "-oRemoteCommand=none"]
+_OPTIONS = [*_NO_SESSION_EXTRAS, "-oConnectTimeout=10", "-oServerAliveInterval=5", "-oServerAliveCountMax=4"]
 _FIND_AND_RUN = f'for c do command -v "$c" >/dev/null && exec "$c" agent; done; exit {NOT_FOUND}'
 
 
@@ -56,7 +58,7 @@ def real_host(login: str) -> str | None:
 def _programs() -> list[str]:
     """Where to look for Covey. A login with no terminal seldom has a virtual environment on its PATH."""
     if chosen := os.environ.get("COVEY_REMOTE"):
-        return [chosen.removeprefix("~/")]  # the command starts in the home folder
+        return [re.sub("^~/", "./", chosen)]  # the command starts in the home folder
     own = Path(sys.executable).with_name("covey")
     in_home = [f"./{own.relative_to(Path.home())}"] if own.is_relative_to(Path.home()) else []
     return [str(own), *in_home, "covey", ".local/bin/covey"]

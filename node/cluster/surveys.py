@@ -1,9 +1,12 @@
 """Brings sites that never see each other's data to one encoding: each surveys its own, and the surveys are joined."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from hashlib import file_digest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import xxhash
 
 from ...errors import InputError
@@ -59,11 +62,8 @@ def source_digest(data: str) -> str | None:
     """Of the file that the nodes split among themselves, if the data is one."""
     if not (path := Path(data).expanduser()).is_file():
         return None
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
+        return file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def write_survey(run: RunFolder, name: str, path: Path) -> None:
@@ -75,9 +75,12 @@ def write_survey(run: RunFolder, name: str, path: Path) -> None:
 
 def read_surveys(run: RunFolder, paths: Sequence[Path]) -> Surveys:
     surveys: Surveys = {}
-    identity = run.roster().roster.run
+    identity, problem = run.roster().roster.run, "this is not a survey; give the file that `covey survey` wrote"
     for path in paths:
+        found = read_json(path, FORMAT, "surveys", partial(msgspec.convert, type=Surveys), problem)
         if read_json(path, FORMAT, "run") != identity:
             raise InputError(f"{path}: it is a survey for another run; make it again in this run's folder")
-        surveys |= read_json(path, FORMAT, "surveys")
+        if twice := [name for name in found if surveys.get(name, found[name]) != found[name]]:
+            raise InputError(f"{path}: another of the files has a different survey of {listed(twice)}; give only one")
+        surveys |= found
     return surveys
