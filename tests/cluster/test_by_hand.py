@@ -1,5 +1,6 @@
 """Nodes that people start one by one, each from a folder of its own."""
 
+import json
 import shutil
 import socket
 import subprocess
@@ -54,7 +55,8 @@ def test_a_run_over_ipv6_is_stopped_and_goes_on_for_more_rounds(workplace):
 
 def test_a_run_needs_no_fork_and_no_ipc(workplace):
     run = init(workplace, 2)
-    command = [sys.executable, "-m", "covey.launch", "node", run.path, "--name"]
+    without_fork = "import os; os.fork = None; from covey.launch import main; main()"
+    command = [sys.executable, "-c", without_fork, "node", run.path, "--name"]
     nodes = [subprocess.Popen([*command, name]) for name in "01"]
     try:
         assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
@@ -86,3 +88,17 @@ def test_a_node_that_cannot_work_says_why_before_it_starts(workplace):
     assert "chmod 600" in workplace("node run --name 0", status=2).err
     run.roster_file.write_bytes(run.roster_file.read_bytes().replace(b"127.0.0.1", b"127.0.0.2"))
     assert "signature" in workplace("node run --name 1", status=2).err
+
+
+def test_surveys_that_do_not_belong_together_are_refused(workplace):
+    init(workplace, 1)
+    workplace("survey run --name 0 --out good.json")
+    good = json.loads((workplace.folder / "good.json").read_text())
+    for change, problem in [
+        ({"run": "other"}, "another run"),
+        ({"surveys": {"0": 5}}, "not a survey"),
+        ({"surveys": {"0": {"older": True}}}, "a different survey of '0'"),
+    ]:
+        (workplace.folder / "bad.json").write_text(json.dumps(good | change))
+        assert problem in workplace("agree run good.json bad.json", status=2).err
+    assert workplace.run().encoding() is None

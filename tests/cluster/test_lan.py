@@ -75,24 +75,20 @@ def test_a_cluster_is_steered_from_the_desk(workplace, over_ssh, status):
     options = "--rounds 100000 --set toy.seconds=0.2 --topology graph.txt --hosts a,a,b"
     operator = workplace.start(f"run {SMALL} --out run {options}", *GATED, first=desk)
 
-    def await_mix(name, names):
-        seen = len(workplace.events(name))
-        wait_for(lambda: any(event["used"].keys() == set(names) for event in workplace.events(name)[seen:]))
-
-    await_mix("0", "01")
+    workplace.until_mixed("01", by=0)
     graph.write_text("0 2\n1 2\n")
-    await_mix("0", "02")
+    workplace.until_mixed("02", by=0)
     workplace("topology set run full", first=desk)
-    await_mix("0", "012")
+    workplace.until_mixed("012", by=0)
     workplace("add run c", first=desk)
-    await_mix("3", "0123")
+    workplace.until_mixed("0123", by=3)
     workplace("remove run --name 1", first=desk)
-    await_mix("3", "023")
+    workplace.until_mixed("023", by=3)
 
     for ssh in psutil.Process(operator.pid).children():
         ssh.kill()
     wait_for(lambda: "no news of '2'" in operator.err)
-    await_mix("2", "023")
+    workplace.until_mixed("023", by=2)
     operator.process.kill()
     before = status(first=desk)["0"]["round"]
     wait_for(lambda: status(first=desk)["0"]["round"] > before + 2)

@@ -8,25 +8,20 @@ from support.processes import wait_for
 ENDLESS = "--rounds 100000 --set toy.seconds=0.1 --set network.timeout=2"
 
 
-def await_mix(workplace, names):
-    """Wait until some node combines exactly these."""
-    wanted = set(names)
-    wait_for(lambda: any(event["used"].keys() == wanted for name in names for event in workplace.events(name)))
-
-
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
-def test_a_node_joins_a_running_federation_and_another_is_removed(workplace, mode):
-    init(workplace, 3, f"{ENDLESS} --mode {mode}")
+def test_an_untrained_node_joins_a_run_with_adam_and_another_is_removed(workplace, mode):
+    init(workplace, 3, f"{ENDLESS} --mode {mode} --lr 0.01 --set optimiser.name=adam")
     first, *_ = start_nodes(workplace, "012")
-    await_mix(workplace, "012")
+    workplace.until_mixed("012")
     workplace("keygen new.key")
     assert "3 of 3 nodes told" in workplace(f"add run {addresses(1)[0]} --key new.key.pub").out
     workplace("pack run --name 3 --out .")
     workplace.start("node 3 --key new.key")
-    await_mix(workplace, "0123")
+    workplace.until_mixed("0123")
+    assert workplace.until(3, run="3")["round"] > 1
     workplace("remove run --name 0")
     first.wait(130)
-    await_mix(workplace, "123")
+    workplace.until_mixed("123")
     assert "stopped 3 nodes" in workplace("stop run").out
 
 
@@ -35,12 +30,12 @@ def test_a_node_that_was_down_learns_of_a_newcomer_whose_key_it_first_refused(wo
     workplace("pack run --name 2")
     start_nodes(workplace, "01")
     sleeper = workplace.start("node run/sites/2")
-    await_mix(workplace, "012")
+    workplace.until_mixed("012")
     sleeper.process.terminate()
     sleeper.wait(130)
     assert "2 of 3 nodes told" in workplace(f"add run {addresses(1)[0]}").out
     start_nodes(workplace, "3")
-    await_mix(workplace, "013")
+    workplace.until_mixed("013")
 
     for name in "01":  # so that the newcomer reaches it before the roster does
         workplace.run().node(name).signal(signal.SIGSTOP)
@@ -64,12 +59,11 @@ def test_voters_change_one_at_a_time(workplace, status):
 
 def test_changes_that_would_break_the_run_are_refused(workplace):
     (workplace.folder / "line.txt").write_text("a b\nb c\n")
-    workplace(
-        "init run --hosts a=127.0.0.1:1,b=127.0.0.1:2,c=127.0.0.1:3 --topology line.txt --set leader.voters=['a']"
-    )
+    *places, spare = addresses(4)
+    workplace(f"init run --hosts {','.join(places)} --topology line.txt --set leader.voters=['a']")
     for command, problem in [
-        ("add run 127.0.0.1:4", "{node}"),
-        ("add run b=127.0.0.1:4", "has a node 'b'"),
+        (f"add run {spare}", "{node}"),
+        (f"add run b={spare}", "has a node 'b'"),
         ("add run far.test", "loopback"),
         ("remove run --name b", "--topology"),
         ("remove run --name a", "last voter"),

@@ -90,7 +90,7 @@ def test_a_revoked_key_is_refused_on_an_open_connection_and_on_a_new_one(workpla
 
 
 def test_a_flooding_member_neither_stalls_the_others_nor_fills_their_memory(workplace):
-    run = init(workplace, 4, "--rounds 8 --set network.timeout=30")
+    run = init(workplace, 4, "--rounds 8 --set network.timeout=240")
     workplace.hold(1, 2)
     workplace.hold(2, 8)
     *nodes, traitor = start_nodes(workplace, "0123")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import networkx
@@ -9,6 +10,7 @@ import pytest
 
 from covey.node.run_folder import NodeFolder
 from support.clusters import GATED, SMALL, Environment, addresses, stand_in_for_ssh, write_samples
+from support.hosts import COVEY
 from support.processes import wait_for
 
 ODD_LOGIN = 'it\'s "me"; touch $(echo oops)'
@@ -28,7 +30,7 @@ def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, 
     hold = homes[0] / "hold--n-3"
     hold.touch()
     operator = workplace.start(f"run {SMALL} --out", run, "--hosts", spec, *GATED, first=ssh)
-    wait_for(lambda: "round 2/4" in operator.out or operator.process.exitcode)
+    workplace.wait_for(lambda: "round 2/4" in operator.out, "progress")
     os.kill(operator.pid, signal.SIGINT)
     assert "the daemons go on" in operator.wait(130).err
     assert [node["state"] for node in status(run, first=ssh).values()] == ["running"] * 3
@@ -47,6 +49,20 @@ def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, 
         ['node-a "b" $(c).key', "node-d%2Fe.key"],
     ]
     assert not list(workplace.folder.rglob("oops"))
+
+
+def test_copies_of_logs_follow_the_hosts_and_outlast_them(workplace, hosts, status):
+    ssh, (home, _) = hosts
+    (home / "covey").symlink_to(COVEY)
+    ssh.variables["COVEY_REMOTE"] = "~/covey"
+    workplace(f"run {SMALL} --out run --hosts", f"{addresses(1)[0]} via one", *GATED, first=ssh)
+    (log,), copy = home.rglob("events.jsonl"), workplace.run().node("0").events
+    log.write_bytes(b'{"event": "begun afresh"}\n' + log.read_bytes())
+    workplace("gather run", first=ssh)
+    assert copy.read_bytes() == log.read_bytes()
+    shutil.rmtree(home / "covey-runs")
+    assert status(first=ssh)["0"]["state"] == "finished"
+    assert len(workplace.events(0)) == 4
 
 
 def test_bad_data_on_a_host_ends_in_its_message_and_leaves_nothing(workplace, hosts):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from covey.node.keys import SecretKey
 from covey.node.signed_roster import SignedRoster
 from covey.protocol.messages import OPERATOR, Report
-from support.clusters import GATED, init, start_nodes
+from support.clusters import GATED, addresses, init, start_nodes
 from support.intruders import header
 from support.processes import wait_for
 
@@ -21,7 +21,7 @@ def await_state(status, name, state):
 def test_a_daemon_of_another_run_or_operator(workplace, status):
     run = init(workplace, 3)
     roster = run.roster().roster
-    workplace(f"init other --hosts {roster.member('0').address},127.0.0.1:1", *GATED)
+    workplace(f"init other --hosts {roster.member('0').address},{addresses(1)[0]}", *GATED)
     start_nodes(workplace, "0", "other")
     workplace("pack run --name 1")
     usurper = SecretKey()
@@ -37,6 +37,7 @@ def test_a_daemon_of_another_run_or_operator(workplace, status):
     ("file", "old", "new", "state", "detail"),
     [
         ("config.toml", "lr = 0.1", "lr = 0.2", "different settings", "lr is 0.2 there and 0.1 here"),
+        ("config.toml", '"fedavg"', '"fedmedian"', "different settings", "method is fedmedian there and fedavg here"),
         ("code/task/gated_task.py", "16, CLASSES", "16, 7", "different model", "tensor 4."),
     ],
 )

@@ -1,14 +1,17 @@
 """Long, large and crowded runs, with the default timeouts."""
 
+import fcntl
 import os
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
 from safetensors import safe_open
 
-from support.processes import wait_for
+from support.processes import TOY, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -32,31 +35,41 @@ def test_a_node_that_trains_for_ten_timeouts_is_not_suspected(workplace, mode):
 
 
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
-def test_memory_and_descriptors_stay_flat_with_a_peer_dead_throughout(workplace, mode):
-    launcher = workplace.toy(f"--nodes 4 --rounds 100000 --mode {mode} --set toy.ballast=100000")
-    workplace.until(0)
+def test_tensors_queues_memory_and_descriptors_stay_flat_with_a_peer_dead_throughout(workplace, mode):
+    launcher = workplace.toy(f"--nodes 4 --rounds 100000 --method {TOY}:Census --mode {mode} --set toy.ballast=100000")
+    for node in "0123":
+        workplace.until(node)
     os.kill(workplace.pid(3), signal.SIGKILL)
     daemon = psutil.Process(workplace.pid(0))
 
-    def footprint_at(round):
-        workplace.until(0, lambda event: event["round"] >= round)
-        return daemon.memory_info().rss, min(daemon.num_fds() for _ in range(200))
+    def footprint_from(round):
+        counts = workplace.until(0, lambda event: event["round"] >= round and "tensors" in event["training"])
+        return counts["training"] | {"bytes": daemon.memory_info().rss, "files": daemon.num_fds()}
 
-    start = workplace.events(0)[-1]["round"] + 200
-    (early_memory, early_descriptors), (memory, descriptors) = footprint_at(start), footprint_at(start + 500)
-    assert memory - early_memory < 20e6  # a model a round would be 200 MB
-    assert descriptors <= early_descriptors + 2
+    start = workplace.until_mixed("012")["round"] + 200
+    early, late = footprint_from(start), footprint_from(start + 500)
     workplace("stop run")
     launcher.wait(130)
+    growth = {key: late[key] - early[key] for key in early}
+    # Each bound is below what one more of its kind a round would come to.
+    assert growth["tensors"] < 150 and growth["blocks"] < 450 and growth["files"] < 10, growth
+    assert growth["bytes"] < 20e6
 
 
-def test_a_model_above_two_gibibytes_crosses_intact(workplace):
-    if psutil.virtual_memory().available < 20e9:
-        pytest.skip("needs 20 GB of free memory")
+@pytest.fixture
+def most_of_the_memory():
+    """Copies of the suite that run at once take turns."""
+    with Path(tempfile.gettempdir(), f"covey-tests-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if psutil.virtual_memory().available < 20e9:
+            pytest.skip("needs 20 GB of free memory")
+        yield
+
+
+@pytest.mark.timeout(900)
+def test_a_model_above_two_gibibytes_crosses_intact(workplace, most_of_the_memory):
     floats = 2**29 + 1000
-    launcher = workplace.toy(f"--nodes 2 --rounds 1 --epochs 0 --set toy.ballast={floats}")
-    launcher.process.join(280)
-    launcher.wait()
+    workplace.toy(f"--nodes 2 --rounds 1 --epochs 0 --set toy.ballast={floats}").wait()
     assert set(workplace.events(1)[0]["used"]) == {"0", "1"}
     with safe_open(workplace.run().node("1").model, "pt") as file:
         assert file.get_slice("ballast")[floats - 2 :].tolist() == [0.5, 7]
@@ -88,9 +101,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes_once_there_is_room(wor
 
 
 def test_the_demo_reaches_88_percent_on_held_out_data(workplace):
-    launcher = workplace.start("run --out run")
-    launcher.process.join(280)
-    launcher.wait()
+    workplace("run --out run")
     assert len(workplace.summary()["nodes"]) == 10
     assert workplace.summary()["metrics"]["accuracy"] >= 0.88
 

@@ -1,11 +1,15 @@
 import json
 import os
+import resource
 import signal
-import time
+import sys
 
 import numpy as np
+import psutil
 import pytest
 
+from covey.errors import InputError
+from support.clusters import init, start_nodes
 from support.processes import TOY, is_gone, wait_for
 
 ENDLESS = "--rounds 100000 --set toy.seconds=0.02"
@@ -16,22 +20,6 @@ def stop(workplace, launcher):
     launcher.wait(130)
 
 
-def combiner(workplace, survivor):
-    leader = workplace.events(survivor)[-1]["leader"]
-    return survivor if leader is None else leader
-
-
-def until_used(workplace, survivor, wanted):
-    """Wait for a round from now on that combines just these nodes."""
-    since = time.time()
-
-    def found():
-        latest = workplace.events(combiner(workplace, survivor))[-1]
-        return latest["time"] > since and set(latest["used"]) == set(wanted) and latest
-
-    return wait_for(found, f"a round of {wanted}")
-
-
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
 def test_a_killed_node_is_passed_over_and_comes_back_to_the_current_round(workplace, mode):
     # With this timeout, only noticing the closed connection can let the run go on.
@@ -40,13 +28,13 @@ def test_a_killed_node_is_passed_over_and_comes_back_to_the_current_round(workpl
     survivors = sorted(set("012") - {victim})
     assert "already running" in workplace(f"node run --name {victim}", status=2).err
     os.kill(workplace.pid(victim), signal.SIGKILL)
-    alone_at = until_used(workplace, survivors[0], survivors)["round"]
+    alone_at = workplace.until_mixed(survivors)["round"]
     status = json.loads(workplace("status run --json").out)["nodes"]
     assert [status[name]["state"] for name in (victim, *survivors)] == ["dead", "running", "running"]
     workplace.until(survivors[0], lambda event: event["round"] > alone_at + 5)
     done_before = len(workplace.events(victim))
     returned = workplace.start(f"node run --name {victim}")
-    until_used(workplace, survivors[0], "012")
+    workplace.until_mixed("012")
     assert wait_for(lambda: workplace.events(victim)[done_before:])[0]["round"] > alone_at
     stop(workplace, launcher)
     returned.wait(130)
@@ -57,13 +45,13 @@ def test_a_killed_node_is_passed_over_and_comes_back_to_the_current_round(workpl
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
 def test_a_frozen_node_is_passed_over_and_rejoins(workplace, mode):
     launcher = workplace.toy(f"{ENDLESS} --mode {mode} --set network.timeout=1")
-    victim = workplace.until(1)["leader"] or "0"
+    victim = workplace.until(1, lambda event: event["round"] == 2)["leader"] or "0"
     survivors = sorted(set("012") - {victim})
     pid = workplace.pid(victim)
     os.kill(pid, signal.SIGSTOP)
-    until_used(workplace, survivors[0], survivors)
+    workplace.until_mixed(survivors)
     os.kill(pid, signal.SIGCONT)
-    until_used(workplace, survivors[0], "012")
+    workplace.until_mixed("012")
     stop(workplace, launcher)
 
 
@@ -100,6 +88,70 @@ def test_a_corrupt_checkpoint_falls_back_to_the_one_before(workplace):
         newest.write_bytes(newest.read_bytes()[:-9] + b"corrupted")
     assert "is damaged (its checksum does not match)" in workplace("resume run --rounds 8").err
     assert [event["round"] for event in workplace.events(0)] == [1, 2, 3, 4, 5, 6, 6, 7, 8]
+
+
+def die_at_the_file_size_limit():
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")
+def test_a_kill_in_the_middle_of_a_write_leaves_the_last_checkpoint_usable(workplace):
+    workplace.hold(0, 4)
+    options = "--nodes 1 --set checkpoint.every=0 --set toy.ballast=100000"
+    launcher, folder = workplace.toy(options, first=die_at_the_file_size_limit), workplace.run().node("0").path
+    workplace.wait_for((folder / "checkpoint-000003.safetensors").exists, "third checkpoint")
+    psutil.Process(workplace.pid(0)).rlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+    workplace.release()
+    assert f"killed by signal {signal.SIGXFSZ:d}" in launcher.wait(1).err
+    assert list(folder.glob(".*"))
+    before = len(workplace.events(0))
+    assert "damaged" not in workplace("resume run").err
+    assert [event["round"] for event in workplace.events(0)[before:]] == [4, 5, 6]
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("mode", ["gossip", "leader"])
+def test_one_then_several_then_all_nodes_restart_and_each_exit_says_why(workplace, mode):
+    init(workplace, 3, f"{ENDLESS} --mode {mode}")
+    nodes = dict(zip("012", start_nodes(workplace, "012"), strict=True))
+    for names in ("0", "01", "012"):
+        workplace.until_mixed("012")
+        for name in names:
+            nodes[name].process.terminate()
+        for name in names:
+            nodes[name].wait(130)
+        reached = max(event["round"] for name in names for event in workplace.events(name) or [{"round": 0}])
+        nodes |= zip(names, start_nodes(workplace, names), strict=True)
+    assert workplace.until_mixed("012")["round"] >= reached
+    exits = [[event["state"] for event in workplace.events(name, "exit")] for name in "012"]
+    assert exits == [["stopped"] * times for times in (3, 2, 1)]
+
+
+@pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
+def test_a_node_that_is_slow_to_end_still_leaves_its_last_scores_model_and_checkpoint(workplace, mode):
+    workplace.hold(2, "scoring 3")
+    launcher = workplace.toy(f"--mode {mode} --rounds 3")
+    workplace.await_hold()
+    for node in "01":
+        workplace.wait_for(workplace.run().node(node).model.exists, f"final model of node {node}")
+    workplace.release()
+    launcher.wait()
+    assert len(workplace.models()) == 3
+    assert all(node["round"] == 3 and node["metrics"] for node in workplace.summary()["nodes"].values())
+    workplace("resume run --rounds 4")
+    assert [[event["round"] for event in workplace.events(node)] for node in "012"] == [[1, 2, 3, 4]] * 3
+
+
+def test_a_daemon_on_another_machine_of_a_shared_disk_gets_no_signal_here(workplace):
+    workplace.hold(0, 1)
+    workplace.toy("--nodes 1")
+    workplace.await_hold()
+    folder = workplace.run().node("0")
+    (folder.path / "host").write_text("elsewhere")
+    with pytest.raises(InputError, match="runs on 'elsewhere'"):
+        folder.signal(signal.SIGKILL)
+    assert folder.pid()
 
 
 def test_a_node_without_a_majority_says_whom_it_waits_for_and_gives_up(workplace):
@@ -156,14 +208,15 @@ def test_the_topology_is_swapped_by_command_and_by_saving_the_file(workplace):
     file.write_text(ring)
     launcher = workplace.toy(f"{ENDLESS} --nodes 4 --topology graph.txt")
     assert set(workplace.until(0)["used"]) == set("013")
+    workplace.until(2)
     assert "4 of 4 nodes told" in workplace("topology set run full").out
-    until_used(workplace, "0", "0123")
+    workplace.until_mixed("0123", by=0)
     file.write_text(ring[:9])
     wait_for(lambda: "the old topology stays in force" in launcher.err)
     assert "graph.txt" in workplace("topology set run graph.txt", status=2).err
-    until_used(workplace, "0", "0123")
+    workplace.until_mixed("0123", by=0)
     file.write_text("0 2\n2 1\n1 3\n")
-    until_used(workplace, "0", "02")
+    workplace.until_mixed("02", by=0)
     stop(workplace, launcher)
     assert len(workplace.events(0, "start")) == 1
     rounds = [event["round"] for event in workplace.events(0)]

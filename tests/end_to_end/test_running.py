@@ -11,11 +11,13 @@ import networkx
 import psutil
 import pytest
 import torch
+import zmq
 from safetensors.torch import load, load_file
 
 from covey.node.config import Config
 from covey.node.experiment import prepare
 from covey.seeds import derive_seed
+from support.clusters import init
 from support.gated_task import Oddities
 from support.processes import TOY, is_gone, wait_for
 
@@ -117,6 +119,42 @@ def test_a_non_finite_update_is_dropped_with_its_sender_and_the_run_goes_on(work
     assert "updates from '1' were dropped" in command.out
 
 
+@pytest.mark.parametrize("mode", ["gossip", "leader"])
+def test_when_every_update_is_refused_the_previous_model_is_kept(workplace, mode):
+    workplace.toy(f'--mode {mode} --rounds 2 --set toy.poisoned=["0","1","2"]').wait()
+    first = prepare(Config(task=f"{TOY}:Gated"), ["0"], ["0"]).model.state_dict()
+    for stored in workplace.models().values():
+        torch.testing.assert_close(load(stored), dict(first), rtol=0, atol=0)
+
+
+def record_what_is_sent():
+    send = zmq.Socket.send
+
+    def record(socket, data, *more, **options):
+        with Path(f"sent-by-{os.getpid()}").open("ab") as file:
+            file.write(data)
+        return send(socket, data, *more, **options)
+
+    zmq.Socket.send = record
+
+
+@pytest.mark.parametrize("mode", ["gossip", "leader"])
+def test_neither_the_name_nor_the_values_of_a_private_tensor_are_sent(workplace, mode):
+    init(workplace, 3, f"--method {TOY}:Tattler --mode {mode} --rounds 2")
+    workplace("pack run --name 2")
+    # Tensors are named only to a peer whose model differs, so one's does.
+    task = workplace.run("run/sites/2").code / "task/gated_task.py"
+    task.write_text(task.read_text().replace("16", "12"))
+    workplace.start("node run/sites/2", first=record_what_is_sent)
+    for node in [workplace.start(f"node run --name {name}", first=record_what_is_sent) for name in "01"]:
+        node.wait()
+    sent = b"".join(path.read_bytes() for path in workplace.folder.glob("sent-by-*"))
+    assert b"tensor 0.weight" in sent and b"4.weight" not in sent
+    for state in map(load, workplace.models().values()):
+        assert state["4.weight"].numpy().tobytes()[:8] not in sent
+        assert mode == "gossip" or state["0.weight"].numpy().tobytes() in sent
+
+
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
 def test_one_crash_shows_its_traceback_once_and_the_others_finish(workplace, mode):
     command = workplace.toy(f'--mode {mode} --set toy.raises=["1"]').wait(3)
@@ -204,6 +242,7 @@ def test_an_existing_folder_is_never_overwritten(workplace):
         ("", "--method fedavgg", "unknown method 'fedavgg'; use one of"),
         ("", "--topology split.txt", "split.txt"),
         ("", "--data missing.npz", "missing.npz"),
+        ("", "--data ~no-such-user/data.npz", "no such user"),
         ("", f"--batch-size 1 --task {TOY}:Gated", "should be at least 2, as the model has BatchNorm"),
         ("", "--mode async --set gossip.redraw_every=1", "use --mode gossip"),
         ("", "--device cuda:99", "use --device cpu"),

@@ -1,12 +1,11 @@
 """Clusters on loopback, and a stand-in for ssh that gives each login a home folder."""
 
 import os
+import socket
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
-from covey.node.addresses import free_ports
 from support.processes import TOY
 
 GATED = ("--task", f"{TOY}:Gated")
@@ -32,8 +31,19 @@ class Environment:
         os.environ.update(self.variables)
 
 
+_reserved = []
+
+
+def _reserve_port():
+    """A socket that is bound but does not listen keeps the system from handing its port to another test."""
+    _reserved.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # which lets a daemon listen there all the same
+    holder.bind(("", 0))
+    return holder.getsockname()[1]
+
+
 def addresses(count, host="127.0.0.1"):
-    return [f"{host}:{port}" for port in islice(free_ports(), count)]
+    return [f"{host}:{_reserve_port()}" for _ in range(count)]
 
 
 def init(workplace, nodes, options="", out="run"):

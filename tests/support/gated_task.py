@@ -1,6 +1,8 @@
 """A tiny task, and some odd models, for tests with real daemons. Files in the working folder hold a node back."""
 
+import gc
 import random
+import sys
 import time
 from pathlib import Path
 
@@ -110,6 +112,11 @@ class Gated(Task):
             yield inputs * (float("nan") if samples.owner in self.options.poisoned else 1), targets
 
 
+class Gauged(Gated):
+    def score(self, model, samples, device):
+        return super().score(model, samples, device) | {"gpu_bytes": torch.cuda.max_memory_allocated()}
+
+
 class Tattler(Method):
     """Keeps a tensor private, carries a count with the model, and tells each node a secret."""
 
@@ -130,3 +137,15 @@ class Tattler(Method):
         outcome.carried["count"] = site.carried.get("count", 0) + 1
         outcome.feedback.update({name: {"to": f"secret for {name}"} for name in outcome.used})
         return outcome
+
+
+class Census(Method):
+    """Now and then counts its daemon's tensors, and the blocks of memory that all its objects and queues take."""
+
+    def train(self, site):
+        notes = super().train(site)
+        if site.round % 50:
+            return notes
+        gc.collect()
+        blocks = sys.getallocatedblocks()
+        return {"blocks": blocks, "tensors": sum(type(each) is torch.Tensor for each in gc.get_objects())}

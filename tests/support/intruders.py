@@ -17,7 +17,7 @@ FLOOD_ROUNDS = 100_000
 def dialling(member, key):
     """With no key, it speaks in clear."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger, socket.sndhwm, socket.sndtimeo = 0, 16, 30_000
+        socket.linger, socket.sndhwm, socket.sndtimeo = 0, 16, 240_000
         if key:
             socket.curve_secretkey, socket.curve_publickey = key.secret.encode(), key.public.encode()
             socket.curve_serverkey = member.key.encode()

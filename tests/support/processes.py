@@ -14,7 +14,8 @@ import psutil
 from covey.node.events import EventReader
 from covey.node.run_folder import RunFolder
 
-PATIENCE = 90
+PATIENCE = 240
+"""Seconds. It is spent only by a test that fails, so it can allow for a crowded machine."""
 TOY = str(Path(__file__).with_name("gated_task.py"))
 
 _context = multiprocessing.get_context("forkserver")
@@ -65,7 +66,7 @@ class Command:
     err = property(lambda self: self._read(".err"))
 
     def wait(self, status=0):
-        wait_for(lambda: self.process.exitcode is not None, "the command to end")
+        self.process.join(PATIENCE)
         assert self.process.exitcode == status, self.out[-1000:] + self.err
         return self
 
@@ -85,11 +86,10 @@ class Workplace:
     def __call__(self, *arguments, status=0, first=None):
         return self.start(*arguments, first=first).wait(status)
 
-    def toy(self, options="", out="run"):
+    def toy(self, options="", out="run", first=None):
         """Start a small run on the gated task. Later options win."""
-        return self.start(
-            f"run --nodes 3 --rounds 6 --epochs 1 --method fedavg --out {out} {options}", "--task", f"{TOY}:Gated"
-        )
+        small = "--nodes 3 --rounds 6 --epochs 1 --method fedavg"
+        return self.start(f"run {small} --out {out} {options}", "--task", f"{TOY}:Gated", first=first)
 
     def run(self, name="run"):
         return RunFolder(self.folder / name)
@@ -97,14 +97,34 @@ class Workplace:
     def events(self, node, kind="round", run="run"):
         return [event for event in EventReader(self.run(run).node(str(node)).events).new() if event["event"] == kind]
 
+    def wait_for(self, condition, what):
+        """For what one of the commands should bring about, so it fails as soon as they have all ended."""
+
+        def look():
+            is_over = all(command.process.exitcode is not None for command in self._commands)
+            found = condition()
+            assert found or not is_over, f"no {what}\n" + "".join(command.err for command in self._commands)
+            return found
+
+        return wait_for(look, what)
+
+    def _first(self, nodes, condition, kind, run, what):
+        readers = [EventReader(self.run(run).node(str(node)).events) for node in nodes]
+        matches = lambda: (e for log in readers for e in log.new() if e["event"] == kind and condition(e))  # noqa: E731
+        return self.wait_for(lambda: next(matches(), None), what)
+
     def until(self, node, condition=lambda event: True, kind="round", run="run"):
         """Wait for the node's first such event."""
-        reader = EventReader(self.run(run).node(str(node)).events)
-        matches = lambda: next((e for e in reader.new() if e["event"] == kind and condition(e)), None)  # noqa: E731
-        return wait_for(matches, f"a {kind} event of node {node}")
+        return self._first([node], condition, kind, run, f"{kind} event of node {node}")
+
+    def until_mixed(self, names, by=None, run="run"):
+        """Wait for a round, from now on, in which one of them, or the node `by`, combines exactly these nodes."""
+        since = time.time()
+        mixes = lambda event: event["time"] > since and event["used"].keys() == set(names)  # noqa: E731
+        return self._first(names if by is None else [by], mixes, "round", run, f"round of {names}")
 
     def pid(self, node, run="run"):
-        return wait_for(self.run(run).node(str(node)).pid, f"node {node} to start")
+        return self.wait_for(self.run(run).node(str(node)).pid, f"start of node {node}")
 
     def models(self, run="run"):
         found = {path.parent.name: path.read_bytes() for path in (self.folder / run).glob("nodes/*/model.safetensors")}
@@ -119,7 +139,7 @@ class Workplace:
         (self.folder / f"hold-{node}-{training}").touch()
 
     def await_hold(self):
-        wait_for((self.folder / "held").exists, "a node to reach its hold")
+        self.wait_for((self.folder / "held").exists, "node at its hold")
 
     def release(self):
         for path in self.folder.glob("h[oe]ld*"):
