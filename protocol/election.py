@@ -1,8 +1,8 @@
 """Raft's election with pre-vote (Ongaro, 2014: sections 3.4, 3.6.1, 6.2 and 9.6), without the log.
 
 A voter gives one vote a term, and only to a candidate whose outcome is at least as new as its own. Before it raises the
-term, a voter probes whether a majority has lost its leader too. Voters take turns by rank instead of at random, so an
-election is usually uncontested.
+term, a voter probes whether a majority has lost its leader too. Voters take turns instead of trying at random, so an
+election is usually uncontested and takes a few messages for each voter.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,12 @@ TURN = 0.3
 """Seconds between one voter's try and the next's."""
 MAX_LEAP = 1 << 24
 """No run sees this many elections, and a term near the end of the numbers would leave no room for another."""
+GOLDEN = (5**0.5 - 1) / 2
+
+
+def turn_of(place: int, voters: int) -> int:
+    """Voters that are next to each other get distant turns, as they often share a host and fail together."""
+    return sum(other * GOLDEN % 1 < place * GOLDEN % 1 for other in range(voters))
 
 
 class Election:
@@ -33,8 +39,8 @@ class Election:
 
     def _await_turn(self, delay: float = 0.0) -> None:
         self.role, self.leader, self._has_yielded = Role.FOLLOWER, None, False
-        rank = (self.voters.index(self._name) - self.term) % len(self.voters) if self._name in self.voters else 0
-        self._turn_at = self._peers.now + delay + rank * TURN
+        place = (self.voters.index(self._name) - self.term) % len(self.voters) if self._name in self.voters else 0
+        self._turn_at = self._peers.now + delay + turn_of(place, len(self.voters)) * TURN
 
     def _record(self, term: int, voted_for: str | None) -> None:
         self.term, self.voted_for = term, voted_for
