@@ -3,21 +3,20 @@
 `make bench` runs it in a network namespace of its own. Name some contenders to time only those.
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from harness import COVEY, markdown, pss
 from workloads import BATCH, RATE, WORKLOADS, write_data
 
-from covey.text import columns
+from covey.node.events import EventReader
 
 HERE = Path(__file__).parent
 FLOWER = {
@@ -49,15 +48,6 @@ class Timing:
     accuracy: float
 
 
-def _pss(process: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += member.memory_full_info().pss
-    return total
-
-
 def _watch(command: list[str], environment: dict[str, str]) -> tuple[float, float, int, str]:
     """When it began and ended, the peak PSS of all its processes, and its output."""
     samples, over, began = [0], threading.Event(), time.time()
@@ -67,7 +57,7 @@ def _watch(command: list[str], environment: dict[str, str]) -> tuple[float, floa
 
     def sample() -> None:
         while not over.wait(0.5):
-            samples.append(_pss(child))
+            samples.append(pss(child))
 
     threading.Thread(target=sample, daemon=True).start()
     output, errors = child.communicate()
@@ -79,7 +69,7 @@ def _watch(command: list[str], environment: dict[str, str]) -> tuple[float, floa
 
 def _covey_rounds(run: Path) -> list[tuple[float, float]]:
     """For each round, when its last node ended it, and the mean accuracy."""
-    logs = [[json.loads(line) for line in path.read_text().splitlines()] for path in run.glob("nodes/*/events.jsonl")]
+    logs = [EventReader(path).new() for path in run.glob("nodes/*/events.jsonl")]
     by_round = zip(*([event for event in log if event["event"] == "round"] for log in logs), strict=True)
     return [(max(e["time"] for e in row), sum(e["metrics"]["accuracy"] for e in row) / len(row)) for row in by_round]
 
@@ -104,7 +94,7 @@ def measure(contender: str) -> Timing:
                 "--out",
                 f"{scratch}/run",
             ]
-            covey = [str(Path(sys.executable).with_name("covey")), "run", "--batch-size", str(BATCH)]
+            covey = [*COVEY, "run", "--batch-size", str(BATCH)]
             began, ended, memory, _ = _watch([*covey, *options.split(), *how.split(), *paths], {})
             rounds = _covey_rounds(Path(scratch, "run"))
     (first, _), (last, accuracy) = rounds[0], rounds[workload.rounds - 1]
@@ -129,7 +119,7 @@ def main(chosen: list[str]) -> None:
             timing.accuracy,
         ]
         rows.append([contender, *("" if figure is None else f"{figure:.3g}" for figure in figures)])
-    print(columns(rows))
+    print(markdown(rows))
 
 
 if __name__ == "__main__":
