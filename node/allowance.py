@@ -31,6 +31,7 @@ class Allowance:
         finally:
             spent = min(MOST_SAVED / 2, time.thread_time() - began)  # one long garbage collection is no flood
             self._left -= spent * (SHORT_DISCOUNT if size <= SHORT_HEADER else 1)
+            self._at = time.monotonic()  # decoding earns nothing, or a starved node would never find it spent
 
     def charge_for_signature(self, size: int) -> None:
         self._left -= size / SIGNED_BYTES_PER_SECOND + 1e-3

@@ -57,7 +57,7 @@ async def _serve(
     run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: events.EventLog
 ) -> tuple[str, Journal]:
     loop, signed = asyncio.get_running_loop(), run.roster(name)
-    member = signed.roster.members[signed.roster.names.index(name)]
+    member = signed.roster.member(name)
     journal = Journal(run.node(name), experiment, log)
     rules = rules_for(experiment, signed.roster, started_together=placement.launcher is not None)
     learner = Learner(experiment, name, experiment.model)
@@ -101,7 +101,7 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     sizes = {"train": len(parts.train), "validation": len(parts.validation), "test": len(parts.test)}
     try:
         about = {"faulty": name in experiment.faulty, "samples": sizes, "data": experiment.fingerprint(name)}
-        log.write("start", format=events.FORMAT, pid=os.getpid(), **about)
+        log.write("start", format=events.FORMAT, pid=os.getpid(), **about, panels=experiment.has_panels)
         state, journal = uvloop.new_event_loop().run_until_complete(_serve(run, experiment, name, placement, log))
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
     except Exception as error:

@@ -79,6 +79,8 @@ class Progress:
         """Nodes whose daemons have exited."""
         self._absent: set[str] = set()
         self._live: Live | None = None
+        self._drawn_without: frozenset[str] | None = None
+        """Who was gone when the table was drawn; None once an event has outdated it."""
 
     def __enter__(self) -> Self:
         return self
@@ -117,6 +119,7 @@ class Progress:
     def refresh(self) -> None:
         for name, history in self.histories.items():
             for event in history.refresh():
+                self._drawn_without = None
                 if event["event"] == "peer":
                     (self._absent.discard if event["alive"] else self._absent.add)(event["peer"])
                 if event["event"] == "round" and history.honest:
@@ -133,7 +136,8 @@ class Progress:
             if not self._quiet and not sys.stdout.isatty():
                 means = format_metrics(mean_metrics(scores.values()))
                 print(f"round {round}/{self._rounds}  {means}  ({len(scores)} nodes)", flush=True)
-        if not self._quiet and sys.stdout.isatty():
+        if not self._quiet and sys.stdout.isatty() and self._drawn_without != self.gone:
+            self._drawn_without = frozenset(self.gone)
             self._draw()
 
     def _draw(self) -> None:
