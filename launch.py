@@ -32,12 +32,11 @@ def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> 
 
 run_argument = click.argument("run", callback=_open_run)
 set_option = click.option("--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Any setting.")
+device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
 
 
 def model_options(command: Command) -> Command:
-    command = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")(
-        set_option(command)
-    )
+    command = device_option(set_option(command))
     return click.option("--node", "name", help="Whose model to use. Unset, the first honest node's.")(command)
 
 
@@ -283,6 +282,7 @@ def stop(run: "RunFolder") -> None:
 @click.option("--methods", default="local,fedavg,trust", show_default=True, help="Methods, with commas between.")
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="How many, counting from --seed.")
 @click.option("--vary", "varied", multiple=True, metavar="KEY=A,B", help="Any setting as a further axis.")
+@click.option("--hold-out", metavar="all|SITE,...", help="Leave each of these sites out in turn, and score on it.")
 @click.option("--out", type=click.Path(path_type=Path), default="runs/comparison", show_default=True)
 @config_options
 def compare(
@@ -290,6 +290,7 @@ def compare(
     methods: str,
     seeds: int,
     varied: tuple[str, ...],
+    hold_out: str | None,
     out: Path,
     assignments: tuple[str, ...],
     **options: Any,
@@ -297,7 +298,7 @@ def compare(
     """Run methods by settings by seeds, and tabulate them. Runs that are already in the folder are not done again."""
     from covey.evaluation import comparison
 
-    rows = comparison.compare(file, _given(assignments, options), methods, seeds, varied, out)
+    rows = comparison.compare(file, _given(assignments, options), methods, seeds, varied, out, hold_out)
     print(comparison.format_comparison(rows))
 
 
@@ -352,6 +353,27 @@ def predict(
 
     trained = Trained.load(run, name, device, _given(assignments, {}))
     print(printable(f"wrote {trained.predict(source, out)} predictions of node {trained.node}'s model to {out}"))
+
+
+@cli.command()
+@click.argument("site", type=click.Path(path_type=Path))
+@click.option("--out", type=click.Path(path_type=Path), help="A new file.  [default: SITE/keypoints.json]")
+@click.option("--model", default="usyd-community/vitpose-plus-small", show_default=True, help="A ViTPose, or a folder.")
+@device_option
+def keypoints(site: Path, out: Path | None, model: str, device: str) -> None:
+    """Find the joints in a site's images of people, for fedarks's body parts."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from covey.node.experiment import check_device
+    from covey.node.files import write_file
+    from covey.tasks.reid import pose
+
+    check_device(device)
+    names, out = pose.training_images(site), pose.check_destination(site, out)
+    poses = pose.estimate_poses(pose.load_estimator(model), site, names, device)
+    write_file(out, pose.as_coco(track(poses, "images", len(names), console=Console(stderr=True), transient=True)))
+    print(printable(f"wrote the keypoints of {len(names)} images to {out}"))
 
 
 @cli.group()

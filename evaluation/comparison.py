@@ -23,6 +23,8 @@ from ..node.progress import format_metrics
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
 from ..text import cell, columns, printable
+from ..topology.graph import Graph
+from . import unseen
 from .curves import NodeLog, converged_at, lower_is_better, mean_curve
 from .summary import Summary, exit_status, summarise, write_summary
 
@@ -40,9 +42,20 @@ class Trial:
     config: Config
 
     @property
+    def held_out(self) -> str | None:
+        return self.labels.get(unseen.AXIS)
+
+    @property
+    def graph(self) -> Graph | None:
+        return None if self.held_out is None else unseen.graph_without(self.config, self.held_out)
+
+    @property
     def folder(self) -> str:
         """Ends in a digest of all the settings, so that a finished run is reused only for the very same question."""
-        digest = sha256(json.dumps(settings_of(self.config, only_given=True), sort_keys=True).encode()).hexdigest()[:10]
+        question = settings_of(self.config, only_given=True)
+        if graph := self.graph:
+            question[unseen.AXIS] = [self.held_out, graph.names]
+        digest = sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:10]
         words = re.sub(r"[^\w.]+", "-", "-".join(Path(label).name for label in self.labels.values()), flags=re.ASCII)
         return f"{words.strip('.-')[:100]}-seed{self.config.seed}-{digest}"
 
@@ -67,8 +80,9 @@ def plan_trials(
     trials: list[Trial] = []
     for values in itertools.product(*axes.values()):
         labels = dict(zip(axes, values, strict=True))
-        chosen = parse_assignments([f"{key}={value}" for key, value in labels.items() if value.lower() != "none"])
-        settings = {key: value for key, value in given.items() if key not in labels} | dict.fromkeys(labels) | chosen
+        varied = {key: value for key, value in labels.items() if key != unseen.AXIS}
+        chosen = parse_assignments([f"{key}={value}" for key, value in varied.items() if value.lower() != "none"])
+        settings = {key: value for key, value in given.items() if key not in varied} | dict.fromkeys(varied) | chosen
         if len(trials) + seeds > MAX_RUNS:
             raise InputError(f"that makes more than {MAX_RUNS} runs; compare fewer things at once")
         trials += [Trial(labels, load_config(file, settings | {"seed": first_seed + n})) for n in range(seeds)]
@@ -86,7 +100,7 @@ def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if run.roster_file.exists():
         interrupted = runs.resume(run, quiet=True)
     else:
-        _, interrupted = runs.start(trial.config, run.path, quiet=True)
+        _, interrupted = runs.start(trial.config, run.path, quiet=True, graph=trial.graph)
     summary = write_summary(run)
     if (status := exit_status(summary, interrupted)) == 130:
         raise KeyboardInterrupt
@@ -131,11 +145,19 @@ def _check_plugins(trials: Sequence[Trial], file: Path | None, given: Mapping[st
 
 
 def compare(
-    file: Path | None, given: Mapping[str, Any], methods: str, seeds: int, varied: Sequence[str], out: Path
+    file: Path | None,
+    given: Mapping[str, Any],
+    methods: str,
+    seeds: int,
+    varied: Sequence[str],
+    out: Path,
+    hold_out: str | None = None,
 ) -> list[Row]:
     if "method" in given:
         raise InputError("name the methods to compare with --methods, as in --methods local,fedavg")
     axes = parse_axes(varied) | {"method": list(dict.fromkeys(map(str.strip, methods.split(","))))}
+    if hold_out is not None:
+        axes = {unseen.AXIS: unseen.sites_to_hold_out(load_config(file, given), hold_out)} | axes
     trials = plan_trials(file, given, axes, seeds)
     if not (out / INDEX).exists():
         RunFolder(out).check_unused()
@@ -150,6 +172,8 @@ def compare(
         for trial in group:
             run = RunFolder(out / trial.folder)
             summary = _see_through(trial, run)
+            if trial.held_out is not None:
+                summary = unseen.scored_on(trial.held_out, run, summary)
             measured[trial.folder] = _measure(run, summary)
             about = f"{' '.join(labels.values())} seed {trial.config.seed}: {format_metrics(summary['metrics'])}"
             print(printable(f"{next(done)}/{len(trials)} {about}"), file=sys.stderr, flush=True)

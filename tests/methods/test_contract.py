@@ -1,5 +1,6 @@
 """What every built-in method must stand, through real daemons. A new method joins by being in `methods/`."""
 
+import json
 import os
 import signal
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Terms:
 
 TERMS = {
     "dpsgd": Terms(batch_norm=False, uses_the_tasks_batches=False, repeatable=False),
+    "fedarks": Terms(settings={"rk": False}),
     "fedvsr": Terms(settings={"wavelet_weight": 0}),
     "trust": Terms(any_leader_agrees=False),
 }
@@ -41,7 +43,7 @@ TERMS = {
 def options(name, mode):
     terms = TERMS.get(name, Terms())
     model = "norm" if terms.batch_norm else "plain"
-    own = "".join(f" --set {name}.{key}={value}" for key, value in terms.settings.items())
+    own = "".join(f" --set {name}.{key}={json.dumps(value)}" for key, value in terms.settings.items())
     return f"--method {name} --mode {mode} --nodes {NODES} --rounds {ROUNDS} --threads 1 --set toy.model={model}{own}"
 
 

@@ -1,0 +1,3 @@
+from .method import FedArks
+
+__all__ = ["FedArks"]

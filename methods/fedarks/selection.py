@@ -1,0 +1,70 @@
+"""Knowledge Selection: a client weighs more the closer its change of features is in size to the global model's.
+
+d_k = ||F(theta_k) - F(theta^(t-1))||,   g_k = ||F(theta^(t-1)) - F(theta^(t-2))||,   on the client's own probe
+q_k = min(d_k / g_k, g_k / d_k),   p_k = q_k / sum_j q_j,   v_k = mu w_k^(t-1) + (1 - mu) p_k,   w_k = v_k / sum_j v_j
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...seeds import derive_seed
+from ...tasks.base import Json, take
+from ..base import Outcome, Site, Update
+from ..mixing import RunningMean
+
+STILL = 1e-6
+"""A change below this is none."""
+
+
+@torch.no_grad()
+def probe_features(site: Site, model: nn.Module, size: int) -> Tensor:
+    """F: the unit-length outputs on the same few unaugmented training samples, scaled so that norms are per sample."""
+    generator = torch.Generator().manual_seed(derive_seed(site.seed, site.name, "probe"))
+    inputs = take(site.data.train, torch.randperm(len(site.data.train), generator=generator)[:size])[0]
+    outputs = torch.cat([model.eval()(batch.to(site.device)) for batch in inputs.split(site.batch_size)])
+    return functional.normalize(outputs.reshape(len(inputs), -1).float()).cpu() / math.sqrt(len(inputs))
+
+
+def changes(own: Tensor, latest_global: Tensor) -> dict[str, float]:
+    """What a client reports. Norms say nothing of direction, so the cosine is logged beside them."""
+    cosine = functional.cosine_similarity(own.flatten(), latest_global.flatten(), 0, eps=1e-12)
+    return {"change": float(own.norm()), "global_change": float(latest_global.norm()), "cosine": float(cosine)}
+
+
+def select(site: Site, updates: Iterable[Update], smoothing: float) -> Outcome:
+    previous: dict[str, float] = site.carried.get("weights", {})
+    # How p is scaled, and whether it is uniform, is known only once all are in. So three means are kept and blended,
+    # and no update need be held.
+    by_previous, by_score, evenly = (RunningMean(site.start) for _ in range(3))
+    judgements: dict[str, Json] = {}
+    remembered, stalled = 0.0, False
+    for update in updates:
+        own, latest = update.notes.get("change", 0.0), update.notes.get("global_change", 0.0)
+        if own >= STILL:
+            ratio = own / max(latest, STILL)
+            stalled |= latest < STILL
+            weight = previous.get(update.name, 1 / len(site.members))
+            remembered += weight
+            by_previous.add(update.name, update.weights, weight)
+            by_score.add(update.name, update.weights, 0.0 if stalled else max(min(ratio, 1 / ratio), 1e-300))
+            evenly.add(update.name, update.weights, 1.0)
+            judgements[update.name] = {"ratio": ratio} if latest >= STILL else {}
+        elif update.samples:
+            judgements[update.name] = {"trust": 0.0, "reason": "it is idle: training did not change its features"}
+        del update  # frees its buffer while the next one arrives
+    (old, old_shares), (new, new_shares) = by_previous.result(), (evenly if stalled else by_score).result()
+    if not new_shares:
+        return Outcome(site.start, {}, site.carried, judgements=judgements)
+    blend = RunningMean(site.start)
+    blend.add("old", old, smoothing * remembered)
+    blend.add("new", new, 1 - smoothing)
+    weights, parts = blend.result()
+    used = {
+        name: parts.get("old", 0.0) * old_shares.get(name, 0.0) + parts["new"] * share
+        for name, share in new_shares.items()
+    }
+    return Outcome(weights, used, {"weights": previous | dict.fromkeys(judgements, 0.0) | used}, judgements=judgements)

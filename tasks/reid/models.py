@@ -1,0 +1,105 @@
+"""The embedding network: a backbone, global pooling, and BatchNorm without affine terms."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import InputError
+from ..base import Json
+from ..plugins import blame_user_code, is_user_code, load_object
+from .options import ReidOptions
+from .pretrained import IMAGENET_MEAN, IMAGENET_STD, library, load_weights
+
+PRESETS = {"resnet18": "microsoft/resnet-18", "resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
+UNNEEDED = {"architectures", "id2label", "label2id", "transformers_version", "dtype"}
+
+
+class ResNet(nn.Module):
+    def __init__(self, network: Any, last_stride: int) -> None:
+        super().__init__()
+        self.stem, self.stages = network.embedder, nn.Sequential(*network.encoder.stages)
+        for layer in self.stages[-1].modules():
+            if isinstance(layer, nn.Conv2d) and layer.stride == (2, 2):
+                layer.stride = (last_stride, last_stride)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps: Tensor = self.stages(self.stem(images.contiguous(memory_format=torch.channels_last)))
+        return maps
+
+
+class VisionTransformer(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens: Tensor = self.network(images, interpolate_pos_encoding=True).last_hidden_state
+        return tokens[:, 0]
+
+
+class Embedder(nn.Module):
+    """Takes RGB images with values from 0 to 255, and gives `width` features for each."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: nn.Module, shape: list[int], mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1), persistent=False)
+        with blame_user_code(f"running the backbone on a batch of shape {[2, *shape]}"), torch.no_grad():
+            found = backbone.eval()(torch.zeros(2, *shape))
+        if not isinstance(found, Tensor) or found.ndim not in (2, 4) or len(found) != 2:
+            gave = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise InputError(f"the backbone gives {gave} for 2 images; return a vector or a feature map for each")
+        self.width = found.shape[1]
+        self.neck = nn.BatchNorm1d(self.width, affine=False)
+
+    def standardise(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+    def pool(self, found: Tensor) -> Tensor:
+        features: Tensor = self.neck(found.mean((2, 3)) if found.ndim == 4 else found)
+        return features
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.pool(self.backbone(self.standardise(images)))
+
+
+def _source(model: str) -> str:
+    if source := PRESETS.get(model.lower().replace("-", "")):
+        return source
+    if not Path(model, "config.json").is_file():
+        raise InputError(
+            f"unknown model {model!r} for reid; use {', '.join(PRESETS)}, a folder with a transformers config.json and "
+            "model.safetensors, or file.py:callable"
+        )
+    return model
+
+
+def describe_backbone(model: str) -> Json:
+    """All that it takes to build the backbone again without its source."""
+    if is_user_code(model):
+        return {}
+    with library(source := _source(model)) as transformers:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).to_diff_dict()
+    if config["model_type"] not in ("resnet", "vit"):
+        raise InputError(f"{model} is a {config['model_type']}, not a ResNet or ViT; wrap it in a file.py:callable")
+    return {"backbone": {key: value for key, value in config.items() if key not in UNNEEDED and key[0] != "_"}}
+
+
+def build_model(model: str, encoding: Json, options: ReidOptions, pretrained: bool) -> Embedder:
+    if is_user_code(model):
+        return Embedder(load_object(model)(), options.shape, IMAGENET_MEAN, IMAGENET_STD)
+    is_vit = encoding["backbone"]["model_type"] == "vit"
+    extra = {"add_pooling_layer": False} if is_vit else {}
+    with library(model) as transformers:
+        kind = transformers.ViTModel if is_vit else transformers.ResNetModel
+        config = kind.config_class.from_dict(dict(encoding["backbone"]))
+        network = load_weights(kind, _source(model), **extra) if pretrained else kind(config, **extra)
+    if is_vit:
+        return Embedder(VisionTransformer(network), options.shape, (0.5,) * 3, (0.5,) * 3)
+    return Embedder(ResNet(network, options.last_stride), options.shape, IMAGENET_MEAN, IMAGENET_STD)
