@@ -38,7 +38,7 @@ def files_under(folder: Path) -> Iterator[str]:
 
 
 @contextmanager
-def _opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
+def opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     try:
         with Image.open(file, formats=FORMATS) as stored:
             yield stored
@@ -48,19 +48,26 @@ def _opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
 
 def size_of(file: Path) -> tuple[int, int]:
     """The width and height of the upright image."""
-    with _opened(file, str(file)) as stored:
+    with opened(file, str(file)) as stored:
         return ImageOps.exif_transpose(stored).size
+
+
+def upright(image: Image.Image, mode: str) -> Image.Image:
+    """An opened image as a viewer shows it, in `L` or `RGB`."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, whose range is unknown")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:  # or black strokes on a clear ground would be black all over
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
 
 
 def pixels_of(file: Path | IO[bytes], name: str, shape: list[int]) -> NDArray[np.uint8]:
     """An upright image as bytes in the shape of channels, height and width."""
     channels, height, width = shape
-    with _opened(file, name) as stored:
+    with opened(file, name) as stored:
         stored.draft(None, (2 * width, 2 * height))  # a large JPEG decodes much faster at a fraction of its size
-        image = ImageOps.exif_transpose(stored)
-        if image.mode == "F":
-            raise ValueError("its pixels are floats, whose range is unknown")
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+        image = upright(stored, "L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
     return np.atleast_3d(np.array(image)).transpose(2, 0, 1)

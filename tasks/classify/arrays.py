@@ -18,6 +18,13 @@ from .options import MAX_CLASSES
 from .pool import Array, Pool, Request, listing
 
 
+def shape_of_images(encoding: Json, source: str) -> list[int]:
+    """A run that learned from bare arrays knows nothing of how their values stand to an image's."""
+    if not encoding.get("pixels"):
+        raise InputError(f"{source}: holds images, but the run was not trained on any; give data of the run's own kind")
+    return list(encoding["shape"])
+
+
 @dataclass(frozen=True)
 class Arrays:
     source: str
@@ -28,15 +35,12 @@ class Arrays:
     """Whether each channel, which is the axis after the rows, is to be scaled."""
 
     def __post_init__(self) -> None:
-        if self.x.dtype.kind == "f" and not (finite := np.isfinite(self.x)).all():
-            place = np.unravel_index(finite.argmin(), finite.shape)
+        if self.x.dtype.kind == "f" and not np.isfinite([self.x.min(), self.x.max()]).all():
+            place = np.unravel_index(np.isfinite(self.x).argmin(), self.x.shape)
             raise InputError(
                 f"{self.source}: x[{', '.join(map(str, place))}] is {self.x[place]}; "
                 f"fill it in or remove row {place[0]} (counted from 0)"
             )
-
-    def __len__(self) -> int:
-        return len(self.x)
 
     @property
     def _whole(self) -> bool:
@@ -44,8 +48,7 @@ class Arrays:
         return self.x.dtype.kind in "iu" and not (self.x.dtype == np.uint8 and self.x.ndim > 2)
 
     def survey(self, rows: Array) -> Json:
-        survey: Json = {"shape": list(self.x.shape[1:]), "integers": self._whole}
-        survey["pixels"] = self.pixels
+        survey: Json = {"shape": list(self.x.shape[1:]), "integers": self._whole, "pixels": self.pixels}
         if self.standardise:
             survey["channels"] = [moments_of(channel) for channel in np.moveaxis(self.x[rows], 1, 0)]
         return survey
@@ -53,14 +56,14 @@ class Arrays:
     def encode(self, rows: Array, encoding: Json) -> Tensor:
         if "columns" in encoding:
             raise InputError(f"{self.source}: holds arrays, but the run was trained on a table; give a table")
-        if list(self.x.shape[1:]) != encoding["shape"]:
+        if list(self.x.shape[1:]) != (shape_of_images(encoding, self.source) if self.pixels else encoding["shape"]):
             raise InputError(
                 f"{self.source}: a sample has shape {list(self.x.shape[1:])}, but the run's have {encoding['shape']}"
             )
         if encoding.get("integers") and not self._whole:
             raise InputError(f"{self.source}: x holds {self.x.dtype}, but the run's inputs are integers")
         x: Array = self.x[rows].astype(np.int64 if encoding.get("integers") else np.float32, order="C", copy=False)
-        if self.pixels or (encoding.get("pixels") and self.x.dtype == np.uint8):
+        if encoding.get("pixels") and self.x.dtype == np.uint8:
             x /= 255
         if channels := encoding.get("channels"):
             channels_last = np.moveaxis(x, 1, -1)

@@ -12,7 +12,7 @@ from .pool import Array, Pool, key_of, listing, natural_order
 def number_labels(values: Array) -> tuple[Array, list[str]]:
     """Each value's place among the distinct values, and those as text in natural order."""
     distinct, places = np.unique(values, return_inverse=True)
-    texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
+    texts = [value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value) for value in distinct]
     texts = [unicodedata.normalize("NFC", text) for text in texts]  # macOS spells accents in two pieces
     names = natural_order(set(texts))
     numbers = {name: number for number, name in enumerate(names)}

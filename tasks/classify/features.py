@@ -18,7 +18,7 @@ NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "\N{E
 MOST_CATEGORIES = 100
 MOST_DECLARED_CATEGORIES = 1000
 LONGEST_CATEGORY = 64
-ROW_NUMBER = re.compile(r"(.*[ _.-])?id|index|row|no\.?|#")
+ID_NAME = re.compile(r"(.*[ _.-])?(id|no\.?)|index|row[ _]?(number)?|#")
 BLOCK_ROWS = 16384
 
 
@@ -34,11 +34,7 @@ class Texts:
 class Features:
     source: str
     columns: dict[str, Array | Texts]
-    count: int
     request: Request
-
-    def __len__(self) -> int:
-        return self.count
 
     def survey(self, rows: Array) -> Json:
         columns = [
@@ -46,16 +42,19 @@ class Features:
             | (
                 self._of_texts(name, column, rows)
                 if isinstance(column, Texts)
-                else self._of_numbers(name, column[rows])
+                else self._of_numbers(name, column, rows)
             )
             for name, column in self.columns.items()
         ]
         return {"columns": columns}
 
-    def _of_numbers(self, name: str, values: Array) -> Json:
+    def _of_numbers(self, name: str, column: Array, rows: Array) -> Json:
+        values = column[rows]
         if np.isnan(values).all():
             return {"type": "empty"}
-        if ROW_NUMBER.fullmatch(name) and (values == values.round()).all() and len(np.unique(values)) == len(values):
+        # `PassengerId` is told from `paid` by counting upwards. In a file sorted by class it would give the class away.
+        named_as_id = ID_NAME.fullmatch(name) or (name.endswith("id") and (np.diff(column) > 0).all())
+        if named_as_id and (values == values.round()).all() and len(np.unique(values)) == len(values):
             return {"type": "identifier"}
         return {"type": "number"} | (moments_of(values) if self.request.options.scale else {})
 

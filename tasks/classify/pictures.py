@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from ..image_files import pixels_of
 from .files import members, unpickle_arrays
 from .pool import Array
 
@@ -58,8 +59,6 @@ def parse_femnist(path: Path) -> dict[str, Array]:
 
 
 def parse_cifar10(path: Path) -> dict[str, Array]:
-    from .images import pixels_of
-
     batches, pictures = {}, {}
     for name, content in members(path, rf"data_batch_\d|test_batch|({'|'.join(CIFAR_CLASSES)})/[^/]+\.(jpe?g|png)"):
         if PurePosixPath(name).suffix:

@@ -15,8 +15,6 @@ Array = NDArray[Any]
 
 
 class Inputs(Protocol):
-    def __len__(self) -> int: ...
-
     def survey(self, rows: Array) -> Json:
         """What the encoding needs to know of these training rows: a `shape`, or a table's `columns`."""
 

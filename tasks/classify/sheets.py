@@ -61,14 +61,11 @@ def _header_under(path: Path, separator: str, expected: Collection[str]) -> tupl
     if not head:
         return (), 0, []
     width, agreeing = Counter(len(cells) for _, cells in reversed(head)).most_common(1)[0]
-
-    def likeness(cells: list[str]) -> tuple[bool, bool]:
-        filled = [key_of(cell) for cell in cells if cell.strip()]
-        wide = 2 * len(filled) > width
-        return wide and any(name in expected for name in filled), wide and len(cells) == width
-
-    last, header = max(head, key=lambda record: likeness(record[1]))
-    return (likeness(header)[0] and width > 1, likeness(header)[0], width > 1, agreeing, width), last, header
+    wide = [(last, cells) for last, cells in head if 2 * sum(map(bool, map(str.strip, cells))) > width]
+    wide.sort(key=lambda record: len(record[1]) != width)
+    named = next((record for record in wide if any(key_of(cell) in expected for cell in record[1])), None)
+    last, header = named or next((record for record in wide if len(record[1]) == width), head[0])
+    return (bool(named) and width > 1, bool(named), width > 1, agreeing, width), last, header
 
 
 def _without_blank_rows(table: Any) -> Any:

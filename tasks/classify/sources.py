@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import InputError
+from ..image_files import is_image
 from .arrays import read_npz
+from .images import read_images
 from .known import KNOWN_SETS, KnownSet
 from .pool import Pool, Request
 
@@ -27,6 +29,11 @@ class Source:
     @property
     def per_node(self) -> bool:
         return NODE in self.path
+
+    @property
+    def place(self) -> tuple[KnownSet | None, Path]:
+        """The same for two spellings of one source."""
+        return self.known, Path(self.path).expanduser().resolve()
 
     def of(self, node: str) -> Self:
         return replace(self, path=self.path.replace(NODE, node))
@@ -54,9 +61,7 @@ def _read_own(path: Path, request: Request) -> Pool:
         from .tables import read_table
 
         return read_table(path, request)
-    from .images import is_image, read_images
-
-    if path.is_dir() or is_image(path):
+    if path.is_dir() or is_image(path.name):
         return read_images(path, request)
     raise InputError(
         f"{path}: unknown kind of data; give a .csv, .tsv, .parquet or .npz file, a folder of images, "

@@ -6,7 +6,7 @@ reading into two parts, even at two nodes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -121,6 +121,11 @@ def _by_group(pool: Pool, column: str, nodes: Sequence[str], each: int | None, r
     if each is not None:
         groups = [groups[number] for number in random.permutation(len(groups))[: each * len(nodes)]]
     return [np.concatenate(groups[position :: len(nodes)]) for position in range(len(nodes))]
+
+
+def describe_groups(groups: Array, dealt: Mapping[str, Rows], most: int = 10) -> str:
+    held = [f"node {node} has {listing(number_labels(groups[rows.train])[1], 3)}" for node, rows in dealt.items()]
+    return "; ".join(held[:most]) + "; and so on" * (len(held) > most)
 
 
 def _capped(rows: Rows, options: ClassifyOptions) -> Rows:

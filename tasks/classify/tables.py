@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
+from ...text import counted
 from .cells import Cells, decimal_mark
 from .classes import number_labels
 from .features import NO_VALUE, Features, Texts
@@ -30,7 +31,7 @@ def _places_by_key(sheet: Sheet, request: Request) -> dict[str, int]:
         if seen[key_of(name)] > 1:
             raise InputError(f"{sheet.path}: {seen[key_of(name)]} columns are named {name!r}; rename all but one")
     if unnamed := len(sheet.names) - len(places):
-        request.notices.append(f"{sheet.path}: {unnamed} columns without a name are left out")
+        request.notices.append(f"{sheet.path}: left out {counted(unnamed, 'column')} without a name")
     if repeated := [key for key, count in seen.items() if count > 1 and key not in INDEX_COLUMNS]:
         request.notices.append(f"{sheet.path}: columns that share a name go by their order: {listing(repeated, 3)}")
     return places
@@ -50,7 +51,7 @@ def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
     if not len(rows):
         raise InputError(f"{path}: no row has a label in column {cells.name!r}; fill it in")
     if unlabelled := len(places) - len(rows):
-        request.notices.append(f"{path}: {unlabelled} rows without a label are left out")
+        request.notices.append(f"{path}: left out {counted(unlabelled, 'row')} without a label")
     if not request.classes:
         if len(named) > MOST_CLASSES or (len(named) > 10 and 2 * len(named) > len(rows)):
             raise InputError(
@@ -72,7 +73,8 @@ def _groups(cells: Cells) -> Array:
     places, texts = cells.texts()
     if "" in texts:
         raise cells.fault((places == texts.index("")).argmax(), "is empty, but the split needs it; fill it in")
-    groups: Array = np.array(texts)[places]
+    spellings: dict[str, str] = {}
+    groups: Array = np.array([spellings.setdefault(key_of(text), text) for text in texts])[places]
     return groups
 
 
@@ -97,16 +99,16 @@ def _tell_of_gaps(path: Path, features: dict[str, Array | Texts], request: Reque
     if empty := {key: count for key, column in features.items() if (count := _count_empty(column))}:
         worst = ", ".join(f"{count} in {listing([key])}" for key, count in Counter(empty).most_common(5))
         request.notices.append(
-            f"{path}: {sum(empty.values())} empty cells ({worst}{', ...' if len(empty) > 5 else ''}) are read as "
-            f"{'the training mean' if request.options.scale else '0'}, or as no category"
+            f"{path}: {counted(sum(empty.values()), 'empty cell')} ({worst}{', ...' * (len(empty) > 5)}), read as "
+            f"{'the training mean' if request.options.scale else '0'} or as no category"
         )
     for agreed in request.encoding.get("columns", ()):
         if isinstance(column := features[agreed["name"]], Texts):
             known = {"", *agreed["values"]}
             if unknown := np.array([value not in known for value in column.values])[column.places].sum():
                 request.notices.append(
-                    f"{path}: {unknown} cells in {listing([agreed['name']])} hold a category that the run does not "
-                    "know, and are read as no category"
+                    f"{path}: {counted(unknown, 'cell')} in {listing([agreed['name']])} with a category that the run "
+                    "does not know, read as no category"
                 )
 
 
@@ -156,5 +158,5 @@ def read_table(path: Path, request: Request) -> Pool:
     sheet.columns.clear()
     pa.default_memory_pool().release_unused()
     _tell_of_gaps(path, features, request)
-    inputs = Features(str(path), features, len(rows), request)
+    inputs = Features(str(path), features, request)
     return Pool(str(path), inputs, labels, classes, groups=groups, origins=rows + 1)

@@ -22,7 +22,7 @@ from .models import build_model, suited_to
 from .options import ClassifyOptions
 from .pool import Array, Pool, Request
 from .sources import Source
-from .splits import Rows, Split, deal
+from .splits import Rows, Split, deal, describe_groups
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class Classify(Task):
         if source not in self._read:
             pool = source.read(Request(self.options, self.notices, setup.label, self._split.column, self.encoding))
             split, nodes = (Split(), (node,)) if self._source.per_node else (self._split, setup.nodes)
-            self._read[source] = Dealt(pool, deal(pool, split, nodes, setup.seed, self.options))
+            dealt = self._read[source] = Dealt(pool, deal(pool, split, nodes, setup.seed, self.options))
+            if split.column and not source.known:
+                self.notices.append(f"by {split.column}: {describe_groups(pool.groups[split.column], dealt.rows)}")
         return self._read[source]
 
     def survey(self, node: str) -> Json:
@@ -100,6 +102,8 @@ class Classify(Task):
         return pool, np.arange(len(pool.labels))
 
     def read(self, path: str) -> Samples:
+        if Source.parse(path).place in {self._source.of(node).place for node in self.setup.nodes}:
+            self._tell_once(f"{path}: the run was trained on this data, so these are not held-out scores")
         return self._samples(*self._new_pool(path, labelled=True))
 
     def inputs(self, path: str) -> Tensor:
@@ -154,8 +158,8 @@ class Classify(Task):
         order = torch.randperm(len(samples), generator=generator)
         return (take(samples, indices) for indices in order.tensor_split(math.ceil(len(order) / size)))
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(outputs, targets)
+    # The function itself, since training knows it by sight and has a faster way to its gradient.
+    loss = staticmethod(nn.functional.cross_entropy)  # type: ignore[assignment]
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         return {"accuracy": int((outputs.argmax(1) == targets).sum()) / len(targets)}

@@ -124,3 +124,18 @@ def test_an_epoch_has_no_tiny_last_batch(load, npz):
     batches = list(run.task.batches(run.data["0"].train, 32, torch.Generator().manual_seed(0)))
     assert [len(targets) for _, targets in batches] == [18, 17]
     assert len(torch.cat([inputs[:, 0] for inputs, _ in batches]).unique()) == 35
+
+
+def test_class_names_in_bytes_that_are_not_utf8_stay_apart(load, npz):
+    assert len(load(npz(x=X, y=np.array([b"p\xe2te", b"p\xe8te"])[Y % 2])).task.encoding["classes"]) == 2
+
+
+def test_scoring_on_the_runs_own_data_is_said_not_to_be_held_out(load, npz, tmp_path, monkeypatch):
+    for name in ("0", "1", "new"):
+        npz(name, x=X, y=Y)
+    task = load(tmp_path / "{node}.npz").task
+    monkeypatch.chdir(tmp_path)
+    task.read("new.npz")
+    assert not task.notices
+    task.read("1.npz")
+    assert "not held-out" in task.notices[0]

@@ -218,3 +218,10 @@ def test_cifar10_is_read_from_batches_or_class_folders(load, tmp_path):
 def test_a_node_learns_from_the_real_files(load, real_data, name, file, split, at_least):
     run = load(f"{name}:{real_data / file}", nodes=30, local=["0"], split=split)
     assert accuracy_alone(run, "0", 5) > at_least
+
+
+def test_a_run_on_bare_bytes_is_not_scored_on_pixels_of_another_range(load, tmp_path):
+    write(tmp_path / "set/data_batch_1", pickle.dumps({"data": np.zeros((2, 3072), np.uint8), "labels": [0, 1]}))
+    np.savez(tmp_path / "raw.npz", x=np.zeros((40, 3, 32, 32), np.uint8), y=np.arange(40) % 2)
+    with pytest.raises(InputError, match="holds images, but the run was not trained on any"):
+        load(tmp_path / "raw.npz").task.inputs(f"cifar10:{tmp_path}/set")

@@ -114,7 +114,7 @@ def test_a_bad_table_is_refused_with_the_place(table, text, message):
 
 def test_empty_cells_are_counted_and_take_the_mean(table, tmp_path):
     run = table(CLEAN.replace("-3.00,1000,Oslo", ",NA,").replace("1037,Zürich,well", "1037,Zürich,"))
-    assert "1 rows without a label" in run.task.notices[0]
+    assert "1 row without a label" in run.task.notices[0]
     assert "3 empty cells" in run.task.notices[1]
     inputs, _ = run.task.read(str(tmp_path / "table.csv")).tensors
     assert (len(inputs), inputs[0].tolist()) == (59, [0, 0, 0, 0])
@@ -216,3 +216,14 @@ def test_a_forked_daemon_can_use_a_table_that_was_read_before(table):
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 6
+
+
+def test_a_running_id_is_left_out_even_when_its_name_is_one_word(table):
+    rows = [[str(100 + number), str(number * 7 % 61), *row] for number, row in enumerate(ROWS)]
+    columns = table(text_of([["PatientId", "paid", *HEADER], *rows])).task.encoding["columns"]
+    assert [column["name"] for column in columns] == ["paid", "dose", "income", "city"]
+
+
+def test_a_group_is_one_in_any_letter_case_and_its_node_is_named(table):
+    run = table(CLEAN.replace("Oslo,well", "OSLO,well"), split="by:city")
+    assert run.task.notices == ["by city: node 0 has 'Oslo'; node 1 has 'Zürich'"]
