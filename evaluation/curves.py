@@ -9,7 +9,7 @@ from statistics import fmean
 from ..node.events import Event, EventReader
 from ..node.run_folder import RunFolder
 
-SHARES = frozenset({"accuracy", "map"})
+SHARES = re.compile(r"accuracy|map|rank\d+")
 CLOSE_ENOUGH = 0.01
 
 
@@ -60,5 +60,5 @@ def converged_at(curve: dict[int, float], metric: str) -> int | None:
     if not curve:
         return None
     best = (min if lower_is_better(metric) else max)(curve.values())
-    margin = CLOSE_ENOUGH * (1 if metric in SHARES else abs(best))
+    margin = CLOSE_ENOUGH * (1 if SHARES.fullmatch(metric) else abs(best))
     return next(round for round, value in curve.items() if abs(value - best) <= margin)

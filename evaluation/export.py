@@ -1,6 +1,5 @@
 """Each node's numbers round by round, as a CSV file or TensorBoard logs."""
 
-import csv
 import importlib.util
 import io
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 from ..errors import InputError
 from ..node.events import Event
 from ..node.run_folder import file_name
-from ..text import cell
+from ..tasks.predictions import write_columns
 from .record import Record
 
 LABELS = ("run", "node", "honest", "round", "time", "leader", "bytes_sent")
@@ -31,17 +30,13 @@ def _numbers(event: Event, separator: str) -> Row:
 def rows_of(record: Record) -> Iterator[Row]:
     for name, log in record.logs.items():
         for round, event in log.rounds.items():
-            labels = (cell(record.label), cell(name), name not in record.faulty, round, event["time"])
-            yield dict(zip(LABELS, (*labels, cell(event["leader"] or "")), strict=False)) | _numbers(event, ".")
+            labels = (record.label, name, name not in record.faulty, round, event["time"], event["leader"])
+            yield dict(zip(LABELS, labels, strict=False)) | _numbers(event, ".")
 
 
-def as_csv(rows: Sequence[Row]) -> bytes:
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
     header = dict.fromkeys([*LABELS, *(key for row in rows for key in row)])
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(map(cell, header))
-    writer.writerows(map(row.get, header) for row in rows)
-    return table.getvalue().encode(errors="backslashreplace")
+    write_columns(path, {key: [row.get(key) for row in rows] for key in header})
 
 
 def check_tensorboard() -> None:

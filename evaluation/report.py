@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from ..errors import InputError
-from ..node.files import write_file
+from ..node.files import make_folder, write_file
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
 from ..panels import Bars, Figure, Lines, Panel, Table
@@ -119,10 +119,7 @@ def _render(title: str, overview: Sequence[Section], chapters: Sequence[Chapter]
 def _write(path: Path, content: str | bytes) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder; name a file to write")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make {error.filename}: {error.strerror}; choose another place") from None
+    make_folder(path.parent)
     write_file(path, content, durable=False)
 
 
@@ -155,5 +152,5 @@ def write_report(
     out = out or folders[0] / "report.html"
     _write(out, _render(folders[0].resolve().name if len(folders) == 1 else f"{len(runs)} runs", overview, chapters))
     if table:
-        _write(table, export.as_csv(rows))
+        export.write_csv(table, rows)
     return [path for path in (out, table, logs) if path]

@@ -10,8 +10,11 @@ from ..errors import CoveyError
 from ..node.config import SECTIONS
 from ..node.config_file import settings_of
 from ..node.files import read_file
+from ..node.runs import subject_of
 from ..node.status import format_bytes
 from ..panels import Lines, Panel, Table, values_by_round
+from ..tasks.plugins import blame_user_code, only_familiar_code
+from . import privacy
 from .axes import Axis, shown
 from .drawings import Drawing, Folded, Section, Span, Strip, line_plot, section, sheet, strip_plot
 from .record import Record
@@ -107,8 +110,6 @@ def _settings(record: Record) -> Section:
 
 def _added(whose: str, panels: Callable[[], Iterable[Panel]]) -> Iterator[Section]:
     """A panel that cannot be made costs one line, and never the report."""
-    from ..tasks.plugins import blame_user_code, only_familiar_code
-
     try:
         with blame_user_code("making them"), only_familiar_code():
             yield from map(section, panels())
@@ -117,23 +118,25 @@ def _added(whose: str, panels: Callable[[], Iterable[Panel]]) -> Iterator[Sectio
 
 
 def _added_sections(record: Record) -> Iterator[Section]:
-    from ..node.experiment import build_method
+    def of_method() -> Iterable[Panel]:
+        from ..node.experiment import build_method
 
-    def audit() -> Iterable[Panel]:
-        if record.run.summary_file.exists() and "privacy" in (stored := json.loads(read_file(record.run.summary_file))):
-            from .privacy import panels
+        return build_method(record.config).panels(record)
 
-            return panels(stored["privacy"])
-        return ()
+    def of_audit() -> Iterable[Panel]:
+        stored = json.loads(read_file(record.run.summary_file)) if record.run.summary_file.exists() else {}
+        return privacy.panels(stored["privacy"]) if "privacy" in stored else ()
 
-    yield from _added("task", lambda: record.task.panels(record))
-    yield from _added("method", lambda: build_method(record.config).panels(record))
-    yield from _added("privacy audit", audit)
+    # Asking a task or a method takes torch, whose import is most of a report's time.
+    if next((log.start for log in record.logs.values() if log.start), {}).get("panels", True):
+        yield from _added("task", lambda: record.task.panels(record))
+        yield from _added("method", of_method)
+    yield from _added("privacy audit", of_audit)
 
 
 def chapter(record: Record) -> Chapter:
     config, faulty = record.config, f", {len(record.faulty)} faulty" * bool(record.faulty)
-    subject = config.data if config.task == "classify" else Path(config.task).name
+    subject = subject_of(config)
     about = f"{Path(config.method).name} ({config.mode}) on {subject} · topology {config.topology} · seed {config.seed}"
     tiles = [
         *((f"held-out {key}", shown(value)) for key, value in list(record.summary["metrics"].items())[:2]),

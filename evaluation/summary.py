@@ -8,7 +8,7 @@ from typing import Any
 from ..node.files import write_file
 from ..node.progress import format_metrics, mean_metrics
 from ..node.run_folder import RunFolder
-from ..text import printable
+from ..text import counted, printable
 from ..topology.graph import listed
 
 FORMAT = 1
@@ -33,10 +33,10 @@ def summarise(run: RunFolder) -> Summary:
             "dropped": dict(history.dropped),
         }
     honest = {name: node for name, node in nodes.items() if node["honest"] and node["metrics"]}
-    counted = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
-    metrics = mean_metrics(node["metrics"] for node in counted.values())
+    kept = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
+    metrics = mean_metrics(node["metrics"] for node in kept.values())
     spread = {
-        key: pstdev(node["metrics"][key] for node in counted.values() if key in node["metrics"])
+        key: pstdev(node["metrics"][key] for node in kept.values() if key in node["metrics"])
         for key, mean in metrics.items()
         if mean is not None
     }
@@ -45,7 +45,7 @@ def summarise(run: RunFolder) -> Summary:
         "rounds": rounds,
         "metrics": metrics,
         "spread": spread,
-        "counted": list(counted),
+        "counted": list(kept),
         "nodes": nodes,
     }
 
@@ -72,11 +72,11 @@ def exit_status(summary: Summary, interrupted: bool) -> int:
 def describe(run: RunFolder, summary: Summary, status: int) -> str:
     nodes, lines = summary["nodes"], []
     if summary["metrics"]:
-        counted = len(summary["counted"])
+        among = counted(len(summary["counted"]), "node")
         headline = next(iter(summary["metrics"]))
         values = [nodes[name]["metrics"].get(headline) for name in summary["counted"]]
         extent = f"; {headline} from {min(values):.4f} to {max(values):.4f}" if None not in values else ""
-        lines.append(f"held-out {format_metrics(summary['metrics'])}  (mean of {counted} nodes{extent})")
+        lines.append(f"held-out {format_metrics(summary['metrics'])}  (mean of {among}{extent})")
     if "privacy" in summary:
         from .privacy import describe_audit
 

@@ -1,19 +1,22 @@
-"""Writes predictions as a CSV file."""
+"""Writes predictions, or any other columns, as a CSV file."""
 
 import csv
 from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 from ..text import cell
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Columns = dict[str, Sequence[Any]]
 
 
-def number_columns(results: Mapping[str, Tensor]) -> Columns:
+def number_columns(results: Mapping[str, "Tensor"]) -> Columns:
     """A column for each number that a sample has: `name`, or `name_0`, `name_1` and so on."""
     columns: Columns = {}
     for name, result in results.items():
@@ -23,7 +26,7 @@ def number_columns(results: Mapping[str, Tensor]) -> Columns:
     return columns
 
 
-def class_columns(explained: Mapping[str, Tensor], classes: Sequence[str]) -> Columns:
+def class_columns(explained: Mapping[str, "Tensor"], classes: Sequence[str]) -> Columns:
     """The likeliest class, by name where it has one, with its probability and the rest of the explanation."""
     others = dict(explained)
     probability, chosen = others.pop("probabilities").max(1)
@@ -37,8 +40,9 @@ def write_columns(out: Path, columns: Columns) -> int:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow(map(cell, columns))
-            writer.writerows([cell(str(value)) for value in row] for row in zip(*columns.values(), strict=True))
+            guarded = cache(cell)
+            for row in chain([columns], zip(*columns.values(), strict=True)):
+                writer.writerow([guarded(value) if isinstance(value, str) else value for value in row])
     except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror}; choose another --out") from None
+        raise InputError(f"{out}: cannot be written: {error.strerror}; choose another place") from None
     return len(next(iter(columns.values())))

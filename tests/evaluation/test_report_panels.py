@@ -1,11 +1,12 @@
 import base64
 import io
+import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from covey.evaluation import privacy
 from covey.evaluation.report import write_report
 from covey.panels import Bars, Lines, Panel, Pictures, Table, by_round
 from covey.tasks.classify.task import Classify
@@ -72,11 +73,16 @@ def test_a_users_method_adds_panels_and_a_missing_file_is_named(page_with, tmp_p
 
 
 def test_an_audit_in_the_summary_adds_its_panels(tmp_path, monkeypatch):
-    privacy = SimpleNamespace(panels=lambda audit: [Panel(f"Audit of {audit['records']} records")])
-    monkeypatch.setitem(sys.modules, "covey.evaluation.privacy", privacy)
+    monkeypatch.setattr(privacy, "panels", lambda audit: [Panel(f"Audit of {audit['records']} records")])
     run = LoggedRun.make(tmp_path / "run")
     run.summary_file.write_text('{"privacy": {"records": 12}}')
     assert "Audit of 12 records" in Page(write_report([run.path])[0]).texts
+
+
+def test_a_run_without_panels_is_reported_without_torch(workplace):
+    workplace("run --nodes 2 --rounds 1 --epochs 0 --out run")
+    report = "from covey.api import load; load('run').report(); import sys; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", report], cwd=workplace.folder).returncode == 0
 
 
 def test_a_report_runs_no_code_that_only_the_run_folder_asks_for(workplace):
@@ -84,6 +90,8 @@ def test_a_report_runs_no_code_that_only_the_run_folder_asks_for(workplace):
     (workplace.folder / "stranger.py").write_text("open('ran', 'w')\n")
     config = workplace.run().config_file
     config.write_text(config.read_text().replace('method = "fedavg"', 'method = "stranger.py:Method"'))
+    for log in workplace.run().path.glob("nodes/*/events.jsonl"):
+        log.write_text(log.read_text().replace('"panels":false', '"panels":true'))
     workplace("report run")
     assert "stranger.py was not run" in (workplace.folder / "run" / "report.html").read_text()
     assert not (workplace.folder / "ran").exists()
