@@ -6,6 +6,7 @@ deviation sigma B to their sum, and divides by the expected batch size.
 
 import math
 import os
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,7 +82,7 @@ def _check_layers(model: nn.Module) -> None:
                 "give a --model with GroupNorm or LayerNorm in its place",
             )
     if faults := ModuleValidator.validate(model.train()) + GradSampleModule.validate(model):
-        reason = " ".join(str(faults[0]).split())[:200]
+        reason = textwrap.shorten(str(faults[0]).partition(". ")[0], 200, placeholder=" ...")
         raise SettingError("model", f"Opacus cannot train it ({reason}); try opacus.validators.ModuleValidator.fix")
 
 

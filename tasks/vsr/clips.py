@@ -3,17 +3,15 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from ...errors import InputError
+from ..image_files import opened, upright
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 MAX_SIDE = 8192
 
 
@@ -54,25 +52,13 @@ def natural_order(path: Path) -> list[str | int]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.name.lower()))]
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file) as picture:
-            yield picture
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file}: not a readable picture ({error}); replace it or remove its clip") from None
-
-
 def _pixels(file: Path) -> Tensor:
-    with _opened(file) as picture:
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        return torch.from_numpy(np.array(picture.convert("RGB"))).permute(2, 0, 1)
+    with opened(file, str(file)) as picture:
+        return torch.from_numpy(np.array(upright(picture, "RGB"))).permute(2, 0, 1)
 
 
 def _stored_size(file: Path) -> tuple[int, int]:
-    with _opened(file) as picture:
+    with opened(file, str(file)) as picture:
         return picture.height, picture.width
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from ...errors import InputError
-from .clips import PICTURE_SUFFIXES, Clip, FrameFolder, describe, natural_order
+from ..image_files import is_image
+from .clips import Clip, FrameFolder, describe, natural_order
 from .scaling import SCALE, degrade, to_floats
 from .video import VIDEO_SUFFIXES, VideoFile
 
@@ -54,7 +55,7 @@ def _walk(folder: Path, depth: int = 0) -> Iterator[Clip]:
             inner += _walk(entry, depth + 1)
         elif entry.suffix.lower() in VIDEO_SUFFIXES:
             inner.append(VideoFile(entry))
-    frames = [entry for entry in entries if entry.suffix.lower() in PICTURE_SUFFIXES and entry.is_file()]
+    frames = [entry for entry in entries if is_image(entry.name) and entry.is_file()]
     # Pictures beside clips are their thumbnails.
     yield from inner or ([FrameFolder(folder, frames)] if frames else [])
 

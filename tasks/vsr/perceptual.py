@@ -26,7 +26,7 @@ class Vmaf:
     """One clip's VMAF 0.6.1, by the libvmaf inside PyAV."""
 
     def __init__(self, footage: Footage) -> None:
-        self._av = import_av("VMAF")
+        self._av = import_av("VMAF", "vmaf")
         if "libvmaf" not in self._av.filter.filters_available:
             raise InputError("this PyAV was built without libvmaf; install its wheel: pip install -U av")
         if min(footage.size) < VMAF_MIN_SIDE:

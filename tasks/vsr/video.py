@@ -20,11 +20,11 @@ VIDEO_SUFFIXES = (
 )
 
 
-def import_av(purpose: object) -> Any:
+def import_av(purpose: object, extra: str = "video") -> Any:
     try:
         import av
     except ImportError:
-        raise InputError(f"{purpose} needs PyAV; install it with: pip install 'covey[video]'") from None
+        raise InputError(f"{purpose} needs PyAV; install it with: pip install 'covey[{extra}]'") from None
     return av
 
 

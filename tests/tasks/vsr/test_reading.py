@@ -122,7 +122,7 @@ def test_a_frame_of_another_size_or_a_broken_one_is_named(tmp_path):
     save_frames(tmp_path, scene(4))
     frame = tmp_path / "00000002.png"
     frame.write_bytes(frame.read_bytes()[:200])
-    assert "00000002.png: not a readable picture" in refusal(tmp_path)
+    assert "00000002.png: not a readable image" in refusal(tmp_path)
     Image.new("RGB", (20, 30)).save(frame)
     assert "00000002.png is 20x30, but 00000000.png is 64x48" in refusal(tmp_path)
 
