@@ -1,5 +1,6 @@
 """Reads pose keypoints, in OpenPifPaf's JSON or COCO's, and matches them to a site's images."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ MAX_BYTES = 2**30
 
 
 class _Pose(msgspec.Struct):
-    keypoints: list[float | list[float]] = []
+    keypoints: list[float | list[float | None] | None] = []
     image_id: int | str | None = None
 
 
@@ -49,19 +50,22 @@ def _decode(file: Path) -> _Coco | list[_Pose]:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise InputError(f"{file}: it is over {MAX_BYTES >> 30} GiB; give a file for this site's images alone")
-        found: _Coco | list[_Pose] = msgspec.json.decode(file.read_text("utf-8-sig"), type=_Coco | list[_Pose])
+        written = json.loads(file.read_bytes())
+        found: _Coco | list[_Pose] = msgspec.convert(written, _Coco | list[_Pose], strict=False)
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{file}: not keypoints in UTF-8 JSON, as COCO or OpenPifPaf write them ({error})") from None
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise InputError(f"{file}: not keypoints in the JSON of COCO or OpenPifPaf ({error})") from None
     return found
 
 
 def _joints(file: Path, pose: _Pose) -> np.ndarray:
-    numbers = np.hstack(pose.keypoints)
+    numbers = np.hstack([np.array(entry, float) for entry in pose.keypoints])
     if len(numbers) != 3 * JOINTS:
         raise InputError(f"{file}: a pose has {len(numbers)} numbers; give x, y and confidence for COCO's 17 joints")
-    return numbers.reshape(JOINTS, 3)
+    joints = numbers.reshape(JOINTS, 3)
+    joints[~np.isfinite(joints).all(1)] = 0  # null and NaN stand for a joint that was not found
+    return joints
 
 
 def _read_file(file: Path, name: str) -> list[Sighting]:

@@ -90,6 +90,7 @@ def test_without_keypoints_the_parts_are_bands_and_the_run_says_so(regions):
     [
         (pose(hidden=range(13, 17)), [True, True, False]),
         (pose(hidden=range(5)), [False, True, True]),
+        ([*pose()[:39], *[None, float("nan"), 0.9] * 4], [True, True, False]),
         (pose(flag=0.1), [False] * 3),
         (
             [1 if place % 3 == 2 and place < 15 else value for place, value in enumerate(pose(flag=2))],
@@ -119,9 +120,9 @@ def test_images_that_the_file_does_not_list_get_bands_and_are_counted(site, regi
         (lambda files: coco(files, [value / 32 for value in pose(flag=32)]), "give them in pixels"),
         (lambda files: coco(files, pose()[:42]), "a pose has 42 numbers"),
         (lambda files: json.dumps([{"image_id": 7, "keypoints": pose()}]), "image_id 7 names no file"),
-        (lambda files: coco(files, pose())[:-9], "not keypoints in UTF-8 JSON"),
+        (lambda files: coco(files, pose())[:-9], "not keypoints in the JSON"),
         (lambda files: '{"people": []}', "missing required field `images`"),
-        (lambda files: '[{"x":' + "[" * 100_000, "not keypoints in UTF-8 JSON"),
+        (lambda files: '[{"x":' + "[" * 100_000, "not keypoints in the JSON"),
     ],
 )
 def test_a_bad_keypoint_file_is_refused_with_its_cause(site, regions, content, message):
