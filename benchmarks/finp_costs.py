@@ -3,7 +3,7 @@
 python benchmarks/finp_costs.py [STUDY ...] [--uci-har PATH] [--cifar10 PATH] [--mnist PATH] [--seed N]
 
 All nodes take turns in this one process. The converged estimates use every record, 20 Lanczos steps and the exact
-trace, which is within reach for these small models.
+trace, which is within reach for the small ReLU networks. The built-in models are only timed, on default settings.
 """
 
 import argparse
@@ -24,6 +24,12 @@ from covey.node.experiment import prepare
 from covey.node.learner import Learner, Result
 
 CHECKED_ROUNDS = (4, 8, 12)
+IMAGES = {"classify.samples": 600, "classify.test_samples": 50}
+BUILT_IN = {
+    "watch": ("`signal-cnn` with LayerNorm", {}),
+    "mnist": ("`image-cnn` with LayerNorm", IMAGES),
+    "cifar10": ("`image-cnn` with GroupNorm", IMAGES),
+}
 
 
 def learners_for(settings):
@@ -65,26 +71,40 @@ def converged(site, weights):
     return Curvature(eigenvalue, exact_trace(model, site.data.train.tensors[0]))
 
 
+def agreement(learners, updates):
+    """Of the one-sided ranks, and of the two-sided."""
+    quick = {name: [update.notes[key] for key in Curvature._fields] for name, update in updates.items()}
+    exact = {name: converged(learners[name].site, update.weights) for name, update in updates.items()}
+    return [correlation(*(list(relative_ranks(each, sided).values()) for each in (quick, exact))) for sided in (1, 0)]
+
+
+def measure(label, settings, rounds, checked=()):
+    plain, finp = (learners_for(settings | {"method": name}) for name in ("fedavg", "finp"))
+    seconds, agreements = [], []
+    for round in range(1, rounds + 1):
+        (_, base), (updates, own) = play(plain, round), play(finp, round)
+        seconds.append((base, own))
+        if round in checked:
+            agreements.append(agreement(finp, updates))
+    base, own = map(fmean, zip(*seconds[1:], strict=True))  # the first round pays for torch's warming up
+    ranks = ", ".join(f"{fmean(values):.3f}" for values in zip(*agreements, strict=True)) or "-"
+    records = fmean(len(learner.site.data.train) for learner in finp.values())
+    print(f"| {label} | {records:.0f} | {base:.2f} s | {own:.2f} s | {own / base:.1f} | {ranks} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--seed", type=int, default=0)
     arguments, studies = read_arguments(__doc__, parser)
-    studies.pop("mnist", None)  # its model is not one that `exact_trace` holds for
-    for study, settings in studies.items():
-        plain, finp = (learners_for(settings | {"method": name, "seed": arguments.seed}) for name in ("fedavg", "finp"))
-        seconds, agreement = [], []
-        for round in range(1, max(CHECKED_ROUNDS) + 1):
-            (_, base), (updates, own) = play(plain, round), play(finp, round)
-            seconds.append((base, own))
-            if round in CHECKED_ROUNDS:
-                quick = {name: [update.notes[key] for key in Curvature._fields] for name, update in updates.items()}
-                exact = {name: converged(finp[name].site, update.weights) for name, update in updates.items()}
-                ranks = [[list(relative_ranks(each, sided).values()) for each in (quick, exact)] for sided in (1, 0)]
-                agreement.append([correlation(*pair) for pair in ranks])
-        base, own = map(fmean, zip(*seconds[1:], strict=True))  # the first round pays for torch's warming up
-        print(f"{study}: fedavg {base:.3f} s a round, finp {own:.3f} s, ratio {own / base:.2f}")
-        for kind, values in zip(("one-sided", "two-sided"), zip(*agreement, strict=True), strict=True):
-            print(f"  {kind} ranks correlate at {fmean(values):.3f} ({', '.join(f'{each:.2f}' for each in values)})")
+    print("| Model | Records a node | `fedavg` | `finp` | Ratio | Ranks: one-sided, two-sided |\n|" + " --- |" * 6)
+    for study in ("uci-har", "cifar10"):
+        if study in studies:
+            measure(f"{study}, ReLU", studies[study] | {"seed": arguments.seed}, max(CHECKED_ROUNDS), CHECKED_ROUNDS)
+    sources = {"watch": "watch"} | {study: settings["data"] for study, settings in studies.items()}
+    for data, (label, settings) in BUILT_IN.items():
+        if data in sources:
+            common = {"data": sources[data], "nodes": 3, "mode": "leader", "seed": arguments.seed}
+            measure(f"{data}, {label}", common | settings, 4)
 
 
 if __name__ == "__main__":
