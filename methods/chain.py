@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ..tasks.base import Batch
-from .dropout import FastDropout
+from .dropout import FastDropout, Masks
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """From a batch's outputs and targets to its mean loss."""
@@ -76,8 +76,8 @@ def _relu(inputs: Tensor, rate: float) -> tuple[Tensor, Back]:
     return outputs, lambda gradient: aten.threshold_backward.default(gradient, outputs, 0)
 
 
-def _dropout(layer: FastDropout, inputs: Tensor, rate: float) -> tuple[Tensor, Back]:
-    mask = layer.mask(inputs)
+def _dropout(masks: Masks, inputs: Tensor, rate: float) -> tuple[Tensor, Back]:
+    mask = masks.take(*inputs.shape)
     return inputs * mask, mask.mul_
 
 
@@ -123,7 +123,7 @@ def _links(layers: list[nn.Module], trained: list[nn.Parameter]) -> Iterator[Lin
         elif type(layer) is nn.ReLU:
             yield _relu
         elif type(layer) is FastDropout and layer.masks:
-            yield partial(_dropout, layer)
+            yield partial(_dropout, Masks(layer.p))
         else:
             return
 

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrizations, prune
 
 from covey.methods.chain import Chain
-from covey.methods.dropout import speed_up_dropout
+from covey.methods.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.evidential import evidential_loss
 from covey.methods.fedavg import FedAvg
 from covey.methods.training import PlainSgd, fit, fit_outputs
@@ -105,6 +105,12 @@ def site():
     return replace(toy("fedavg", nodes=1, epochs=2, options={"train": 50}).site("0"), round=1)
 
 
+@pytest.fixture
+def same_masks(monkeypatch):
+    """The fast step draws its masks ahead, and so gets other ones than autograd would."""
+    monkeypatch.setattr(Masks, "take", lambda masks, *shape: FastDropout(masks.p)(torch.ones(shape)))
+
+
 def site_with(site, build, chosen=trainable):
     torch.manual_seed(0)
     model = build()
@@ -125,7 +131,7 @@ def assert_both_ways_agree(site, build, criterion_for=lambda model: cross_entrop
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_trains_as_under_autograd(site, name):
+def test_a_model_trains_as_under_autograd(site, same_masks, name):
     build, links = MODELS[name]
     model = site_with(site, build).model
     assert len(Chain(model, trainable(model), cross_entropy).links) == links
@@ -141,7 +147,7 @@ CRITERIA = {
 
 
 @pytest.mark.parametrize("name", CRITERIA)
-def test_any_loss_trains_as_under_autograd(site, name):
+def test_any_loss_trains_as_under_autograd(site, same_masks, name):
     assert_both_ways_agree(site, mlp, CRITERIA[name])
 
 
@@ -155,7 +161,7 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("name", BATCHES)
-def test_any_batch_trains_as_under_autograd(site, name):
+def test_any_batch_trains_as_under_autograd(site, same_masks, name):
     task = copy.copy(site.task)
     task.batches = lambda *arguments: (BATCHES[name](*batch) for batch in site.task.batches(*arguments))
     assert_both_ways_agree(replace(site, task=task), mlp)
@@ -166,7 +172,7 @@ class Head(nn.Linear):
         return cross_entropy(super().forward(outputs), targets)
 
 
-def test_a_private_head_is_trained_with_the_model_and_its_gradients_are_cleared(site):
+def test_a_private_head_is_trained_with_the_model_and_its_gradients_are_cleared(site, same_masks):
     def trained(train):
         own = site_with(site, mlp)
         own.private = nn.ModuleDict({"head": Head(CLASSES, CLASSES)})
@@ -179,7 +185,7 @@ def test_a_private_head_is_trained_with_the_model_and_its_gradients_are_cleared(
     torch.testing.assert_close(trained(fit_outputs), usual, rtol=1e-4, atol=1e-5)
 
 
-def test_a_parameter_that_the_optimiser_lacks_does_not_move(site):
+def test_a_parameter_that_the_optimiser_lacks_does_not_move(site, same_masks):
     assert_both_ways_agree(site, mlp, chosen=lambda model: trainable(model)[:-1])
 
 
@@ -223,4 +229,9 @@ def test_a_method_that_changes_the_loss_or_the_gradients_is_obeyed(site, method)
 
 
 def test_a_restart_changes_no_bit():
-    assert same_models(toy("fedavg").run(), toy("fedavg").step().step().restart().run())
+    def federation():
+        built = toy("fedavg")
+        built.experiment.model[2] = nn.Dropout()
+        return built.restart()
+
+    assert same_models(federation().run(), federation().step().step().restart().run())

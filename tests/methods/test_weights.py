@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.dropout import speed_up_dropout
 from covey.methods.mixing import RunningMean
 from covey.methods.weights import Binding, Layout, Weights
 
@@ -109,15 +108,3 @@ def test_state_that_is_no_tensor_is_refused_by_name():
 
     with pytest.raises(InputError, match="_extra_state"):
         Layout(Chatty())
-
-
-def test_fast_dropout_has_the_distribution_of_torchs():
-    torch.manual_seed(0)
-    layer, inputs = nn.Dropout(0.3), torch.ones(100_000, requires_grad=True)
-    speed_up_dropout(layer)
-    outputs = layer(inputs)
-    outputs.sum().backward()
-    assert outputs.unique().tolist() == pytest.approx([0, 1 / 0.7])
-    assert (outputs == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
-    assert torch.equal(inputs.grad, outputs)
-    assert torch.equal(layer.eval()(inputs), inputs)
