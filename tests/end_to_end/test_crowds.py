@@ -1,0 +1,50 @@
+"""Many real daemons on one machine."""
+
+from collections import Counter
+
+import psutil
+import pytest
+
+from covey.methods.base import Method
+
+DAEMONS = 100
+
+
+class BufferCount(Method):
+    """A weighted mean that tells in how many places of the leader's memory the updates have lain."""
+
+    def combine(self, site, updates):
+        places = set()
+
+        def note(update):
+            places.add(update.weights.raw.data_ptr())
+            return update
+
+        outcome = super().combine(site, map(note, updates))
+        outcome.judgements["0"] = {"buffers": len(places)}
+        return outcome
+
+
+@pytest.mark.parametrize("clients", [8, pytest.param(32, marks=pytest.mark.slow)])
+def test_a_leader_takes_all_updates_through_a_few_buffers(workplace, clients):
+    options = f"--nodes {clients + 1} --rounds 1 --mode leader --method {__file__}:BufferCount --set leader.voters=0"
+    workplace.toy(f"{options} --set toy.ballast=100000 --set network.buffer_mb=0.1").wait()
+    (event,) = workplace.events(0)
+    assert len(event["used"]) == clients + 1
+    assert event["judgements"]["0"]["buffers"] <= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arrangement", ["--topology ring", "--mode leader"])
+def test_a_hundred_daemons_fit_in_three_gigabytes_and_none_is_suspected(workplace, arrangement):
+    workplace.hold(0, 3)
+    launcher = workplace.toy(f"--nodes {DAEMONS} --rounds 3 {arrangement}")
+    for node in range(DAEMONS):
+        workplace.until(node)
+    daemons = psutil.Process(launcher.pid).children()
+    memory = sum(getattr(usage, "pss", usage.uss) for usage in map(psutil.Process.memory_full_info, daemons))
+    workplace.release()
+    launcher.wait()
+    seen = Counter(kind for kind in ("round", "peer") for node in range(DAEMONS) for _ in workplace.events(node, kind))
+    assert seen == {"round": 3 * DAEMONS}
+    assert memory < 3e9
