@@ -26,7 +26,9 @@ def attention(model: nn.Module, images: Tensor) -> Tensor:
 def _png(shares: Tensor) -> bytes:
     file = io.BytesIO()
     colours = colormaps["magma"]((shares / shares.max().clamp(min=1e-30)).numpy(), bytes=True)
-    Image.fromarray(colours).resize((8 * GRID[1], 8 * GRID[0]), Image.Resampling.BICUBIC).save(file, "PNG")
+    height, width = (12 * cells for cells in GRID)
+    heat = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
+    heat.crop((0, 0, 3 * width, height)).save(file, "PNG")  # the clear margin keeps a page from showing it huge
     return file.getvalue()
 
 
