@@ -19,7 +19,7 @@ MOST_CATEGORIES = 100
 MOST_DECLARED_CATEGORIES = 1000
 LONGEST_CATEGORY = 64
 ID_NAME = re.compile(r"(.*[ _.-])?(id|no\.?)|index|row[ _]?(number)?|#")
-BLOCK_ROWS = 16384
+BLOCK_CELLS = 2**22
 
 
 @dataclass(frozen=True)
@@ -78,27 +78,28 @@ class Features:
         return {"type": "category", "values": natural_order(common)}
 
     def encode(self, rows: Array, encoding: Json) -> Tensor:
-        inputs = np.empty((len(rows), *encoding["shape"]), np.float32)
+        by_input = [agreed for agreed in encoding["columns"] for _ in agreed.get("values", [0])]
+        means, scales = (np.array([agreed.get(*key) for agreed in by_input]) for key in (("mean", 0.0), ("scale", 1.0)))
+        inputs, step = np.empty((len(rows), len(by_input)), np.float32), max(1, BLOCK_CELLS // len(by_input))
         # Filling a block column by column, then turning it, is many times faster than striding through the whole.
-        for first in range(0, len(rows), BLOCK_ROWS):
-            block = rows[first : first + BLOCK_ROWS]
-            pieces = [self._encoded(agreed, block) for agreed in encoding["columns"]]
-            inputs[first : first + BLOCK_ROWS] = np.vstack(pieces, dtype=np.float32).T
+        for first in range(0, len(rows), step):
+            lines = [line for agreed in encoding["columns"] for line in self._lines(agreed, rows[first : first + step])]
+            block = np.array(lines, np.float64).T
+            block -= means
+            block /= scales
+            block[np.isnan(block)] = 0
+            inputs[first : first + step] = block
         return torch.from_numpy(inputs)
 
-    def _encoded(self, agreed: Json, rows: Array) -> Array:
-        """A column of another type than was agreed is one that had no value in this site's training rows."""
+    def _lines(self, agreed: Json, rows: Array) -> list[Array]:
+        """A column's inputs before scaling. If its type is not the agreed one, it has no training value here."""
         column = self.columns[agreed["name"]]
-        if "values" not in agreed:
-            numbers = np.full(len(rows), np.nan) if isinstance(column, Texts) else column[rows]
-            scaled: Array = (numbers - agreed.get("mean", 0.0)) / agreed.get("scale", 1.0)
-            return np.where(np.isnan(scaled), 0, scaled)
-        one_hot = np.zeros((len(agreed["values"]), len(rows)), bool)
-        if isinstance(column, Texts):
-            places = {value: place for place, value in enumerate(column.values)}
-            for number, value in enumerate(agreed["values"]):
-                one_hot[number] = column.places[rows] == places.get(value, -1)
-        return one_hot
+        if isinstance(column, Texts) != ("values" in agreed):
+            return [np.full(len(rows), np.nan)] * len(agreed.get("values", [0]))
+        if not isinstance(column, Texts):
+            return [column[rows]]
+        places, found = {value: place for place, value in enumerate(column.values)}, column.places[rows]
+        return [found == places.get(value, -1) for value in agreed["values"]]
 
 
 def _agree_on_column(name: str, sites: Mapping[str, Json], notices: list[str]) -> Json | None:
