@@ -11,13 +11,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import count, product
 from pathlib import Path
+from typing import NamedTuple
 
 import bare
 import made_up
 import torch
 from timing import as_a_program, covey_run, in_a_fork, round_of, run_options, seconds
 
-import covey.node.launcher  # noqa: F401  (so that no fork has it to import)
+import covey.node.launcher  # these two, so that no fork has them to import
+import covey.tasks.classify.tables  # noqa: F401
 from covey.errors import InputError
 from covey.methods.base import Method
 from covey.node.config import Config
@@ -27,12 +29,19 @@ from covey.tasks.plugins import built_in_classes
 
 NODES = 4
 NETS = ("conv", "transformer")
-ROUNDS_BY_SAMPLES = {50: 11, 500: 4}
+ROUNDS_BY_SAMPLES = {40: 8, 400: 4}
 """For each node. The small case has more rounds, to be as steady as the large."""
 WAYS = list(product(Method.modes, ("ipc", "tcp")))
 
 Row = list[str]
 _numbers = count()
+
+
+class Case(NamedTuple):
+    net: str
+    data: Path
+    nodes: int
+    rounds: int
 
 
 def _new_run(folder: Path) -> Path:
@@ -47,16 +56,16 @@ def compute(folder: Path) -> Iterator[Row]:
     """A compute-bound ResNet with `fedavg`, beside the same steps in as many bare processes."""
     yield ["Nodes", "Round, s", "Bare training, s", "Ratio"]
     for nodes in (cores(), 2 * cores()):
-        data, rounds = made_up.samples_for("resnet", 1000 * cores(), folder), 4
+        data, rounds = made_up.samples_for("resnet", 700 * cores(), folder), 4
         options = [*run_options("resnet", data, nodes, rounds), "--method", "fedavg"]
-        taken = round_of(covey_run(options, _new_run(folder)))
+        taken = round_of(covey_run(options, _new_run(folder)), rounds)
         yield [str(nodes), *_beside(taken, bare.training("resnet", data, nodes, rounds, threads=1))]
 
 
 def methods(folder: Path, names: Sequence[str] = ()) -> Iterator[Row]:
     """A round of 4 nodes as a multiple of bare training, by net and samples a node. A dash is a refusal."""
     cases = [
-        (net, made_up.samples_for(net, samples * NODES, folder), NODES, rounds)
+        Case(net, made_up.samples_for(net, samples * NODES, folder), NODES, rounds)
         for net, (samples, rounds) in product(NETS, ROUNDS_BY_SAMPLES.items())
     ]
     limits = [bare.training(*case, threads=max(1, cores() // NODES)) for case in cases]
@@ -66,9 +75,10 @@ def methods(folder: Path, names: Sequence[str] = ()) -> Iterator[Row]:
     def ratios(options: str) -> Iterator[str]:
         for case, limit in zip(cases, limits, strict=True):
             try:
-                yield f"{round_of(covey_run([*run_options(*case), *options.split()], _new_run(folder))) / limit:.2f}"
+                logs = covey_run([*run_options(*case), *options.split()], _new_run(folder))
+                yield f"{round_of(logs, case.rounds) / limit:.2f}"
             except InputError as refusal:
-                print(f"{options} on {case[0]}: {refusal}", file=sys.stderr)
+                print(f"{options} on {case.net}: {refusal}", file=sys.stderr)
                 yield "-"
 
     for name in names or built_in_classes(Method):
@@ -82,15 +92,16 @@ def transfer(folder: Path) -> Iterator[Row]:
     """A round of 4 nodes that only exchange, average and score, beside sending and summing as many bytes."""
     yield ["Mode", "Transport", "Transformer", "Sent in a round", "Round, s", "Bare transfer, s", "Ratio"]
     data = made_up.samples_for("transformer", 5 * NODES, folder)
-    for (mode, transport), (megabytes, rounds) in product(WAYS, {4: 12, 40: 4}.items()):
-        options = run_options(f"transformer_{megabytes}mb", data, NODES, rounds, epochs=0)
+    for (mode, transport), (megabytes, rounds) in product(WAYS, {4: 9, 40: 3}.items()):
+        # The last round is left out, as it waits for the result to reach the disk.
+        options = run_options(f"transformer_{megabytes}mb", data, NODES, rounds + 1, epochs=0)
         with tempfile.TemporaryDirectory() as scratch:
             logs = covey_run(
                 [*options, "--method=fedavg", "--mode", mode, "--transport", transport], Path(scratch, "r")
             )
-        sent = sum(log.bytes_sent for log in logs) / rounds
+        sent = sum(log.bytes_sent for log in logs) / (rounds + 1)
         limit = bare.transfer(sent, transport, NODES, rounds, folder)
-        yield [mode, transport, f"{megabytes} MB", f"{sent / 1e6:.0f} MB", *_beside(round_of(logs), limit)]
+        yield [mode, transport, f"{megabytes} MB", f"{sent / 1e6:.0f} MB", *_beside(round_of(logs, rounds), limit)]
 
 
 def loading(folder: Path) -> Iterator[Row]:
@@ -108,36 +119,40 @@ def loading(folder: Path) -> Iterator[Row]:
         yield [kind, f"{fewest * factor:,}", *_beside(in_a_fork(load), in_a_fork(partial(read, data)))]
 
 
+def _trained(net: str, folder: Path, nodes: int = 2, rounds: int = 1) -> Path:
+    options = run_options(net, made_up.samples_for(net, 10 * nodes, folder), nodes, rounds, epochs=0)
+    covey_run([*options, "--method=fedavg", "--topology=ring"], run := _new_run(folder))
+    return run
+
+
 def commands(folder: Path) -> Iterator[Row]:
     """Whole commands from a cold start, beside the imports and the work that they cannot do without."""
+
+    def importing(modules: str) -> float:
+        # Covey leaves without unloading anything, so the limit does too.
+        return min(as_a_program("-c", f"import os, {modules}; os._exit(0)") for _ in range(2))
+
+    def row(command: str, about: str, limit: float, what: str, *arguments: object) -> Row:
+        return [f"`{command}`", about, *_beside(as_a_program("-m", "covey.launch", command, *arguments), limit), what]
+
     yield ["Command", "Input", "Covey, s", "Limit, s", "Ratio", "The limit is"]
-    covey = partial(as_a_program, "-m", "covey.launch")
-    # Covey leaves without unloading torch, so the limit does too.
-    python, with_torch = (
-        min(as_a_program("-c", f"import {it}; os._exit(0)") for _ in "12") for it in ("os", "os, torch")
-    )
-    covey("run", "--nodes=1", "--rounds=1", "--epochs=0", "--out", _new_run(folder))  # leaves the bytecode
-    runs = {}
-    for net, nodes in product(NETS, (4, 40)):
-        data, run = made_up.samples_for(net, 20 * nodes, folder), runs.setdefault((net, nodes), _new_run(folder))
-        options, about = [*run_options(net, data, nodes, 1, epochs=0), "--topology=ring"], f"{net}, {nodes} nodes"
-        yield [
-            "`run`, one idle round",
-            about,
-            *_beside(covey("run", *options, "--out", run), with_torch),
-            "importing torch",
-        ]
-        yield ["`resume`, one more", about, *_beside(covey("resume", run, "--rounds=2"), with_torch), "importing torch"]
-    for net, samples in product(NETS, (2000, 20_000)):
-        data, run, about = made_up.samples_for(net, samples, folder), runs[net, 4], f"{net}, {samples:,} samples"
+    importing("covey.launch, covey.node.launcher, covey.evaluation.report, covey.tasks.classify")  # leaves the bytecode
+    with_torch, with_json = importing("torch"), importing("json")
+    for nodes in (4, 40):
+        data, run = made_up.samples_for("conv", 20 * nodes, folder), _new_run(folder)
+        options = [*run_options("conv", data, nodes, 1, epochs=0), "--method=fedavg", "--topology=ring", "--out", run]
+        yield row("run", f"{nodes} nodes, one idle round", with_torch, "importing torch", *options)
+        yield row("resume", f"{nodes} nodes, one more", with_torch, "importing torch", run, "--rounds=2")
+    for net, samples in product(NETS, (1000, 10_000)):
+        data, run = made_up.samples_for(net, samples, folder), _trained(net, folder)
         limit = with_torch + in_a_fork(partial(bare.classify, net, data, cores()), tries=1)
-        for command, *options in (("evaluate", "--data", data), ("predict", data, "--out", folder / "out.csv")):
-            yield [f"`{command}`", about, *_beside(covey(command, run, *options), limit), "that, and the forward pass"]
+        job = f"{net}, {samples:,} samples", limit, "that, and the forward pass"
+        yield row("evaluate", *job, run, "--data", data)
+        yield row("predict", *job, run, data, "--out", folder / "out.csv")
     for rounds in (20, 200):
-        data, run = made_up.samples_for("conv", 200, folder), _new_run(folder)
-        covey_run([*run_options("conv", data, 10, rounds, epochs=0), "--topology=ring"], run)
-        limit = python + seconds(partial(bare.read_logs, run))
-        yield ["`report`", f"10 nodes, {rounds} rounds", *_beside(covey("report", run), limit), "parsing the logs"]
+        run = _trained("conv", folder, 10, rounds)
+        limit = with_json + seconds(partial(bare.read_logs, run))
+        yield row("report", f"10 nodes, {rounds} rounds", limit, "starting Python, parsing the logs", run)
 
 
 PARTS = {part.__name__: part for part in (compute, methods, transfer, loading, commands)}

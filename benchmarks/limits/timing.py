@@ -48,7 +48,7 @@ def in_step(processes: int, rounds: int, prepare: Callable[[int], Callable[[], o
     return (ends[rounds - 1] - ends[0]) / (rounds - 1)
 
 
-def in_a_fork(work: Callable[[], object], tries: int = 3) -> float:
+def in_a_fork(work: Callable[[], object], tries: int = 2) -> float:
     """The seconds of the quickest try."""
     taken = FORKS.Array("d", tries)
 
@@ -89,8 +89,7 @@ def covey_run(options: Iterable[str], out: Path) -> list[NodeLog]:
     return [NodeLog.read(folder, name) for name in folder.roster().roster.names]
 
 
-def round_of(logs: Sequence[NodeLog]) -> float:
-    """The mean seconds from the end of the first round to the end of the last."""
-    last = max(max(log.rounds) for log in logs)
+def round_of(logs: Sequence[NodeLog], last: int) -> float:
+    """The mean seconds of rounds 2 to `last`."""
     first_end, last_end = (max(log.rounds[round]["time"] for log in logs if round in log.rounds) for round in (1, last))
     return (last_end - first_end) / (last - 1)
