@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 
 from ..topology.graph import listed
 from .addresses import remove_socket
@@ -17,6 +18,8 @@ from .process import STOP_SIGNALS, Placement, cores, exit_now, run_daemon
 from .run_folder import RunFolder
 
 POLL = 0.2
+IMPORTED_LATE = ("numpy.ctypeslib", "zmq.utils.garbage")
+"""By libraries at first use, which would be once in every daemon."""
 
 
 class Flock:
@@ -40,6 +43,8 @@ class Flock:
             os.read(start, 1)
             return run_daemon(run, experiment, name, placement)
 
+        for module in IMPORTED_LATE:
+            import_module(module)
         sys.stdout.flush()
         gc.freeze()  # or the collector would touch, and so copy, every shared page
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
