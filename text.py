@@ -1,5 +1,7 @@
 """Keeps users' text as text in terminals and spreadsheets."""
 
+import re
+
 
 def printable(text: str, keep: str = "") -> str:
     """The text with each control character spelled out, except those in `keep`."""
@@ -11,6 +13,12 @@ def printable(text: str, keep: str = "") -> str:
 def counted(number: int, noun: str) -> str:
     """As in `1 row` and `1,200 rows`."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def natural_key(name: str) -> tuple[tuple[str | int, ...], str]:
+    """Sorts "2" before "10", in any letter case. The name itself breaks ties, as between "01" and "1"."""
+    parts = re.split(r"([0-9]{1,18})", name.casefold())
+    return tuple(int(part) if index % 2 else part for index, part in enumerate(parts)), name
 
 
 def cell(text: str) -> str:

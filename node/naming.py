@@ -4,7 +4,8 @@ import glob
 import re
 from pathlib import Path
 
-from ..topology.graph import Graph, natural_key
+from ..text import natural_key
+from ..topology.graph import Graph
 from ..topology.load import is_shape, load_graph
 from .config import Config
 

@@ -19,6 +19,8 @@ from .signed_roster import SignedRoster
 from .transport import Contact, OperatorLink
 
 ANSWER_TIME = 3.0
+DECREE_TIME = 10.0
+"""A change that reaches no node is lost until the next, so busy nodes get longer to take one."""
 STOP_TIME = 120.0
 
 Change = tuple[Graph, str, tuple[Member, ...]]
@@ -26,14 +28,14 @@ Change = tuple[Graph, str, tuple[Member, ...]]
 
 
 @contextmanager
-def link_to(run: RunFolder, members: Iterable[Member]) -> Iterator[OperatorLink]:
+def link_to(run: RunFolder, members: Iterable[Member], patience: float = ANSWER_TIME) -> Iterator[OperatorLink]:
     contacts = {
         member.name: Contact(endpoint(run, member), member.key)
         if member.address is None or address_of(run, member)
         else None
         for member in members
     }
-    with closing(OperatorLink(run.operator_key(), contacts, ANSWER_TIME)) as link:
+    with closing(OperatorLink(run.operator_key(), contacts, patience)) as link:
         yield link
 
 
@@ -109,7 +111,7 @@ def amend(run: RunFolder, change: Callable[[Roster], Change]) -> tuple[Roster, A
     with run.locked():
         old = run.roster().roster
         graph, source, members = change(old)
-        with link_to(run, old.members) as link:
+        with link_to(run, old.members, DECREE_TIME) as link:
             answers = link.ask(Query())
             staying = {name: report for name, report in reports_in(answers).items() if name in graph.neighbours}
             begun = [report.state["round"] + 1 for report in staying.values()]

@@ -9,18 +9,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import InputError
-from ..text import printable
+from ..text import natural_key, printable
 
 MAX_NODES = 1024
 MAX_NAME_LENGTH = 64
 
 Edge = tuple[str, str]
-
-
-def natural_key(name: str) -> tuple[tuple[str | int, ...], str]:
-    """Sorts "2" before "10". The name itself breaks the tie between "01" and "1"."""
-    parts = re.split(r"([0-9]+)", name)
-    return tuple(int(part) if index % 2 else part for index, part in enumerate(parts)), name
 
 
 def check_name(name: str) -> str:

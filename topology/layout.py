@@ -3,10 +3,7 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from .graph import Graph
-from .matrices import adjacency, hops
 
 STRESS_STEPS = 60
 MOST_MEAN_DEGREE = 16
@@ -47,6 +44,10 @@ def _walk(graph: Graph) -> list[str]:
 
 def _by_hops(graph: Graph) -> Places:
     """Distances on the page follow hops in the graph: classical scaling, then stress majorisation."""
+    import numpy as np
+
+    from .matrices import adjacency, hops
+
     apart = hops(adjacency(graph)).astype(float)
     squares = apart**2
     values, vectors = np.linalg.eigh((squares.mean(0) + squares.mean(1)[:, None] - squares.mean() - squares) / 2)

@@ -160,6 +160,8 @@ def gather(run: RunFolder) -> list[str]:
     """Copy the logs and the final models. Returns the names of the nodes that still run."""
     roster = run.roster().roster
     if not roster.is_over_ssh:  # they are here already, or are copied by hand
+        if not roster.is_local and (absent := [name for name in roster.names if not run.node(name).events.exists()]):
+            announce([f"there is no log of {listed(absent)} here; copy each site's nodes/NAME into {run.path}/nodes"])
         return [name for name in roster.names if run.node(name).pid()]
     with Fleet(run) as fleet:
         _collect(fleet.connect(roster.members))

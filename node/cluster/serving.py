@@ -21,7 +21,10 @@ def _own_name(run: RunFolder) -> str:
     if run.own_key:
         public = SecretKey.load(run.own_key).public
         keyed = [member.name for member in roster.members if member.key == public]
-    if len(keyed) != 1:
+    if not keyed:
+        holder = f"{run.own_key} is not" if run.own_key else f"{run.path} does not hold"
+        raise InputError(f"{holder} the key of one of the run's nodes; give --key the secret file of `covey keygen`")
+    if len(keyed) > 1:
         hint = "start them with srun" if roster.is_allocated else "say which to be with --name"
         raise InputError(f"the nodes of {run.path} are {listed(roster.names, 20)}; {hint}")
     return keyed[0]

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from covey.errors import InputError
-from covey.topology.graph import Graph, check_name, natural_key
+from covey.text import natural_key
+from covey.topology.graph import Graph, check_name
 from covey.topology.load import load_graph
 
 
