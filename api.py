@@ -151,7 +151,6 @@ def run(
     *,
     out: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
-    hosts: str | None = None,
     quiet: bool = False,
     **options: Any,
 ) -> Result:
@@ -161,7 +160,7 @@ def run(
     """
     folder = choose_folder(out).path
     arguments = ["run", f"--out={folder}", *_assignments({**(settings or {}), **options})]
-    arguments += [f"--hosts={hosts}"] * bool(hosts) + (["--", os.fspath(config)] if config else [])
+    arguments += ["--", os.fspath(config)] if config else []
     status, output = _command(arguments, quiet)
     if status in (0, 3):
         return load(folder)

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 Command = Callable[..., Any]
 
-HOSTS = "[NAME=]HOST[:PORT],..."
-
 
 def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> "RunFolder":
     from covey.node.run_folder import RunFolder
@@ -74,7 +72,8 @@ def _told(answers: "Answers") -> str:
     from covey.node.answers import reports_in
 
     told = len(reports_in(answers))
-    return f"{told} of {len(answers)} nodes told" + "; the others learn it when they return" * (told < len(answers))
+    others = "; the others learn it from them" if told else "; if any runs, `covey topology set` sends it again"
+    return f"{told} of {len(answers)} nodes told" + others * (told < len(answers))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -86,22 +85,15 @@ def cli() -> None:
 @cli.command("run")
 @config_argument
 @click.option("--out", metavar="RUN", help="A new folder for the run.  [default: runs/DATE-TIME]")
-@click.option("--hosts", metavar=HOSTS, help="Start one node on each of these, over SSH.")
 @config_options
-def run_command(
-    file: Path | None, out: str | None, hosts: str | None, assignments: tuple[str, ...], **options: Any
-) -> int:
+def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...], **options: Any) -> int:
     """Start the daemons, show their progress and print the result."""
     from covey.node import runs
     from covey.node.config_file import load_config, locating
 
     given = _given(assignments, options)
     with locating(file, given):
-        if hosts is None:
-            return _conclude(*runs.start(load_config(file, given), out))
-        from covey.node.cluster import remote
-
-        return _conclude(remote.start(load_config(file, given), out, hosts), interrupted=False)
+        return _conclude(*runs.start(load_config(file, given), out))
 
 
 @cli.command()
@@ -111,36 +103,29 @@ def resume(run: "RunFolder", rounds: int | None) -> int:
     """Go on with a stopped, crashed or finished run."""
     from covey.node import runs
 
-    if not run.roster().roster.is_over_ssh:
-        return _conclude(run, runs.resume(run, rounds))
-    from covey.node.cluster import remote
-
-    remote.resume(run, rounds)
-    return _conclude(run, interrupted=False)
+    return _conclude(run, runs.resume(run, rounds))
 
 
 @cli.command()
 @click.argument("folder", metavar="RUN", type=click.Path(path_type=Path))
 @config_argument
-@click.option("--hosts", metavar=HOSTS, help="Where the others reach each node. Unset, Slurm places them.")
 @click.option("--key", "keys", multiple=True, metavar="NAME=FILE.pub", help="The key that a site made for itself.")
 @config_options
 def init(
     folder: Path,
     file: Path | None,
-    hosts: str | None,
     keys: tuple[str, ...],
     assignments: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Write the config, the roster and the keys of a cluster whose nodes you or Slurm will start."""
+    """Write the config, the roster and the keys of a cluster whose nodes you start or, with no --hosts, Slurm does."""
     from covey.node.cluster import planning
     from covey.node.config_file import load_config, locating
     from covey.node.run_folder import RunFolder
 
     run, given = RunFolder(folder), _given(assignments, options)
     with locating(file, given):
-        planning.init(run, load_config(file, given), hosts, keys)
+        planning.init(run, load_config(file, given), keys)
     print(planning.describe(run))
 
 
@@ -388,6 +373,7 @@ def topology() -> None:
 @click.option("--draw", "picture", type=click.Path(path_type=Path), help="Also draw it, as a PNG, SVG or PDF file.")
 def topology_show(graph: str, nodes: int | None, seed: int, picture: Path | None) -> None:
     """Print the degrees, diameter and spectral gap of a shape or a graph file."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on a busy machine, its threads spin for seconds
     from covey.topology.load import load_graph
     from covey.topology.show import describe, draw
 
@@ -419,6 +405,9 @@ def _dispatch() -> int:
     except CoveyError as error:
         print(printable(f"covey: {error}", keep="\n"), file=sys.stderr)
         return error.exit_status
+    except OSError as error:
+        print(printable(f"covey: {error}"), file=sys.stderr)
+        return CoveyError.exit_status
 
 
 def main() -> None:

@@ -103,6 +103,8 @@ class Config(Settings):
 
     nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
     """How many nodes: 10, unless a topology file, the hosts or a {node} pattern say."""
+    hosts: str | None = None
+    """[NAME=]HOST[:PORT],... with a node on each. `run` starts them over SSH; `init` leaves that to you."""
     topology: str = "full"
     """full, ring, star, grid, regular:K, erdos:P, smallworld:K:P, or a file."""
     method: str = "trust"
@@ -147,6 +149,11 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     tables: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The methods' and tasks' own settings, by name. They validate these, once torch is imported."""
+
+    @field_validator("hosts", mode="before")
+    @classmethod
+    def _hosts_as_a_list(cls, hosts: object) -> object:
+        return ",".join(map(str, hosts)) if isinstance(hosts, list) else hosts
 
     @field_validator("device")
     @classmethod

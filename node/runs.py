@@ -1,4 +1,4 @@
-"""Starts and resumes the daemons of one machine. Cheap checks come before torch is imported."""
+"""Starts and resumes a run's daemons. Cheap checks come before torch is imported."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +26,11 @@ def start(
 ) -> tuple[RunFolder, bool]:
     """Make a run and see it through. Returns its folder, and whether it was interrupted."""
     run = choose_folder(out)
+    if config.hosts is not None:
+        from .cluster import remote
+
+        remote.start(run, config, quiet)
+        return run, False
     graph = graph or first_graph(config)
     check_members(config, graph.names)
     from .experiment import prepare
@@ -62,8 +67,13 @@ def extend(run: RunFolder, rounds: int | None) -> None:
 
 
 def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bool:
-    """Go on with a run on this machine. Returns whether it was interrupted."""
+    """Go on with a run that Covey started. Returns whether it was interrupted."""
     roster = run.roster().roster
+    if roster.is_over_ssh:
+        from .cluster import remote
+
+        remote.resume(run, rounds, quiet)
+        return False
     if roster.is_allocated:
         raise InputError(f"Slurm starts this run's nodes; go on with `{run.resuming()}`, which takes --rounds")
     if not roster.is_local and not all(Address.parse(member.address or "").is_loopback for member in roster.members):

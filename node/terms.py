@@ -14,7 +14,20 @@ from .experiment import Experiment
 from .signed_roster import SignedRoster
 
 EACH_SITES_OWN = frozenset(
-    {"data", "model", "task", "method", "device", "threads", "transport", "nodes", "topology", "network", "checkpoint"}
+    {
+        "data",
+        "model",
+        "task",
+        "method",
+        "device",
+        "threads",
+        "transport",
+        "nodes",
+        "hosts",
+        "topology",
+        "network",
+        "checkpoint",
+    }
 )
 """Paths and hardware differ between hosts; the nodes and the topology come from the roster."""
 

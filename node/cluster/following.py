@@ -65,12 +65,12 @@ def _is_over(watchers: list[_Watcher], timeout: float, give_up: float) -> bool:
     return bool(reached) and is_quiet and away > timeout
 
 
-def follow(run: RunFolder, fleet: Fleet) -> None:
+def follow(run: RunFolder, fleet: Fleet, quiet: bool) -> None:
     config, over = run.config(), threading.Event()
     watchers, said = dict[str, _Watcher](), set[object]()
     hint = f"the daemons go on until they finish or `covey stop` ends them; to see them again: {run.resuming()}"
     try:
-        with Progress(run, run.roster().roster.names, config.rounds) as progress:
+        with Progress(run, run.roster().roster.names, config.rounds, quiet) as progress:
             topology = TopologyWatch(run, config.topology, progress.say)
             while True:
                 roster = run.roster().roster  # nodes may be added and removed meanwhile

@@ -80,12 +80,11 @@ def _settled(config: Config, names: Sequence[str]) -> Config:
 
 
 @contextmanager
-def founding(
-    run: RunFolder, config: Config, hosts: str | None, keys: Sequence[str] = (), over_ssh: bool = False
-) -> Iterator[None]:
-    """Make the folder, and take it away again if what follows fails. With no `hosts`, Slurm will place the nodes."""
+def founding(run: RunFolder, config: Config, keys: Sequence[str] = (), over_ssh: bool = False) -> Iterator[None]:
+    """Make the folder, and take it away again if what follows fails. With no hosts, Slurm will place the nodes."""
     run.check_unused()
-    graph, places = (_allocated_graph(config), None) if hosts is None else _place(config, parse_hosts(hosts))
+    hosts = None if config.hosts is None else parse_hosts(config.hosts)
+    graph, places = _place(config, hosts) if hosts else (_allocated_graph(config), None)
     brought = brought_keys(keys, graph.names)
     made = {name: SecretKey() for name in graph.names if name not in brought}
     members = [
@@ -108,9 +107,9 @@ def founding(
         raise
 
 
-def init(run: RunFolder, config: Config, hosts: str | None, keys: Sequence[str] = ()) -> None:
+def init(run: RunFolder, config: Config, keys: Sequence[str] = ()) -> None:
     """If every site's data happens to be at hand, as on a shared disk, the encoding is settled here and now."""
-    with founding(run, config, hosts, keys):
+    with founding(run, config, keys):
         names = run.roster().roster.names
         if "{node}" in config.data and all(Path(config.data.replace("{node}", name)).exists() for name in names):
             surveys.agree(run, surveys.survey(run, names))

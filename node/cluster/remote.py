@@ -3,14 +3,12 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from ...errors import InputError
 from ...topology.graph import listed
 from ...topology.roster import Member
 from .. import operating
 from ..config import Config
-from ..founding import choose_folder
 from ..progress import announce
 from ..run_folder import RunFolder
 from ..runs import extend, introduce
@@ -56,9 +54,10 @@ def _start(fleet: Fleet, names: Collection[str]) -> None:
     _mention_lost(fleet, "will be waited for until network.join is up; `covey resume` starts what is missing")
 
 
-def _see_through(run: RunFolder, fleet: Fleet) -> None:
-    introduce(run)
-    follow(run, fleet)
+def _see_through(run: RunFolder, fleet: Fleet, quiet: bool) -> None:
+    if not quiet:
+        introduce(run)
+    follow(run, fleet, quiet)
     _collect(fleet)
 
 
@@ -68,17 +67,15 @@ def _collect(fleet: Fleet) -> None:
     _mention_lost(fleet, "may have results that `covey gather` can fetch later")
 
 
-def start(config: Config, out: str | Path | None, hosts: str) -> RunFolder:
+def start(run: RunFolder, config: Config, quiet: bool) -> None:
     """Make a run, start it on the hosts and follow it to its end. Nothing starts unless every host is ready."""
-    run = choose_folder(out)
-    with _ready(run, config, hosts) as fleet:
+    with _ready(run, config) as fleet:
         _start(fleet, run.roster().roster.names)
-        _see_through(run, fleet)
-    return run
+        _see_through(run, fleet, quiet)
 
 
-def _ready(run: RunFolder, config: Config, hosts: str) -> Fleet:
-    with founding(run, config, hosts, over_ssh=True):
+def _ready(run: RunFolder, config: Config) -> Fleet:
+    with founding(run, config, over_ssh=True):
         roster, fleet = run.roster().roster, Fleet(run)
         try:
             _require_all(fleet.connect(roster.members))
@@ -98,7 +95,7 @@ def _looked_at(run: RunFolder, members: Iterable[Member], prompts: bool = True) 
         yield fleet
 
 
-def resume(run: RunFolder, rounds: int | None) -> None:
+def resume(run: RunFolder, rounds: int | None, quiet: bool) -> None:
     """Start the nodes that do not run, and follow them all."""
     roster = run.roster().roster
     with _looked_at(run, roster.members) as fleet:
@@ -114,7 +111,7 @@ def resume(run: RunFolder, rounds: int | None) -> None:
         announce(operating.take_up_saved_topology(run))
         _prepare(fleet, names)
         _start(fleet, names)
-        _see_through(run, fleet)
+        _see_through(run, fleet, quiet)
 
 
 @contextmanager

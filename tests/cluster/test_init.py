@@ -20,6 +20,13 @@ def test_init_needs_neither_the_data_nor_the_gpu_and_keeps_secrets_private(workp
     assert [path.stat().st_mode & 0o777 for path in (run.path / "keys").iterdir()] == [0o600] * 4
 
 
+def test_the_hosts_may_stand_in_the_config_file(workplace):
+    (workplace.folder / "lan.toml").write_text('hosts = ["north=a.test", "south=b.test:81"]')
+    workplace("init run lan.toml")
+    members = workplace.run().roster().roster.members
+    assert {member.name: member.address for member in members} == {"north": "a.test:7600", "south": "b.test:81"}
+
+
 def test_a_topology_file_names_the_nodes(workplace):
     (workplace.folder / "graph.txt").write_text("east west\nwest north\n")
     workplace("init run --topology graph.txt --hosts a.test,east=b.test,c.test")

@@ -15,7 +15,7 @@ from support.federation import Federation
 from support.processes import TOY
 
 METHODS = built_in_classes(Method)
-NODES, ROUNDS = 5, 4
+NODES, ROUNDS = 5, 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def test_arrival_order_and_a_stop_and_resume_change_no_byte(workplace, name):
         expected = reference.learners[node].state_dict()
         assert_sound(load(stored), expected)
         assert [event["round"] for event in workplace.events(node)] == list(range(1, ROUNDS + 1))
+        assert all(event["metrics"]["loss"] is not None for event in workplace.events(node))  # null if not finite
         if terms.repeatable:
             torch.testing.assert_close(load(stored), expected, rtol=0, atol=0)
 
