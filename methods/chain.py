@@ -104,7 +104,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_movable(parameter: Tensor) -> bool:
-    plain = type(parameter) is nn.Parameter and parameter.is_cpu and parameter.dtype == torch.float32
+    plain = type(parameter) is nn.Parameter and parameter.device.type == "cpu" and parameter.dtype == torch.float32
     hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
     return plain and parameter.requires_grad and parameter.grad is None and not hooked
 
