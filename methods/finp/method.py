@@ -9,6 +9,7 @@ By default `rank`, `discount`, `balance`, `drift` and `average` depart from the 
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import count
 from typing import Literal
 
@@ -97,6 +98,8 @@ class FinP(Method):
             raise SettingError("method", "finp is for classifiers, and this task is not one; use fedavg")
         if self.penalty == "rownorm" and not any(isinstance(layer, WEIGHT_LAYERS) for layer in site.model.modules()):
             raise SettingError("finp.penalty", "rownorm needs a model with linear or convolution layers; use jacobian")
+        # Autograd needs it for a vector-Jacobian product. Imported before the fork, it is shared by the daemons.
+        import_module("torch.fx.experimental.symbolic_shapes")
 
     def train(self, site: Site) -> dict[str, float]:
         if self.part == "server":

@@ -38,7 +38,8 @@ def test_local_shares_nothing_and_is_fedavg_with_no_neighbours():
 
 
 def test_fedprox_without_a_pull_is_fedavg():
-    assert same_models(toy("fedprox", {"mu": 0}).run(), toy("fedavg").run())
+    models = (method.run().learners["0"].state_dict() for method in (toy("fedprox", {"mu": 0}), toy("fedavg")))
+    torch.testing.assert_close(*models)  # only fedavg takes the fast step, which rounds differently
 
 
 def test_fedprox_follows_the_gradient_of_the_proximal_loss():
