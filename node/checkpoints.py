@@ -1,4 +1,4 @@
-"""A node's files for going on after a stop or a crash: numbered checkpoints, its vote and its final model.
+"""A node's files for going on after a stop or a crash: numbered checkpoints, its vote and the last outcome.
 
 A checkpoint is a safetensors file. The structure round its tensors is JSON in the metadata, beside a checksum of both.
 """
@@ -142,7 +142,7 @@ def load_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _flatten(blob: Blob) -> list[Any]:
-    return [astuple(blob.offer), blob.data, blob.notes]
+    return [astuple(blob.whole().offer), blob.data, blob.notes]
 
 
 def _blob(flat: list[Any]) -> Blob:
@@ -156,42 +156,56 @@ class Checkpoints:
         self._folder, self._layout, self._device = folder.path, layout, device
         self._shape = xxhash.xxh3_128_hexdigest(json.dumps(layout.describe()).encode())
         self._vote_file = folder.path / "vote.json"
+        self._outcome_file = folder.path / "outcome.safetensors"
         self._good: Path | None = None
 
     def _files(self) -> dict[int, Path]:
         matches = ((re.fullmatch(r"checkpoint-(\d+)\.safetensors", path.name), path) for path in self._folder.iterdir())
         return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        learner, saved, packer = checkpoint.learner, checkpoint.protocol, _Packer(self._layout)
-        state = {
-            "learner": [learner.start.buffer, learner.weights.buffer, learner.private],
-            "adopted": _flatten(saved.adopted),
-            "updates": [_flatten(update) for update in saved.updates],
-            "skip": sorted(saved.skip),
-            "held": saved.held and _flatten(saved.held),
-            "held_term": saved.held_term,
-        }
-        structure, older = json.dumps([self._shape, packer.pack(state)]), self._files()
-        path = self._folder / f"checkpoint-{max(older, default=0) + 1:06}.safetensors"
+    def _write(self, path: Path, state: Any) -> None:
+        packer = _Packer(self._layout)
+        structure = json.dumps([self._shape, packer.pack(state)])
         metadata = {"format": FORMAT, "structure": structure, "checksum": _checksum(structure, packer.tensors)}
         _save_tensors(path, packer.tensors, metadata)
-        for old in set(older.values()) - {self._good}:
-            old.unlink()
-        self._good = path
 
-    def _read(self, path: Path) -> Checkpoint:
+    def _read_state(self, path: Path) -> Any:
         with _opened(path, FORMAT) as (metadata, tensors):
             if _checksum(metadata["structure"], tensors) != metadata["checksum"]:
                 raise ValueError("its checksum does not match")
             if json.loads(metadata["structure"])[0] != self._shape:
                 raise InputError(f"{path}: it was written for a model of another shape; put the run's model back")
-            _, state = json.loads(metadata["structure"], object_hook=_Unpacker(self._layout, tensors, self._device))
+            return json.loads(metadata["structure"], object_hook=_Unpacker(self._layout, tensors, self._device))[1]
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        learner, saved = checkpoint.learner, checkpoint.protocol
+        state = {
+            "learner": [learner.start.buffer, learner.weights.buffer, learner.private],
+            "unsent": {key: weights.buffer for key, weights in learner.unsent.items()},
+            "adopted": _flatten(saved.adopted),
+            "updates": [_flatten(update) for update in saved.updates],
+            "skip": sorted(saved.skip),
+            "held": saved.held and _flatten(saved.held),
+            "held_term": saved.held_term,
+            "base": saved.base and _flatten(saved.base),
+        }
+        older = self._files()
+        path = self._folder / f"checkpoint-{max(older, default=0) + 1:06}.safetensors"
+        self._write(path, state)
+        self._outcome_file.unlink(missing_ok=True)
+        for old in set(older.values()) - {self._good}:
+            old.unlink()
+        self._good = path
+
+    def _read(self, path: Path) -> Checkpoint:
+        state = self._read_state(path)
         start, weights, private = state["learner"]
-        updates, held = tuple(map(_blob, state["updates"])), state["held"] and _blob(state["held"])
+        unsent = {key: Weights(self._layout, buffer) for key, buffer in state["unsent"].items()}
+        updates = tuple(map(_blob, state["updates"]))
+        held, base = (state[key] and _blob(state[key]) for key in ("held", "base"))
         return Checkpoint(
-            Snapshot(Weights(self._layout, start), Weights(self._layout, weights), private),
-            Saved(_blob(state["adopted"]), updates, frozenset(state["skip"]), held, state["held_term"]),
+            Snapshot(Weights(self._layout, start), Weights(self._layout, weights), private, unsent),
+            Saved(_blob(state["adopted"]), updates, frozenset(state["skip"]), held, state["held_term"], base),
         )
 
     def load(self, on_damage: Callable[[Path, str], None]) -> Checkpoint | None:
@@ -208,6 +222,19 @@ class Checkpoints:
         if files and 1 not in files:
             raise CoveyError(f"every checkpoint in {self._folder} is damaged; delete them to start this node afresh")
         return None
+
+    def save_outcome(self, outcome: Blob, term: int) -> None:
+        """The whole run waits for this, so it is one model and not a checkpoint's three. The next checkpoint has it."""
+        self._write(self._outcome_file, [_flatten(outcome), term])
+
+    def with_outcome(self, saved: Saved, on_damage: Callable[[Path, str], None]) -> Saved:
+        try:
+            if self._outcome_file.exists():
+                flat, term = self._read_state(self._outcome_file)
+                return saved.holding(_blob(flat), term)
+        except _DAMAGE as error:
+            on_damage(self._outcome_file, str(error))
+        return saved
 
     def save_vote(self, vote: RecordVote) -> None:
         write_json(self._vote_file, FORMAT, vote=[vote.term, vote.voted_for])

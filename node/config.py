@@ -137,6 +137,8 @@ class Config(Settings):
     """Torch threads for each node. Unset, the cores are shared out."""
     transport: Annotated[Literal["ipc", "tcp"], AnyCase] = "ipc"
     """ipc, or tcp, which is always encrypted."""
+    compress: str | None = None
+    """bf16, int8 or topk:FRACTION sends fewer bytes, for slow links. Unset, models cross exactly."""
     attack: str | None = None
     """KIND:FRACTION makes that share of the nodes faulty, for experiments."""
     audit: bool = False
@@ -161,6 +163,23 @@ class Config(Settings):
         if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
             raise ValueError("should be cpu, cuda or cuda:N")
         return device
+
+    @field_validator("compress")
+    @classmethod
+    def _known_compression(cls, setting: str | None) -> str | None:
+        """Spelt in one way, as peers compare it."""
+        match [part.strip() for part in ("none" if setting is None else setting).lower().split(":")]:
+            case ["none"]:
+                return None
+            case ["bf16" | "int8" as name]:
+                return name
+            case ["topk", fraction] if (
+                re.fullmatch(r"[0-9]*\.?[0-9]+(e-?[0-9]+)?", fraction) and 0 < float(fraction) <= 1
+            ):
+                return f"topk:{float(fraction)}"
+        raise ValueError(
+            "should be none, bf16, int8, or topk:FRACTION with a fraction above 0 and up to 1, as in topk:0.1"
+        )
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """These values, by dotted key, wherever the user gave none."""

@@ -3,13 +3,14 @@
 import asyncio
 import secrets
 import time
+from functools import partial
 from typing import Any
 
 from ..errors import CoveyError
 from ..protocol import effects as fx
 from ..protocol.core import Core
-from ..protocol.messages import OPERATOR, Decree, Offer, Query, Report, Stop
-from ..protocol.rules import Rules, Saved
+from ..protocol.messages import OPERATOR, Decree, Query, Report, Stop
+from ..protocol.rules import Rules
 from .addresses import endpoint
 from .checkpoints import Checkpoint
 from .events import Event
@@ -20,9 +21,9 @@ from .keys import SecretKey
 from .learner import Learner, Snapshot
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
-from .terms import plan_for
+from .terms import beginning, plan_for
 from .threads import JobThread
-from .transport import Contact, Incoming, Transport
+from .transport import Incoming, Transport
 from .worker import Adopted, Product, Worker
 
 ANNOUNCE_WAIT_AFTER = 10.0
@@ -47,12 +48,13 @@ class Daemon:
         """`finished` or `stopped`, once the last checkpoint is written."""
 
         key = SecretKey.load(run.key_file(self._name))
-        if key.public != signed.roster.members[signed.roster.names.index(self._name)].key:
+        if key.public != signed.roster.member(self._name).key:
             raise CoveyError(f"{run.key_file(self._name)} is not the key that the roster lists for this node")
-        saved = Saved(fx.Blob(Offer(0, 0, rules.size), experiment.first.buffer))
-        if restored := journal.checkpoints.load(lambda path, why: journal.log("damaged", file=str(path), reason=why)):
+        saved = beginning(experiment)
+        if restored := journal.checkpoints.load(journal.damaged):
             learner.restore(restored.learner)
             saved = restored.protocol
+        saved = journal.checkpoints.with_outcome(saved, journal.damaged)
         self._snapshot = learner.snapshot()
         self._last_round: Event = {}
         self._bytes_received = 0
@@ -77,8 +79,7 @@ class Daemon:
         self._worker.learner.site.members = roster.names
         is_led = self._config.mode == "leader"
         self._adopters = {member.name: member.key for member in roster.members if is_led or member.name == self._name}
-        contacts = {member.name: Contact(endpoint(self._run, member), member.key) for member in roster.members}
-        self._transport.admit(contacts, roster.operator)
+        self._transport.admit(roster, partial(endpoint, self._run))
 
     def _tick(self) -> None:
         if time.monotonic() - self._links_checked_at > CHECK_LINKS_EVERY and not self._ending:
@@ -115,7 +116,7 @@ class Daemon:
             case fx.Feed() | fx.Close():
                 worker.hand(effect)
             case fx.Train():
-                self._thread.submit(lambda: worker.train(effect.round), self._on_trained)
+                self._thread.submit(lambda: worker.train(effect), self._on_trained)
             case fx.Combine():
                 self._thread.submit(lambda: worker.combine(effect, self._adopters), self._on_combined)
             case fx.Adopt():
@@ -123,7 +124,7 @@ class Daemon:
             case fx.RecordVote():
                 journal.checkpoints.save_vote(effect)
             case fx.Store():
-                journal.save(self._checkpoint(), lambda: self._on_stored(effect.token))
+                journal.store(effect, lambda: self._on_stored(effect.token))
             case fx.Consider():
                 self._consider(effect.sender, effect.signed)
             case fx.Log(event="refused"):
@@ -150,7 +151,7 @@ class Daemon:
         update, self._snapshot = trained
         if self._config.audit:
             self._journal.save_upload(self._rounds.round, update.data, self._snapshot.start)
-        self._rounds.trained(update.data, update.notes)
+        self._rounds.trained(update.data, update.notes, update.packed)
         self._poll()
 
     def _on_consumed(self) -> None:
@@ -168,7 +169,7 @@ class Daemon:
         if outcome is None:
             self._rounds.abandoned()
         else:
-            self._rounds.combined(outcome.data, outcome.notes, outcome.skip)
+            self._rounds.combined(outcome.data, outcome.notes, outcome.skip, outcome.packed)
         self._poll()
 
     def _on_adopted(self, adopted: Adopted) -> None:

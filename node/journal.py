@@ -4,11 +4,13 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..methods.weights import Weights
+from ..protocol.effects import Store
 from .checkpoints import Checkpoint, Checkpoints, save_model
 from .events import Event, EventLog
 from .experiment import Experiment
@@ -45,6 +47,9 @@ class Journal:
             self._refusals.add((sender, reason))
             self.log("refused", peer=sender, reason=reason)
 
+    def damaged(self, path: Path, reason: str) -> None:
+        self.log("damaged", file=str(path), reason=reason)
+
     def count(self, round: int, sent: int) -> None:
         self._sent_by_round[round] += sent
         self.bytes_sent += sent
@@ -79,6 +84,10 @@ class Journal:
     def save(self, checkpoint: Checkpoint, then: Callable[[], object]) -> None:
         self.flush(lambda round: False)  # no checkpoint is ever ahead of the log, or behind an earlier one
         self._write(checkpoint, lambda _: then())
+
+    def store(self, job: Store, then: Callable[[], object]) -> None:
+        self.flush(lambda round: False)  # so that every later checkpoint holds this outcome or a newer one
+        self._writer.submit(lambda: self.checkpoints.save_outcome(job.outcome, job.term), lambda _: then())
 
     def save_upload(self, round: int, sent: memoryview, start: Weights) -> None:
         def write() -> None:

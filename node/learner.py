@@ -14,6 +14,7 @@ from ..methods.dropout import speed_up_dropout
 from ..methods.weights import Weights
 from ..seeds import derive_seed
 from ..tasks.base import Json
+from .compression import Compressor, codec_for
 from .experiment import Experiment, seed_everything
 
 MAX_SAMPLES = 2**40
@@ -27,6 +28,7 @@ class Snapshot:
     start: Weights
     weights: Weights
     private: dict[str, Any]
+    unsent: dict[str, Weights] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Learner:
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
         shared = experiment.first.tensors
         self._private_names = [name for name in model.state_dict() if name not in shared]
+        codec = codec_for(self.config.compress, experiment.first.layout)
+        self.compressor = Compressor(codec, self.site) if codec else None
 
     def _enter(self, round: int, step: str) -> None:
         site = self.site
@@ -90,7 +94,9 @@ class Learner:
     def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
         self._enter(round, "combine")
         if self.site.mode == "leader" and self.config.leader.lose:
-            updates = (update for update in updates if not self._is_lost(update.name, round))
+            updates = filter(lambda update: not self._is_lost(update.name, round), updates)
+        if self.compressor:
+            self.site.weights = self.compressor.as_sent(self.site.weights)
         with torch.no_grad():
             return self.method.combine(self.site, updates)
 
@@ -104,6 +110,8 @@ class Learner:
         site.weights, site.carried = result.weights, result.carried
         if result.feedback is not None:
             site.feedback = result.feedback
+        if self.compressor:
+            self.compressor.settle(result.weights, result.counted)
         self.method.adopt(site, result.counted)
         site.start = site.weights
         return site.task.score(site.model_with(site.weights), site.data.test, site.device)
@@ -118,16 +126,21 @@ class Learner:
         state = site.model.state_dict() if self._private_names else {}
         private = {
             "tensors": {name: state[name] for name in self._private_names},
+            "modules": site.private.state_dict(),
             "optimiser": site.optimiser.state_dict(),
             "memory": site.memory,
             "carried": site.carried,
             "feedback": site.feedback,
         }
-        return Snapshot(site.start, site.weights, copy.deepcopy(private))
+        unsent = dict(self.compressor.memory) if self.compressor else {}
+        return Snapshot(site.start, site.weights, copy.deepcopy(private), unsent)
 
     def restore(self, snapshot: Snapshot) -> None:
         site, private = self.site, copy.deepcopy(snapshot.private)
         site.start, site.weights = snapshot.start, snapshot.weights
         site.model.load_state_dict(private["tensors"], strict=False)
+        site.private.load_state_dict(private["modules"])
         site.optimiser.load_state_dict(private["optimiser"])
         site.memory, site.carried, site.feedback = private["memory"], private["carried"], private["feedback"]
+        if self.compressor:
+            self.compressor.memory = dict(snapshot.unsent)

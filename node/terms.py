@@ -3,11 +3,15 @@
 import json
 from hashlib import sha256
 
-from ..protocol.messages import MAX_CHUNK
-from ..protocol.rules import Plan, Rules
+import xxhash
+
+from ..protocol.effects import Blob
+from ..protocol.messages import MAX_CHUNK, Offer
+from ..protocol.rules import Plan, Rules, Saved
 from ..protocol.transfer import MIN_CHUNK
 from ..tasks.plugins import section_of
 from ..topology.roster import Roster
+from .compression import codec_for
 from .config import Config
 from .config_file import settings_of
 from .experiment import Experiment
@@ -67,7 +71,15 @@ def rules_for(experiment: Experiment, roster: Roster, started_together: bool) ->
         staleness=config.gossip.staleness,
         quorum=config.leader.quorum,
         rotate_every=config.leader.rotate_every,
+        codec=codec_for(config.compress, layout),
     )
+
+
+def beginning(experiment: Experiment) -> Saved:
+    """Machines may draw different first weights from one seed, so as a base for changes they are named by content."""
+    first = experiment.first
+    id = xxhash.xxh3_64_intdigest(first.buffer) >> 1 if experiment.config.compress else 0
+    return Saved(Blob(Offer(id, 0, first.layout.size), first.buffer))
 
 
 def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
@@ -76,7 +88,7 @@ def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
 
     def mixing(round: int) -> dict[str, float]:
         graph = roster.graph(round, config.seed, config.gossip.redraw_every)
-        weights = graph.mixing(name) if name in graph.neighbours else roster.graph(2**62).mixing(name)
+        weights = graph.mixing(name) if name in graph.neighbours else roster.newest_graph.mixing(name)
         return {other: weight for other, weight in weights.items() if other in members}
 
     voters = roster.voters(config.leader.voters)

@@ -17,6 +17,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ..errors import CoveyError
 from ..protocol import wire
 from ..protocol.messages import MAX_CHUNK, OPERATOR, Decree, Envelope, Message, Report
+from ..topology.roster import Member, Roster
 from .allowance import Allowance
 from .answers import Answers, Silence, read_answer
 from .keys import SecretKey
@@ -53,6 +54,12 @@ class Incoming:
     data: bytes | memoryview
     size: int
     route: bytes
+
+
+def _context() -> zmq.Context[Socket]:
+    context: zmq.Context[Socket] = zmq.Context()
+    context.max_sockets = MAX_SOCKETS
+    return context
 
 
 def _socket(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
@@ -95,22 +102,20 @@ class Transport:
     ) -> None:
         self._key, self._timeout, self._deliver, self._refuse = key, timeout, deliver, refuse
         self._encrypted = Contact(listen, key.public).encrypted
-        self._contacts: Mapping[str, Contact] = {}
+        self._members: dict[str, Member] = {}
         self._names: dict[str, str] = {}
         self._dealers: dict[str, Socket] = {}
         self._blocked_since: dict[str, float] = {}
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._context.max_sockets = MAX_SOCKETS
+        self._context = _context()
         self._loop = asyncio.get_running_loop()
         self._router = router = _socket(self._context, zmq.ROUTER, timeout)
         router.backlog = 1024
-        self._read_by_loop = [router]
+        self._watched: list[Socket] = []
         if self._encrypted:
             self._gate = self._context.socket(zmq.REP)
             self._gate.bind(ZAP_ENDPOINT)
             self._watch(self._gate, self._check_keys)
-            self._read_by_loop.append(self._gate)
             router.curve_secretkey, router.curve_server = key.secret.encode(), True
             router.zap_domain, router.zap_enforce_domain = b"covey", True  # with no gate, nobody gets in
         try:
@@ -120,15 +125,17 @@ class Transport:
         self._watch(router, self._read)
 
     def _watch(self, socket: Socket, read: Callable[[], None]) -> None:
+        self._watched.append(socket)
         self._loop.add_reader(socket.fileno(), read)
         self._loop.call_soon(read)  # the descriptor signals only changes
 
-    def admit(self, contacts: Mapping[str, Contact], operator: str) -> None:
-        """From now on, talk to these and to nobody else."""
-        for name in [name for name in self._dealers if contacts.get(name) != self._contacts[name]]:
+    def admit(self, roster: Roster, locate: Callable[[Member], str]) -> None:
+        """From now on, talk to its members and to nobody else. Most are never dialled, so they are located late."""
+        members = {member.name: member for member in roster.members}
+        for name in [name for name in self._dealers if members.get(name) != self._members[name]]:
             self._dealers.pop(name).close()
-        self._contacts = contacts
-        self._names = {contact.key: name for name, contact in contacts.items()} | {operator: OPERATOR}
+        self._members, self._locate = members, locate
+        self._names = {member.key: member.name for member in roster.members} | {roster.operator: OPERATOR}
 
     def _check_keys(self) -> None:
         while not self._gate.closed and self._gate.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
@@ -196,13 +203,9 @@ class Transport:
 
     def send(self, to: str, envelope: Envelope, data: bytes | memoryview | None) -> int:
         """The bytes queued; 0 if the peer is not connected or has stopped reading."""
-        if to not in self._dealers:
-            if to not in self._contacts:
-                return 0
-            self._dealers[to] = dealer = _dealer(self._context, self._key, self._contacts[to], self._timeout)
-            dealer.immediate, dealer.rcvhwm = True, 1
-            _connect(dealer, self._contacts[to])
-        dealer, header = self._dealers[to], wire.encode(envelope)
+        if to not in self._members:
+            return 0
+        dealer, header = self._dealers.get(to) or self._dial(self._members[to]), wire.encode(envelope)
         try:
             dealer.send(header, _NOW if data is None else _NOW_AND_MORE)
             if data is not None:
@@ -212,6 +215,13 @@ class Transport:
             return 0
         self._blocked_since.pop(to, None)
         return len(header) + len(data or b"")
+
+    def _dial(self, member: Member) -> Socket:
+        contact = Contact(self._locate(member), member.key)
+        self._dealers[member.name] = dealer = _dealer(self._context, self._key, contact, self._timeout)
+        dealer.immediate, dealer.rcvhwm = True, 1
+        _connect(dealer, contact)
+        return dealer
 
     def _redial_if_stuck(self, to: str) -> None:
         """ZeroMQ never tries again once its key was refused, as a new member's is until the peer has the roster."""
@@ -231,16 +241,17 @@ class Transport:
 
     def close(self) -> None:
         """Gives the last messages a moment to leave."""
-        for socket in self._read_by_loop:
+        for socket in self._watched:
             self._loop.remove_reader(socket.fileno())
         self._context.destroy(GOODBYE_MS)
 
 
+_WRONG_KEY = Silence("another run", "what listens there does not have this node's key")
 _HANDSHAKE_VERDICTS = {
     zmq.EVENT_CONNECTED: Silence("not answering", "the connection opens, but nothing comes back"),
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: Silence("key refused", "it does not accept this operator's key"),
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Silence("another run", "what listens there does not have this node's key"),
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Silence("another run", "what listens there does not have this node's key"),
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: _WRONG_KEY,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _WRONG_KEY,
     zmq.EVENT_CONNECT_RETRIED: Silence("unreachable", "nothing listens there, or the host is unknown"),
 }
 
@@ -251,8 +262,7 @@ class OperatorLink:
     def __init__(self, key: SecretKey, places: Mapping[str, Contact | None], timeout: float) -> None:
         self._timeout, self._names = timeout, list(places)
         contacts = {name: contact for name, contact in places.items() if contact}
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._context.max_sockets = MAX_SOCKETS
+        self._context = _context()
         self._dealers = {name: _dealer(self._context, key, contact, timeout) for name, contact in contacts.items()}
         events = sum(_HANDSHAKE_VERDICTS)
         self._monitors = {name: dealer.get_monitor_socket(events) for name, dealer in self._dealers.items()}

@@ -7,7 +7,8 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from ..methods.base import Outcome, Update
 from ..methods.weights import Weights
-from ..protocol.effects import Adopt, Close, Combine, Feed
+from ..protocol.effects import Adopt, Close, Combine, Feed, Train
 from .events import Event
 from .keys import SecretKey, seal
 from .learner import Learner, Result, Snapshot, fault_in
@@ -29,6 +30,7 @@ class Product:
 
     data: memoryview
     notes: dict[str, Any]
+    packed: memoryview | None
     skip: frozenset[str] = frozenset()
 
 
@@ -78,7 +80,7 @@ class Worker:
         dropped: Callable[[str, int, str], object],
     ) -> None:
         self.learner, self._key, self._consumed, self._dropped = learner, key, consumed, dropped
-        self._site = learner.site
+        self._site, self._compressor = learner.site, learner.compressor
         self._quorum = learner.config.leader.quorum if learner.site.mode == "leader" else 0
         self._layout = learner.site.start.layout
         self._feeds: SimpleQueue[Feed | Close] = SimpleQueue()
@@ -90,13 +92,15 @@ class Worker:
         yield
         self._record.seconds[step] += sign * (time.perf_counter() - began)
 
-    def train(self, round: int) -> tuple[Product, Snapshot]:
+    def train(self, job: Train) -> tuple[Product, Snapshot]:
         with self._timing("train"):
-            update = self.learner.train(round)
+            update = self.learner.train(job.round)
+            weights, packed = update.weights, None
+            if self._compressor and job.base is not None:
+                weights, packed = self._compressor.send(weights, Weights(self._layout, job.base))
         self._record.training = update.notes
-        return Product(
-            update.weights.buffer, {"samples": update.samples, "notes": update.notes}
-        ), self.learner.snapshot()
+        notes = {"samples": update.samples, "notes": update.notes}
+        return Product(weights.buffer, notes, packed), self.learner.snapshot()
 
     def hand(self, item: Feed | Close) -> None:
         self._feeds.put(item)
@@ -133,9 +137,12 @@ class Worker:
         """`keys` has the public key of each node that will adopt the result."""
         ids: dict[str, int] = {}
         updates = self._updates(job.round, ids)
+        if self._compressor and job.withheld:
+            own = self._compressor.withhold()
+            updates = (replace(update, weights=own) for update in updates)
         try:
             with self._timing("combine"):
-                outcome = self.learner.combine(job.round, (update for update in updates))
+                outcome = self.learner.combine(job.round, chain(updates))  # which it cannot close
                 for _ in updates:  # whatever the method left unread
                     pass
         except _Abandoned:
@@ -145,9 +152,12 @@ class Worker:
             why = f"in the combined model, {fault}" if fault else f"only {len(ids)} updates passed, short of the quorum"
             self._dropped(self._site.name, job.round, why)
             outcome = Outcome(self._site.start, {}, self._site.carried, judgements=outcome.judgements)
-        record = self._record
+        record, weights, packed = self._record, outcome.weights, None
+        if self._compressor and job.base is not None:
+            with self._timing("combine"):
+                weights, packed = self._compressor.pack(weights, Weights(self._layout, job.base))
         record.used = {name: float(share) for name, share in outcome.used.items() if share > 0}
-        record.judgements, record.combined = outcome.judgements, outcome.weights.buffer
+        record.judgements, record.combined = outcome.judgements, weights.buffer
         counted = {name: ids[name] for name in record.used if name in ids and name in keys}
         feedback = {
             name: seal(json.dumps(entry).encode(), keys[name])
@@ -156,7 +166,7 @@ class Worker:
         }
         earlier = _read_notes(job.previous) or _OutcomeNotes()
         notes = _OutcomeNotes(json.dumps(outcome.carried), earlier.counted | counted, earlier.feedback | feedback)
-        return Product(outcome.weights.buffer, msgspec.structs.asdict(notes), frozenset(outcome.skip))
+        return Product(weights.buffer, msgspec.structs.asdict(notes), packed, frozenset(outcome.skip))
 
     def _result(self, job: Adopt) -> Result:
         name, weights, fault = self._site.name, Weights(self._layout, job.outcome.data), None

@@ -112,6 +112,8 @@ class Core:
         if ticks or news != self._news or watched != peers.watched:
             self._speak_to_all(news != self._news)
             self._news = news
+            # News may bring the tick forward but never puts it off, or a node in quick rounds would notice no death.
+            self._next_tick = min(float("inf") if ticks else self._next_tick, peers.now + self.pause * 0.9)
         for peer in self._to_answer.values():
             if peer.boot is not None and (peer.name in peers.watched or peer.watches_until > peers.now):
                 self._tell(peer)
@@ -134,7 +136,6 @@ class Core:
                 self._tell(peer, repeat=True)
             elif has_news or peer.told is None:
                 self._tell(peer)
-        self._next_tick = peers.now + self.pause * 0.9
 
     def _tell(self, peer: Peer, repeat: bool = False) -> None:
         rounds = self.rounds

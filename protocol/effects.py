@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from .messages import Envelope, Offer
 
 
@@ -13,6 +15,18 @@ class Blob:
     offer: Offer
     data: memoryview
     notes: dict[str, Any] = field(default_factory=dict)
+    packed: memoryview | None = None
+    """There is one exactly if the offer has a packing."""
+
+    def form(self, id: int) -> memoryview | None:
+        """The bytes that are fetched under this id, if they are this model's."""
+        if id == self.offer.id:
+            return self.data
+        return self.packed if self.offer.packing and id == self.offer.packing.id else None
+
+    def whole(self) -> "Blob":
+        """The same model without its packed form."""
+        return Blob(replace(self.offer, packing=None), self.data, self.notes) if self.offer.packing else self
 
 
 @dataclass(frozen=True)
@@ -28,9 +42,10 @@ class Send:
 
 @dataclass(frozen=True)
 class Train:
-    """Answer with `trained`."""
+    """Answer with `trained`. In a compressed run, the update is packed against `base`."""
 
     round: int
+    base: memoryview | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,10 @@ class Combine:
 
     round: int
     previous: dict[str, Any]
+    base: memoryview | None = None
+    """What to pack the outcome against, if it is to be sent in a compressed run."""
+    withheld: bool = False
+    """Whether the own update, which is then the only feed, was packed in vain and will not be offered."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +97,11 @@ class RecordVote:
 
 @dataclass(frozen=True)
 class Store:
-    """Write a checkpoint now, and answer with `stored(token)`."""
+    """Put this outcome on disk now, to be `held` after a crash, and answer with `stored(token)`."""
 
     token: int
+    outcome: Blob
+    term: int
 
 
 @dataclass(frozen=True)

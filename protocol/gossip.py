@@ -7,6 +7,7 @@ them. A node that finds its neighbours gone ahead without it jumps to their roun
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
 from statistics import median_low
+from typing import Any
 
 from .collection import Prospect
 from .effects import Blob
@@ -29,7 +30,22 @@ class Gossip(Rounds):
         self._collecting_since = 0.0
         self._helping = plan.members if self.finished else ()
         """A node that is started though it has finished is there for whoever has not."""
+        self._published = (saved.base or saved.adopted) if self.rules.codec else None
+        if self.rules.sends_changes and not saved.adopted.offer.round:
+            transfers.common_bases = (saved.adopted,)
         self._look_ahead()
+
+    @property
+    def _base(self) -> Blob | None:
+        return self._published
+
+    def trained(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None = None) -> None:
+        super().trained(data, notes, packed)
+        if self._published and self._may_publish():
+            self._published = self.updates[self.round]
+
+    def _may_publish(self) -> bool:
+        return True
 
     @property
     def _mixing(self) -> Mapping[str, float]:
@@ -45,6 +61,7 @@ class Gossip(Rounds):
         self._planned = self.plan.version
         linked = chain(self._helping, *self._graphs.values())
         self.peers.watch(set(linked).intersection(self.plan.members))
+        self.transfers.keep_bases_of(self._mixing)
 
     def advance(self) -> None:
         self._release()
@@ -159,4 +176,4 @@ class Gossip(Rounds):
         return {} if self._begun else self._holding_back()
 
     def save(self) -> Saved:
-        return Saved(self.outcome, tuple(self.updates.values()), self._skip)
+        return Saved(self.outcome, tuple(self.updates.values()), self._skip, base=self._published)

@@ -33,6 +33,15 @@ class Led(Rounds):
         self._collecting: tuple[str | None, int] = (None, 0)
         self._watching: Hashable = None
         self._forget_round()
+        self._name_bases()
+
+    @property
+    def _base(self) -> Blob | None:
+        return self.outcome if self.rules.codec else None
+
+    def _name_bases(self) -> None:
+        """Updates and the next outcome are packed against an outcome, so a leader needs no model for each client."""
+        self.transfers.common_bases = self._held, self.outcome
 
     def _forget_round(self) -> None:
         """Reset what only a leader has."""
@@ -55,8 +64,9 @@ class Led(Rounds):
     def _hold(self, outcome: Blob) -> None:
         self._held, self._held_term = outcome, self.election.term
         self._holdings += 1
+        self._name_bases()
         if outcome.offer.round >= self.rules.rounds:
-            self.peers.effects.append(Store(self._holdings))
+            self.peers.effects.append(Store(self._holdings, outcome, self._held_term))
 
     def stored(self, token: int) -> None:
         self._stored_holding = token
@@ -161,6 +171,7 @@ class Led(Rounds):
     def adopted(self) -> None:
         super().adopted()
         self.updates.clear()
+        self._name_bases()
 
     def _holds_outcome(self, peer: Peer) -> bool:
         ballot = ballot_of(peer)

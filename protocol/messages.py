@@ -24,6 +24,14 @@ class Record(Struct, frozen=True, array_like=True):
     pass
 
 
+class Packing(Record, frozen=True):
+    """A smaller form of an offered model, which is fetched under an id of its own and gives back the same bytes."""
+
+    id: Count
+    base: Count
+    """The id of the model that it was made against."""
+
+
 class Offer(Record, frozen=True):
     """A model that the recipient may fetch."""
 
@@ -32,6 +40,7 @@ class Offer(Record, frozen=True):
     size: Count
     base: Count = 0
     """Under a leader, the id of the outcome that an update was trained from."""
+    packing: Packing | None = None
 
 
 class Role(IntEnum):
@@ -84,6 +93,9 @@ class Status(Record, frozen=True, tag=1):
     watching: bool = False
     """Whether the sender wants heartbeats from the recipient."""
     leaving: bool = False
+    has: Count | None = None
+    """Where changes cross in async mode: the id of the recipient's model that the sender last dealt with, or 0.
+    None if it wants none."""
 
 
 class Want(Record, frozen=True, tag=2):

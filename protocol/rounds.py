@@ -6,7 +6,7 @@ from typing import Any
 
 from .collection import Collection, Prospect
 from .effects import Adopt, Blob, Combine, Train
-from .messages import Offer, Status
+from .messages import Offer, Packing, Status
 from .peers import Peer, Peers
 from .rules import Plan, Saved
 from .transfer import Transfers
@@ -25,12 +25,17 @@ class Rounds(ABC):
         self.exited = False
         self.failure: str | None = None
         self._adopting = saved.adopted
-        self._blobs_made = 0
+        self._ids_made = 0
         self._stuck_since: float | None = None
 
     @property
     def finished(self) -> bool:
         return self.round > self.rules.rounds
+
+    @property
+    @abstractmethod
+    def _base(self) -> Blob | None:
+        """In a compressed run, what this node packs against. It does not change while the worker has a job."""
 
     @abstractmethod
     def advance(self) -> None:
@@ -74,7 +79,7 @@ class Rounds(ABC):
         """Called for each new status, before `advance`."""
 
     def stored(self, token: int) -> None:  # noqa: B027
-        """The checkpoint that `Store(token)` asked for is on disk."""
+        """The outcome of that `Store` is on disk."""
 
     def owes(self, round: int) -> bool:
         """Whether a peer is still expected to fetch this node's model of a round that it has finished."""
@@ -83,34 +88,37 @@ class Rounds(ABC):
     def role(self) -> dict[str, Any]:
         return {"role": "peer"}
 
-    def _make_blob(self, data: memoryview, notes: dict[str, Any]) -> Blob:
-        self._blobs_made += 1
-        return Blob(
-            Offer(self.peers.boot + self._blobs_made, self.round, len(data), self.outcome.offer.id), data, notes
-        )
+    def _new_id(self) -> int:
+        self._ids_made += 1
+        return self.peers.boot + self._ids_made
+
+    def _make_blob(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None) -> Blob:
+        packing = Packing(self._new_id(), self._base.offer.id) if self._base and packed is not None else None
+        return Blob(Offer(self._new_id(), self.round, len(data), self.outcome.offer.id, packing), data, notes, packed)
 
     def _train(self) -> None:
         self.busy = True
-        self.peers.effects.append(Train(self.round))
+        self.peers.effects.append(Train(self.round, self._base.data if self._base else None))
 
-    def trained(self, data: memoryview, notes: dict[str, Any]) -> None:
+    def trained(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None = None) -> None:
         self.busy = False
-        self.updates[self.round] = self._make_blob(data, notes)
+        self.updates[self.round] = self._make_blob(data, notes, packed)
 
-    def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None]) -> Collection:
+    def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None], withheld: bool = False) -> None:
         self.busy = True
-        self.collection = Collection(
-            self.peers, self.transfers, Combine(self.round, self.outcome.notes), mixing, at_hand
-        )
-        return self.collection
+        base = self._base.data if self._base and self.rules.mode == "leader" else None
+        combine = Combine(self.round, self.outcome.notes, base, withheld)
+        self.collection = Collection(self.peers, self.transfers, combine, mixing, at_hand)
 
     def consumed(self) -> None:
         if self.collection:
             self.collection.consumed()
 
-    def combined(self, data: memoryview, notes: dict[str, Any], skip: frozenset[str] = frozenset()) -> None:
+    def combined(
+        self, data: memoryview, notes: dict[str, Any], skip: frozenset[str], packed: memoryview | None = None
+    ) -> None:
         self.busy, self.collection = False, None
-        self._accept(self._make_blob(data, notes), skip)
+        self._accept(self._make_blob(data, notes, packed), skip)
 
     def abandoned(self) -> None:
         self.busy, self.collection = False, None

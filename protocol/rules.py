@@ -1,11 +1,23 @@
 """What the core is told at the start: the rules of the run, the operator's plan, and what it saved."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
 
 from .effects import Blob
 from .messages import MAX_CHUNK
+
+
+class Unpacker(Protocol):
+    """All that the protocol knows of compression."""
+
+    size: int
+    """Of every packed model, in bytes."""
+    on_changes: bool
+    """Whether a packed model is of use only beside the model that it was made against."""
+
+    def unpack(self, packed: memoryview, base: memoryview | None) -> memoryview:
+        """The very bytes of the sender's model, or `Malformed` is raised."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,11 @@ class Rules:
     staleness: int = 3
     quorum: int = 1
     rotate_every: int = 0
+    codec: Unpacker | None = None
+
+    @property
+    def sends_changes(self) -> bool:
+        return self.codec is not None and self.codec.on_changes
 
 
 @dataclass(frozen=True)
@@ -55,3 +72,11 @@ class Saved:
     held: Blob | None = None
     """The leader's newest outcome, which may not be committed."""
     held_term: int = 0
+    base: Blob | None = None
+    """In compressed gossip, what the next update is packed against."""
+
+    def holding(self, outcome: Blob, term: int) -> "Saved":
+        """With an outcome that was stored apart, unless the one in here is as new."""
+        if self.held and (self.held_term, self.held.offer.round) >= (term, outcome.offer.round):
+            return self
+        return replace(self, held=outcome, held_term=term)

@@ -2,6 +2,10 @@
 
 Each `Want` is credit for a few chunks and at most two are outstanding, so memory on the way is bounded. The chunk size
 follows the link's speed, so that a heartbeat is never more than a fraction of the failure timeout behind a model.
+
+In a compressed run a model may also be on offer in a packed form. The receiver takes that if it holds the base that the
+offer names, and otherwise the whole model. An id always names the same bytes and both forms give the same model, so no
+fault can put the two ends out of step: the worst that it costs is one whole model.
 """
 
 from collections import deque
@@ -10,8 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .effects import Blob
-from .messages import CHUNKS_PER_WANT, MAX_CHUNK, Chunk, Gone, Offer, Want
+from .messages import CHUNKS_PER_WANT, MAX_CHUNK, Chunk, Gone, Offer, Packing, Want
 from .peers import Peer, Peers
+from .wire import Malformed
 
 MIN_CHUNK = 1 << 12
 OPEN_WANTS = 2
@@ -29,6 +34,9 @@ class Credit:
 @dataclass(eq=False)
 class Fetch:
     offer: Offer
+    id: int
+    """Of the form that is being fetched."""
+    base: Blob | None
     buffer: memoryview
     moved_at: float
     asked_at: float
@@ -41,7 +49,11 @@ class Fetch:
 
     @property
     def complete(self) -> bool:
-        return self.notes is not None and self.received == self.offer.size
+        return self.notes is not None and self.received == len(self.buffer)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.id != self.offer.id
 
 
 class Transfers:
@@ -55,19 +67,24 @@ class Transfers:
         self._chunk: dict[str, int] = {}
         self._serving: dict[str, Blob] = {}
         self._served: dict[str, int] = {}
+        self.common_bases: tuple[Blob, ...] = ()
+        """The models at hand that any peer may have packed against."""
+        self._last_taken: dict[str, Blob] = {}
+        self._keeps_last = self._rules.mode != "leader" and self._rules.sends_changes
 
     def serve(self, peer: Peer, want: Want, offered: Iterable[Blob]) -> None:
         """A model that a peer has begun to fetch stays there for it, even if it is no longer on offer."""
         begun = self._serving.pop(peer.name, None)
-        blob = next((blob for blob in (begun, *offered) if blob and blob.offer.id == want.id), None)
-        if blob is None or want.offset >= max(1, len(blob.data)):
+        forms = ((blob, data) for blob in (begun, *offered) if blob and (data := blob.form(want.id)) is not None)
+        blob, data = next(forms, (None, memoryview(b"")))
+        if blob is None or want.offset >= max(1, len(data)):
             self._peers.send(peer, Gone(want.id))
             return
-        end = min(want.offset + want.chunk * CHUNKS_PER_WANT, len(blob.data))
+        end = min(want.offset + want.chunk * CHUNKS_PER_WANT, len(data))
         for offset in range(want.offset, end, want.chunk) or [0]:
             chunk = Chunk(want.id, offset, None if offset else blob.notes)
-            self._peers.send(peer, chunk, blob.data[offset : offset + want.chunk], blob.offer.round)
-        if end < len(blob.data):
+            self._peers.send(peer, chunk, data[offset : offset + want.chunk], blob.offer.round)
+        if end < len(data):
             self._serving[peer.name] = blob
         else:
             self._served[peer.name] = blob.offer.id
@@ -89,8 +106,27 @@ class Transfers:
             self._fail(name, offer, f"it is {offer.size} bytes, not {self._rules.size}")
             return
         self.cancel(name)
-        self.fetches[name] = fetch = Fetch(offer, self._rules.allocate(), self._peers.now, self._peers.now)
+        if (codec := self._rules.codec) and (packing := offer.packing) and packing.id != offer.id:
+            base = self._base_for(name, packing) if codec.on_changes else None
+            if base or not codec.on_changes:
+                self._begin(name, offer, packing.id, base, memoryview(bytearray(codec.size)))
+                return
+        self._begin_whole(name, offer)
+
+    def _base_for(self, name: str, packing: Packing) -> Blob | None:
+        at_hand = self._last_taken.get(name), *self.common_bases
+        return next((blob for blob in at_hand if blob and blob.offer.id == packing.base), None)
+
+    def _begin_whole(self, name: str, offer: Offer) -> None:
+        self._begin(name, offer, offer.id, None, self._rules.allocate())
+
+    def _begin(self, name: str, offer: Offer, id: int, base: Blob | None, buffer: memoryview) -> None:
+        self.fetches[name] = fetch = Fetch(offer, id, base, buffer, self._peers.now, self._peers.now)
         self._ask(self._peers[name], fetch)
+
+    def keep_bases_of(self, names: Iterable[str]) -> None:
+        for name in self._last_taken.keys() - names:
+            del self._last_taken[name]
 
     def cancel(self, name: str) -> None:
         self.fetches.pop(name, None)
@@ -101,11 +137,28 @@ class Transfers:
         if fetch is None or not fetch.complete:
             return None
         del self.fetches[name]
-        return Blob(fetch.offer, fetch.buffer, fetch.notes or {})
+        try:
+            blob = self._unpacked(fetch)
+        except Malformed as error:
+            reason = f"its compressed form is malformed ({error}), so it is fetched whole"
+            self._peers.log("dropped", sender=name, round=fetch.offer.round, reason=reason)
+            self._begin_whole(name, fetch.offer)
+            return None
+        if self._keeps_last:
+            self._last_taken[name] = blob.whole()
+        return blob
+
+    def _unpacked(self, fetch: Fetch) -> Blob:
+        codec, notes = self._rules.codec, fetch.notes or {}
+        if codec is None or not fetch.is_packed:
+            return Blob(fetch.offer, fetch.buffer, notes).whole()
+        return Blob(
+            fetch.offer, codec.unpack(fetch.buffer, fetch.base.data if fetch.base else None), notes, fetch.buffer
+        )
 
     def progress(self, name: str) -> str:
         fetch = self.fetches[name]
-        return f"its model is crossing: {fetch.received} of {fetch.offer.size} bytes"
+        return f"its model is crossing: {fetch.received} of {len(fetch.buffer)} bytes"
 
     def _fail(self, name: str, offer: Offer, reason: str | None) -> None:
         self.cancel(name)
@@ -114,24 +167,27 @@ class Transfers:
             self._peers.log("dropped", sender=name, round=offer.round, reason=reason)
 
     def _ask(self, peer: Peer, fetch: Fetch) -> None:
-        now, size = self._peers.now, fetch.offer.size
+        now, size = self._peers.now, len(fetch.buffer)
         chunk = self._chunk.get(peer.name, self._rules.first_chunk)
         while not fetch.credits or (len(fetch.credits) < OPEN_WANTS and fetch.asked < size):
-            self._peers.send(peer, Want(fetch.offer.id, fetch.asked, chunk))
+            self._peers.send(peer, Want(fetch.id, fetch.asked, chunk))
             fetch.asked, fetch.asked_at = min(size, fetch.asked + chunk * CHUNKS_PER_WANT), now
             fetch.asked_in = peer.sequence
             fetch.credits.append(Credit(fetch.asked, now, fetch.asked - fetch.received))
 
     def hear_gone(self, peer: Peer, gone: Gone) -> None:
-        if (fetch := self.fetches.get(peer.name)) and fetch.offer.id == gone.id and not fetch.complete:
-            self._fail(peer.name, fetch.offer, None)
+        if (fetch := self.fetches.get(peer.name)) and fetch.id == gone.id and not fetch.complete:
+            if fetch.is_packed:
+                self._begin_whole(peer.name, fetch.offer)  # a peer that has restarted has only that form
+            else:
+                self._fail(peer.name, fetch.offer, None)
 
     def hear_chunk(self, peer: Peer, chunk: Chunk, data: bytes | memoryview) -> None:
         fetch = self.fetches.get(peer.name)
-        if fetch is None or fetch.complete or (chunk.id, chunk.offset) != (fetch.offer.id, fetch.received):
+        if fetch is None or fetch.complete or (chunk.id, chunk.offset) != (fetch.id, fetch.received):
             return
         end = fetch.received + len(data)
-        if end > fetch.offer.size or (not data and fetch.offer.size) or (chunk.notes is None) != (chunk.offset > 0):
+        if end > len(fetch.buffer) or (not data and fetch.buffer) or (chunk.notes is None) != (chunk.offset > 0):
             self._fail(peer.name, fetch.offer, "a chunk of it is malformed")
             return
         fetch.buffer[fetch.received : end] = data

@@ -26,8 +26,7 @@ class OtherVersion(Malformed):
 
 
 def pack(value: Any) -> bytes:
-    packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
-    return packed
+    return msgspec.msgpack.encode(value)
 
 
 def _refuse_extension(code: int, data: bytes) -> NoReturn:

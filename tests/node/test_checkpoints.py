@@ -105,6 +105,16 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path, learner):
         store_for(tmp_path, federation(ballast=3).learners["0"]).load(pytest.fail)
 
 
+def test_a_stored_outcome_is_held_after_a_crash_until_a_checkpoint_takes_its_place(tmp_path, learner):
+    store, older, newer = store_for(tmp_path, learner), checkpoint(learner, 1), checkpoint(learner, 2)
+    store.save_outcome(newer.protocol.held, 4)
+    saved = store_for(tmp_path, learner).with_outcome(older.protocol, pytest.fail)
+    assert (saved.adopted.offer.round, saved.held.offer.round, saved.held_term) == (1, 2, 4)
+    assert (saved.held.data, saved.held.notes) == (newer.protocol.held.data, newer.protocol.held.notes)
+    store.save(newer)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001.safetensors"]
+
+
 def test_a_vote_is_remembered(tmp_path, learner):
     store_for(tmp_path, learner).save_vote(RecordVote(4, "b"))
     assert store_for(tmp_path, learner).load_vote() == RecordVote(4, "b")

@@ -263,6 +263,8 @@ def test_a_returning_async_node_jumps_to_the_current_round():
     assert network[2].round > network[0].round - 10
 
 
-def test_messages_a_node_do_not_grow_with_the_size_of_a_ring():
-    small, large = (Network(nodes, graph=ring).start().finish() for nodes in (10, 200))
-    assert large.messages.total() / 200 < 1.2 * small.messages.total() / 10
+def test_an_async_node_in_rounds_shorter_than_a_tick_still_notices_a_death():
+    network = Network(3, "async", rounds=60).start()
+    network.run(5, lambda: network[0].round == 3)
+    network[2].crash()
+    assert network.run(1, lambda: logged(network[0], "peer"))

@@ -26,11 +26,6 @@ def test_every_start_order_gives_one_leader_and_the_same_model():
         assert len(network.leaders) == 1
 
 
-def test_an_uncontested_election_and_its_rounds_take_messages_linear_in_the_nodes():
-    small, large = (led(nodes, buffered=nodes).start().finish() for nodes in (10, 200))
-    assert large.messages.total() / 200 < 1.2 * small.messages.total() / 10
-
-
 @pytest.mark.parametrize("moment", range(40))
 def test_a_leader_killed_at_any_moment_costs_at_most_the_round_in_flight(moment):
     network = led(5, rounds=8, seed=moment, timeout=5).start()

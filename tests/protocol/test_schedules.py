@@ -1,14 +1,17 @@
 import pytest
 
 from covey.protocol.election import Election
+from covey.protocol.transfer import Transfers
 from support.fault_schedules import run_schedule
 
 
-@pytest.mark.parametrize("first", range(0, 500, 100))
-def test_seeded_faults_break_no_invariant(first):
+@pytest.mark.parametrize(
+    ("first", "compress"), [(0, None), (100, None), (200, None), (300, "models"), (400, "changes"), (500, "changes")]
+)
+def test_seeded_faults_break_no_invariant(first, compress):
     for seed in range(first, first + 100):
         try:
-            run_schedule(seed)
+            run_schedule(seed, compress)
         except AssertionError as error:
             pytest.fail(f"seed {seed}: {error}")
 
@@ -33,18 +36,23 @@ def vote_for_stale_candidates(monkeypatch):
     monkeypatch.setattr(Election, "_may_support", lambda self, peer, ballot: peer.name in self.voters)
 
 
+def take_any_model_for_the_base(monkeypatch):
+    monkeypatch.setattr(Transfers, "_base_for", lambda self, name, packing: next(iter(self.common_bases), None))
+
+
 @pytest.mark.parametrize(
-    ("plant", "symptom"),
+    ("plant", "compress", "symptom"),
     [
-        (take_half_for_a_majority, "two leaders in a term"),
-        (vote_for_stale_candidates, "conflicting final models"),
+        (take_half_for_a_majority, None, "two leaders in a term"),
+        (vote_for_stale_candidates, None, "conflicting final models"),
+        (take_any_model_for_the_base, "changes", "applied to another base"),
     ],
 )
-def test_a_planted_election_bug_is_caught(monkeypatch, plant, symptom):
+def test_a_planted_bug_is_caught(monkeypatch, plant, compress, symptom):
     plant(monkeypatch)
     for seed in range(500):
         try:
-            run_schedule(seed)
+            run_schedule(seed, compress)
         except AssertionError as error:
             if symptom in str(error):
                 return

@@ -5,7 +5,7 @@ import tracemalloc
 from covey.protocol import messages as m
 from covey.protocol import wire
 
-_OFFER = m.Offer(2**40, 3, 4096, 7)
+_OFFER = m.Offer(2**40, 3, 4096, 7, m.Packing(8, 7))
 SAMPLES = [
     m.Envelope("site é", 2**61, 2**61 + 1, 5, message)
     for message in (

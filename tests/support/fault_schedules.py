@@ -1,17 +1,23 @@
-"""Seeded storms for the simulator. `python tests/support/fault_schedules.py FIRST LAST` runs a range of them."""
+"""Seeded storms for the simulator.
+
+`python tests/support/fault_schedules.py FIRST LAST [models|changes]` runs a range of them, compressed if so asked.
+"""
 
 import random
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from covey.protocol.effects import Blob
+from covey.protocol.messages import Offer
+from covey.protocol.rules import Saved
 from support.simulator import Network, full, ring, shifting_ring
 
 RECOVERY = 15.0
 """Seconds of calm, with a failure timeout of 1, in which every node must finish a round."""
 
 
-def build(seed):
+def build(seed, compress):
     pick = random.Random(seed)
     nodes, mode = pick.choice([2, 3, 3, 4, 5]), pick.choice(["leader", "leader", "leader", "gossip", "gossip", "async"])
     network = Network(
@@ -27,9 +33,16 @@ def build(seed):
         rotate_every=pick.choice([0, 0, 1, 3]),
         buffered=pick.choice([2, 8]),
         first_chunk=pick.choice([3, 24]),
+        compress=compress,
     )
     for node in network:
         node.train_time = pick.choice([0.05, 0.3, 0.6])
+    if compress:
+        network.spoiling = pick.choice([0, 0, 0.2])
+        for node in network:
+            node.shuns = frozenset(pick.sample(network.names, pick.choice([0, 0, 1])))
+        if pick.random() < 0.3:
+            network[0].disk = Saved(Blob(Offer(1, 0, network.size), memoryview(b"x" * network.size), {"counted": []}))
     return network
 
 
@@ -75,8 +88,8 @@ def calm(network):
         assert network.run(RECOVERY, progressed), f"no progress after healing: {network.describe()}"
 
 
-def run_schedule(seed):
-    network = build(seed).start()
+def run_schedule(seed, compress=None):
+    network = build(seed, compress).start()
     pick = network.random
     for _ in range(2):
         for _ in range(pick.randint(1, 5)):
@@ -91,10 +104,10 @@ def run_schedule(seed):
 
 
 if __name__ == "__main__":
-    first, last = map(int, sys.argv[1:])
+    first, last = map(int, sys.argv[1:3])
     for seed in range(first, last):
         try:
-            run_schedule(seed)
+            run_schedule(seed, *sys.argv[3:])
         except AssertionError as error:
             sys.exit(f"seed {seed}: {error}")
     print(f"{last - first} schedules passed")

@@ -29,6 +29,7 @@ class Federation:
         self.outcomes = {}
         self.scores = {}
         self.fetched = 0
+        self.bases = dict.fromkeys(self.names, self.experiment.first)
 
     def _learner(self, name):
         return Learner(self.experiment, name, copy.deepcopy(self.experiment.model))
@@ -39,10 +40,16 @@ class Federation:
     def step(self, training=None):
         """One round. Nodes that are not `training` catch up in gossip, and sit the round out under a leader."""
         self.round += 1
-        self.updates = {name: self.learners[name].train(self.round) for name in training or self.names}
+        self.updates = {name: self._train(name) for name in training or self.names}
         sound = {name: update for name, update in sorted(self.updates.items()) if not fault_in(update)}
         if self.config.mode == "leader":
-            outcome = self.learners[self.honest[0]].combine(self.round, iter(sound.values()))
+            leader = self.learners[self.honest[0]]
+            outcome = leader.combine(self.round, iter(sound.values()))
+            if leader.compressor:
+                outcome = replace(
+                    outcome, weights=leader.compressor.pack(outcome.weights, self.bases[self.honest[0]])[0]
+                )
+                self.bases = dict.fromkeys(self.names, outcome.weights)
             self.outcomes = dict.fromkeys(self.names, outcome)
         else:
             self.outcomes = {name: self._gossip(name, sound) for name in self.names}
@@ -50,6 +57,15 @@ class Federation:
             result = Result(outcome.weights, outcome.used.get(name, 0) > 0, outcome.carried, outcome.feedback.get(name))
             self.scores[name] = self.learners[name].adopt(self.round, result)
         return self
+
+    def _train(self, name):
+        learner = self.learners[name]
+        update = learner.train(self.round)
+        if learner.compressor:
+            update = replace(update, weights=learner.compressor.send(update.weights, self.bases[name])[0])
+            if self.config.mode != "leader":
+                self.bases[name] = update.weights
+        return update
 
     def _gossip(self, name, sound):
         mixing = self.graph.mixing(name)

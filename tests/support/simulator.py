@@ -17,6 +17,7 @@ from covey.protocol import effects as fx
 from covey.protocol.core import Core
 from covey.protocol.messages import Chunk, Offer, Role, Status
 from covey.protocol.rules import Plan, Rules, Saved
+from covey.protocol.wire import Malformed
 
 QUEUE_LIMIT = 64
 
@@ -25,6 +26,32 @@ class Buffer(bytearray):
     """A bytearray that can be counted through weak references."""
 
     __hash__ = object.__hash__
+
+
+class Codec:
+    """A packed model is a ticket for its bytes, which is good only beside the base that it was made against."""
+
+    size = 10
+
+    def __init__(self, node, on_changes):
+        self.node, self.tickets, self.on_changes = node, node.network.tickets, on_changes
+
+    def pack(self, model, base):
+        network = self.node.network
+        if network.spoiling and network.random.random() < network.spoiling:
+            return network.random.choice([None, memoryview(bytes(self.size))])  # it has a NaN, or is malformed
+        ticket = network.random.randbytes(self.size)
+        self.tickets[ticket] = bytes(model), bytes(base) if self.on_changes else None
+        return memoryview(ticket)
+
+    def unpack(self, packed, base):
+        if bytes(packed) not in self.tickets:
+            assert not any(packed), "a packed model was mangled"
+            raise Malformed("it is blank")
+        model = self.node.allocate()
+        model[:], made_against = self.tickets[bytes(packed)]
+        assert base == made_against, "a change was applied to another base"
+        return model
 
 
 def full(names, name, round):
@@ -52,6 +79,7 @@ class Node:
         self.shuns = frozenset()
         self.adoptions, self.logs, self.trainings = [], [], []
         self.buffers = weakref.WeakSet()
+        self.codec = network.compress and Codec(self, on_changes=network.compress == "changes")
 
     @property
     def round(self):
@@ -70,7 +98,7 @@ class Node:
 
     def start(self):
         network, self.buffers, self.connected = self.network, weakref.WeakSet(), {}
-        rules = replace(network.rules, allocate=self.allocate, facts=self.facts)
+        rules = replace(network.rules, allocate=self.allocate, facts=self.facts, codec=self.codec)
         self.core = Core(
             self.name, network.random.getrandbits(62), rules, self.plan(), self.disk, self.vote, network.now
         )
@@ -131,7 +159,8 @@ class Node:
                 self.trainings.append(round)
                 update = self.digest(self.name, round, self.model)
                 notes = {"by": self.name, "round": round, "from": self.model, "bytes": bytes(update)}
-                self.later(self.train_time * network.random.uniform(0.5, 1.5), lambda: rounds.trained(update, notes))
+                trained = partial(rounds.trained, update, notes, self.pack(update, effect.base))
+                self.later(self.train_time * network.random.uniform(0.5, 1.5), trained)
             case fx.Combine():
                 self.combining, self.fed = effect, {}
             case fx.Feed(name, blob):
@@ -147,9 +176,8 @@ class Node:
                 self.later(0.005, lambda: self.adopt(effect))
             case fx.RecordVote():
                 self.vote = effect
-            case fx.Store(token):
-                saved = rounds.save()
-                self.later(0.02, lambda: (setattr(self, "disk", saved), rounds.stored(token)))
+            case fx.Store():
+                self.later(0.02, lambda: self.store(effect))
             case fx.Consider(signed=signed) if signed[0] > rounds.plan.version:
                 self.core.replan(self.plan(signed[0]))
             case fx.Log(event, fields):
@@ -157,6 +185,13 @@ class Node:
             case fx.Exit():
                 self.stop()
                 self.exit = effect
+
+    def store(self, effect):
+        self.disk = self.disk.holding(effect.outcome.whole(), effect.term)
+        self.core.rounds.stored(effect.token)
+
+    def pack(self, model, base):
+        return None if base is None else self.codec.pack(model, base)
 
     def check_feed(self, name, blob):
         assert all(name > earlier for earlier in self.fed), "an update was fed twice or out of order"
@@ -172,7 +207,8 @@ class Node:
         assert self.network.rules.mode == "async" or not set(ids) & set(earlier), "an update counted in two rounds"
         outcome = self.digest(self.model, [fed and fed[1] for fed in self.fed.values()])
         notes = {"counted": earlier[-50:] + ids, "used": list(self.fed)}
-        self.later(0.002, lambda: self.core.rounds.combined(outcome, notes, self.shuns))
+        packed = self.pack(outcome, self.combining.base)
+        self.later(0.002, lambda: self.core.rounds.combined(outcome, notes, self.shuns, packed))
 
     def adopt(self, effect):
         network, outcome = self.network, effect.outcome
@@ -190,12 +226,15 @@ class Node:
 
 class Network:
     def __init__(self, nodes, mode="gossip", rounds=4, seed=0, graph=full, voters=None, sample=None, size=24, **rules):
+        """`compress` may be `models` or `changes`."""
         self.random, self.size = random.Random(seed), size
+        self.compress, self.tickets, self.spoiling = rules.pop("compress", None), {}, 0.0
         self.names = [str(index) for index in range(nodes)]
         self.graphs, self.voters, self.sample = [graph], tuple(voters or self.names), sample or nodes
         rules = {"timeout": 1.0, "join": 3.0, "give_up": 20.0, "first_chunk": 8} | rules
         self.rules = Rules(mode, rounds, {}, size, None, **rules)
         self.buffer_limit = 12 + self.rules.buffered + (3 * nodes if mode == "async" else 0)
+        self.buffer_limit += nodes if self.compress and mode != "leader" else 0
         self.nodes = {name: Node(self, name) for name in self.names}
         self.now, self.checkpoint_rate = 0.0, 0.5
         self.events, self.order = [], itertools.count()
