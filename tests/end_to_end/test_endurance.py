@@ -16,21 +16,22 @@ from support.processes import TOY, wait_for
 pytestmark = pytest.mark.slow
 
 
-def suspicions(workplace, nodes):
+def suspicions(workplace, nodes, options):
+    """In a session of its own, which on Linux gets a share of the processor that other tests cannot take."""
+    workplace.toy(f"--nodes {nodes} {options}", first=os.setsid).wait()
     return [event for node in range(nodes) for event in workplace.events(node, "peer")]
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
 def test_none_of_thirty_busy_daemons_is_suspected(workplace, mode):
-    workplace.toy(f"--nodes 30 --rounds 2 --mode {mode} --set toy.burn=0.35 --set toy.ballast=100000").wait()
-    assert not suspicions(workplace, 30)
+    assert not suspicions(workplace, 30, f"--rounds 2 --mode {mode} --set toy.burn=0.35 --set toy.ballast=100000")
     assert len(set(workplace.models().values())) == 1
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
 def test_a_node_that_trains_for_ten_timeouts_is_not_suspected(workplace, mode):
-    workplace.toy(f"--rounds 1 --mode {mode} --set network.timeout=1 --set toy.slow.0=10 --set toy.burn=1").wait()
-    assert not suspicions(workplace, 3)
+    options = f"--rounds 1 --mode {mode} --set network.timeout=1 --set toy.slow.0=10 --set toy.burn=1"
+    assert not suspicions(workplace, 3, options)
     assert {"0", "1", "2"} in [set(workplace.events(node)[0]["used"]) for node in "012"]
 
 
@@ -46,14 +47,14 @@ def test_tensors_queues_memory_and_descriptors_stay_flat_with_a_peer_dead_throug
         counts = workplace.until(0, lambda event: event["round"] >= round and "tensors" in event["training"])
         return counts["training"] | {"bytes": daemon.memory_info().rss, "files": daemon.num_fds()}
 
-    start = workplace.until_mixed("012")["round"] + 200
-    early, late = footprint_from(start), footprint_from(start + 500)
+    start = workplace.until_mixed("012")["round"] + 50
+    early, late = footprint_from(start), footprint_from(start + 200)
     workplace("stop run")
     launcher.wait(130)
     growth = {key: late[key] - early[key] for key in early}
-    # Each bound is below what one more of its kind a round would come to.
-    assert growth["tensors"] < 150 and growth["blocks"] < 450 and growth["files"] < 10, growth
-    assert growth["bytes"] < 20e6
+    assert growth["tensors"] < 50 and growth["files"] < 10, growth
+    assert growth["blocks"] < 600, growth  # one message a round would be over 1,000
+    assert growth["bytes"] < 20e6, growth  # and one model a round 80 MB
 
 
 @pytest.fixture

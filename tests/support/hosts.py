@@ -50,6 +50,7 @@ class Inside:
             with Path(f"/proc/{self.pid}/ns/{kind}").open() as namespace:
                 assert libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
         os.environ.update(self.variables)
+        os.setsid()  # Linux shares the processor out by session, so other tests cannot starve this host into silence
 
 
 class Host:
