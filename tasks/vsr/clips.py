@@ -1,6 +1,5 @@
 """A clip is a run of frames of one size that can be read from any point. This file has the kind kept as pictures."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ...text import natural_key
 from ..image_files import opened, upright
 
 MAX_SIDE = 8192
@@ -47,11 +47,6 @@ def check_size(path: Path, size: tuple[int, int]) -> tuple[int, int]:
     return size
 
 
-def natural_order(path: Path) -> list[str | int]:
-    """A sort key under which frame 2 comes before frame 10."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.name.lower()))]
-
-
 def _pixels(file: Path) -> Tensor:
     with opened(file, str(file)) as picture:
         return torch.from_numpy(np.array(upright(picture, "RGB"))).permute(2, 0, 1)
@@ -64,7 +59,7 @@ def _stored_size(file: Path) -> tuple[int, int]:
 
 class FrameFolder(Clip):
     def __init__(self, path: Path, files: Iterable[Path]) -> None:
-        self.path, self.files = path, sorted(files, key=natural_order)
+        self.path, self.files = path, sorted(files, key=lambda file: natural_key(file.name))
         self.length = len(self.files)
         stored = check_size(path, _stored_size(self.files[0]))
         for file in self.files[1:]:

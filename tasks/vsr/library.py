@@ -8,8 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from ...errors import InputError
+from ...text import natural_key
 from ..image_files import is_image
-from .clips import Clip, FrameFolder, describe, natural_order
+from .clips import Clip, FrameFolder, describe
 from .scaling import SCALE, degrade, to_floats
 from .video import VIDEO_SUFFIXES, VideoFile
 
@@ -48,7 +49,8 @@ class Footage:
 def _walk(folder: Path, depth: int = 0) -> Iterator[Clip]:
     if depth > MAX_DEPTH:
         raise InputError(f"{folder}: folders are nested more than {MAX_DEPTH} deep; is a link going in a circle?")
-    entries = sorted((entry for entry in folder.iterdir() if not entry.name.startswith((".", "__"))), key=natural_order)
+    names = sorted((entry.name for entry in folder.iterdir()), key=natural_key)
+    entries = [folder / name for name in names if not name.startswith((".", "__"))]
     inner: list[Clip] = []
     for entry in entries:
         if entry.is_dir():
