@@ -12,7 +12,7 @@ from support.clusters import GATED, SMALL
 from support.hosts import require
 from support.processes import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 MODES = pytest.mark.parametrize("mode", ["gossip", "leader"])
 
 

@@ -9,7 +9,7 @@ import pytest
 from support.clusters import SMALL
 from support.hosts import COVEY, require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

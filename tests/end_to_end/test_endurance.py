@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from support.processes import TOY, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def suspicions(workplace, nodes, options):
@@ -67,7 +67,6 @@ def most_of_the_memory():
         yield
 
 
-@pytest.mark.timeout(900)
 def test_a_model_above_two_gibibytes_crosses_intact(workplace, most_of_the_memory):
     floats = 2**29 + 1000
     workplace.toy(f"--nodes 2 --rounds 1 --epochs 0 --set toy.ballast={floats}").wait()
