@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from ..node.events import Event
 from ..node.run_folder import RunFolder
-from ..topology.graph import natural_key
+from ..text import natural_key
 from .curves import NodeLog, mean_curve
 from .summary import summarise
 

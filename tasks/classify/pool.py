@@ -1,6 +1,5 @@
 """What every reader gives: all the samples of one source, before they are split or encoded."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from ...text import natural_key
 from ..base import Json, Samples
 from .options import ClassifyOptions
 
@@ -74,13 +74,7 @@ def key_of(name: str) -> str:
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
-    """Sorted so that `s2` comes before `s10`."""
-
-    def key(name: str) -> tuple[list[Any], str]:
-        pieces = re.split(r"([0-9]{1,18})", name.casefold())
-        return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
-
-    return sorted(names, key=key)
+    return sorted(names, key=natural_key)
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
