@@ -26,6 +26,8 @@ CURVE_OVERHEAD = 64
 SEND_QUEUE = 64
 RECEIVE_QUEUE = 16
 MAX_SOCKETS = 4096
+CURVE_THREADS = 4
+"""ZeroMQ encrypts in its I/O threads, so with one a leader would have a single core for all its links."""
 READ_BATCH = 64
 BATCH_HEADER_BYTES = 1 << 16
 GOODBYE_MS = 500
@@ -56,8 +58,8 @@ class Incoming:
     route: bytes
 
 
-def _context() -> zmq.Context[Socket]:
-    context: zmq.Context[Socket] = zmq.Context()
+def _context(threads: int = 1) -> zmq.Context[Socket]:
+    context: zmq.Context[Socket] = zmq.Context(threads)
     context.max_sockets = MAX_SOCKETS
     return context
 
@@ -107,7 +109,7 @@ class Transport:
         self._dealers: dict[str, Socket] = {}
         self._blocked_since: dict[str, float] = {}
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
-        self._context = _context()
+        self._context = _context(CURVE_THREADS if self._encrypted else 1)
         self._loop = asyncio.get_running_loop()
         self._router = router = _socket(self._context, zmq.ROUTER, timeout)
         router.backlog = 1024
