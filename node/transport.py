@@ -16,7 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ..errors import CoveyError
 from ..protocol import wire
-from ..protocol.messages import MAX_CHUNK, OPERATOR, Decree, Envelope, Message, Report
+from ..protocol.messages import MAX_CHUNK, OPERATOR, Decree, Envelope, Message, Report, Want
 from ..topology.roster import Member, Roster
 from .allowance import Allowance
 from .answers import Answers, Silence, read_answer
@@ -107,6 +107,8 @@ class Transport:
         self._members: dict[str, Member] = {}
         self._names: dict[str, str] = {}
         self._dealers: dict[str, Socket] = {}
+        self._fast_lanes: dict[str, Socket] = {}
+        self._in_fast_lane: set[str] = set()
         self._blocked_since: dict[str, float] = {}
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
         self._context = _context(CURVE_THREADS if self._encrypted else 1)
@@ -135,7 +137,7 @@ class Transport:
         """From now on, talk to its members and to nobody else. Most are never dialled, so they are located late."""
         members = {member.name: member for member in roster.members}
         for name in [name for name in self._dealers if members.get(name) != self._members[name]]:
-            self._dealers.pop(name).close()
+            self._hang_up(name)
         self._members, self._locate = members, locate
         self._names = {member.key: member.name for member in roster.members} | {roster.operator: OPERATOR}
 
@@ -207,7 +209,9 @@ class Transport:
         """The bytes queued; 0 if the peer is not connected or has stopped reading."""
         if to not in self._members:
             return 0
-        dealer, header = self._dealers.get(to) or self._dial(self._members[to]), wire.encode(envelope)
+        dealer, header = self._dealers.get(to) or self._dial(to, self._dealers), wire.encode(envelope)
+        if self._encrypted and isinstance(envelope.message, Want) and self._overtake(to, envelope.message, header):
+            return len(header)
         try:
             dealer.send(header, _NOW if data is None else _NOW_AND_MORE)
             if data is not None:
@@ -218,9 +222,28 @@ class Transport:
         self._blocked_since.pop(to, None)
         return len(header) + len(data or b"")
 
-    def _dial(self, member: Member) -> Socket:
+    def _overtake(self, to: str, want: Want, header: bytes) -> bool:
+        """Behind this node's own chunks, a request would leave the link idle in the other direction.
+
+        So it takes a second connection, which is made once a model has proved large. That is used from the next model
+        on, as the requests for one model must not overtake each other.
+        """
+        if to not in self._fast_lanes and want.offset >= MAX_CHUNK:
+            self._dial(to, self._fast_lanes)
+        elif to in self._fast_lanes and want.offset == 0:
+            self._in_fast_lane.add(to)
+        if to not in self._in_fast_lane:
+            return False
+        try:
+            self._fast_lanes[to].send(header, _NOW)
+        except zmq.Again:
+            return False
+        return True
+
+    def _dial(self, name: str, sockets: dict[str, Socket]) -> Socket:
+        member = self._members[name]
         contact = Contact(self._locate(member), member.key)
-        self._dealers[member.name] = dealer = _dealer(self._context, self._key, contact, self._timeout)
+        sockets[name] = dealer = _dealer(self._context, self._key, contact, self._timeout)
         dealer.immediate, dealer.rcvhwm = True, 1
         _connect(dealer, contact)
         return dealer
@@ -230,7 +253,13 @@ class Transport:
         now = time.monotonic()
         if now - self._blocked_since.setdefault(to, now) > REDIAL_TIMEOUTS * self._timeout:
             del self._blocked_since[to]
-            self._dealers.pop(to).close()
+            self._hang_up(to)
+
+    def _hang_up(self, name: str) -> None:
+        self._dealers.pop(name).close()
+        self._in_fast_lane.discard(name)
+        if lane := self._fast_lanes.pop(name, None):
+            lane.close()
 
     def broken_links(self) -> list[str]:
         """The peers that a send would not reach now."""

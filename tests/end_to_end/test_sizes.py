@@ -1,4 +1,4 @@
-"""Many real daemons on one machine."""
+"""Many real daemons, or large models, on one machine."""
 
 from collections import Counter
 
@@ -48,3 +48,11 @@ def test_a_hundred_daemons_fit_in_three_gigabytes_and_none_is_suspected(workplac
     seen = Counter(kind for kind in ("round", "peer") for node in range(DAEMONS) for _ in workplace.events(node, kind))
     assert seen == {"round": 3 * DAEMONS}
     assert memory < 3e9
+
+
+def test_large_models_cross_tcp_in_both_directions_at_once_and_each_only_once(workplace):
+    floats = 2_500_000
+    workplace.toy(f"--nodes 2 --rounds 3 --transport tcp --set toy.ballast={floats}").wait()
+    rounds = [event for node in "01" for event in workplace.events(node)]
+    assert [set(event["used"]) for event in rounds] == [{"0", "1"}] * 6
+    assert max(event["bytes_sent"] for event in rounds) < 1.05 * 4 * floats
