@@ -113,6 +113,8 @@ class Gated(Task):
 
 
 class Gauged(Gated):
+    name = "toy"
+
     def score(self, model, samples, device):
         return super().score(model, samples, device) | {"gpu_bytes": torch.cuda.max_memory_allocated()}
 
