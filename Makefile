@@ -18,7 +18,7 @@ test: $(READY)
 	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist worksteal
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow -rs
+	$(BIN)/pytest -m slow -rs --numprocesses 3 --dist worksteal
 
 # The source installs as `covey`, so the checkers see it through a link of that name.
 check: $(READY)

@@ -136,7 +136,7 @@ class Progress:
             if not self._quiet and not sys.stdout.isatty():
                 means = format_metrics(mean_metrics(scores.values()))
                 print(f"round {round}/{self._rounds}  {means}  ({len(scores)} nodes)", flush=True)
-        if not self._quiet and sys.stdout.isatty() and self._drawn_without != self.gone:
+        if not self._quiet and sys.stdout.isatty() and self._drawn_without != frozenset(self.gone):
             self._drawn_without = frozenset(self.gone)
             self._draw()
 

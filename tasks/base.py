@@ -28,6 +28,8 @@ Explain = Callable[[Tensor], dict[str, Tensor]]
 """From logits to `probabilities` and any other columns to put beside a prediction."""
 
 SCORING_BATCH = 256
+NODE = "{node}"
+"""Stands for each node's name in the path of its data."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class FedArks(Method):
             return {}
         if not isinstance(task, Reid) or not isinstance(model, Embedder):
             raise SettingError("method", "fedarks's part branch needs people; use --task reid, or fedarks.rk=false")
-        return {"parts": PartBranch(model.width, parts.train.identity_count, task.options.margin)}
+        return {"parts": PartBranch(model, parts.train.identity_count, task.options.margin)}
 
     def check(self, site: Site) -> None:
         if self.rk and isinstance(site.task, Reid):
@@ -54,12 +54,12 @@ class FedArks(Method):
         if not self.rk:
             return super().loss(site, batch)
         (images, identities, regions), branch = batch, site.private["parts"]
-        assert isinstance(branch, PartBranch)
-        fused = whole = site.model(images)
-        loss = self.criterion(site)(whole, identities)
+        assert isinstance(branch, PartBranch) and isinstance(site.model, Embedder)
+        whole, maps = site.model.look(images)
+        fused, loss = whole, self.criterion(site)(whole, identities)
         shown = is_visible(regions).any(1)
         if shown.sum() > 1:  # one image has no batch statistics
-            parts = branch(images[shown] / 127.5 - 1, regions[shown])
+            parts = branch((images if maps is None else maps)[shown], regions[shown])
             fused = whole.index_put((shown,), torch.lerp(whole[shown], parts, self.fusion))
             loss = loss + self.part_weight * branch.own_loss(parts, identities[shown])
         return loss + self.fused_weight * branch.fused_loss.forward(fused, identities)

@@ -1,7 +1,7 @@
 """Robust Knowledge: a body-part branch that stays on the node, and guides the shared one through a fused feature.
 
-f_p = BatchNorm(mean over the visible parts of encoder(part)),   f = (1 - eta) f_g + eta f_p
-L = ID(f_g) + lambda_f ID(f) + lambda_p ID(f_p),   each ID with a classifier of its own
+f_p = BatchNorm(mean over the visible parts of W_part (the backbone's map, pooled over the part's region))
+f = (1 - eta) f_g + eta f_p,   L = ID(f_g) + lambda_f ID(f) + lambda_p ID(f_p),   each ID with its own classifier
 """
 
 from itertools import pairwise
@@ -11,38 +11,47 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...tasks.reid.losses import IdentityLoss
-from ...tasks.reid.regions import is_visible
+from ...tasks.reid.models import Embedder
+from ...tasks.reid.regions import PARTS, is_visible
 
+POINTS = 4
+"""A region is read at this many places across and down."""
 CHANNELS = (3, 32, 64, 128)
 
 
-def crop(images: Tensor, regions: Tensor, side: int) -> Tensor:
-    """Each region of each image, resampled to a square: images by parts by channels by side by side."""
-    steps = (torch.arange(side, device=images.device) + 0.5) / side
+def pool(maps: Tensor, regions: Tensor) -> Tensor:
+    """The mean of each map over each of its regions: images by parts by channels."""
+    steps = (torch.arange(POINTS, device=maps.device) + 0.5) / POINTS
     left, top, right, bottom = (2 * regions - 1)[..., None].unbind(2)
-    across, down = torch.broadcast_tensors(
-        torch.lerp(left, right, steps)[:, :, None], torch.lerp(top, bottom, steps)[:, :, :, None]
-    )
-    grid = torch.stack([across, down], -1).flatten(1, 2)
-    sampled = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    return torch.unflatten(sampled, 2, (-1, side)).transpose(1, 2)
+    across, down = torch.lerp(left, right, steps)[:, :, None], torch.lerp(top, bottom, steps)[..., None]
+    grid = torch.stack(torch.broadcast_tensors(across, down), -1).flatten(2, 3)
+    return functional.grid_sample(maps, grid, padding_mode="border", align_corners=False).mean(3).transpose(1, 2)
+
+
+def _small_encoder() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(CHANNELS):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
 
 
 class PartBranch(nn.Module):
-    def __init__(self, width: int, people: int, margin: float) -> None:
-        super().__init__()
-        layers: list[nn.Module] = []
-        for inputs, outputs in pairwise(CHANNELS):
-            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-        self.encoder = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(CHANNELS[-1], width))
-        self.neck = nn.BatchNorm1d(width, affine=False)
-        self.fused_loss = IdentityLoss(width, people, margin)
-        self.own_loss = IdentityLoss(width, people, margin)
+    """For a backbone that gives only a vector, it makes a map of its own from the image."""
 
-    def forward(self, images: Tensor, regions: Tensor) -> Tensor:
+    def __init__(self, model: Embedder, people: int, margin: float) -> None:
+        super().__init__()
+        channels = model.map_width or CHANNELS[-1]
+        self.encoder = nn.Identity() if model.map_width else _small_encoder()
+        self.projections = nn.Parameter(torch.randn(len(PARTS), channels, model.width) / channels**0.5)
+        self.neck = nn.BatchNorm1d(model.width, affine=False)
+        self.fused_loss = IdentityLoss(model.width, people, margin)
+        self.own_loss = IdentityLoss(model.width, people, margin)
+
+    def forward(self, maps_or_images: Tensor, regions: Tensor) -> Tensor:
         """f_p, for two or more images that each have a visible part."""
         visible = is_visible(regions)
-        encoded = self.encoder(crop(images, regions, images.shape[2] // 4)[visible])
-        each = encoded.new_zeros(*visible.shape, encoded.shape[1]).index_put((visible,), encoded)
-        features: Tensor = self.neck(each.sum(1) / visible.sum(1, keepdim=True))
+        pooled = (
+            pool(self.encoder(maps_or_images.float()), regions) * (visible / visible.sum(1, keepdim=True))[..., None]
+        )
+        features: Tensor = self.neck(pooled.flatten(1) @ self.projections.flatten(0, 1))
         return features

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import InputError
+from ..base import NODE
 from ..image_files import is_image
 from .arrays import read_npz
 from .images import read_images
 from .known import KNOWN_SETS, KnownSet
 from .pool import Pool, Request
 
-NODE = "{node}"
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
 
 

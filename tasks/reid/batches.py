@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base import Batch
+from .options import ReidOptions
 from .people import People
 
 SHIFT = 10 / 256
@@ -39,7 +40,7 @@ def _erase(image: Tensor, area: float, aspect: float, top: float, left: float) -
         channel[row : row + rows, column : column + columns] = grey
 
 
-def augment(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+def augment(images: Tensor, erasing: float, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """The new images, which of them were flipped, and how far each then moved, in shares of its width and height."""
     count, _, height, width = images.shape
     reach = round(SHIFT * height)
@@ -52,7 +53,7 @@ def augment(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor,
         images, padded, (reach - moves).tolist(), erasures, strict=True
     ):
         image.copy_(source[:, top : top + height, left : left + width])
-        if chance < 0.5:
+        if chance < erasing:
             _erase(image, *where)
     return images, flipped, moves / torch.tensor([width, height])
 
@@ -64,10 +65,10 @@ def follow(regions: Tensor, flipped: Tensor, moves: Tensor) -> Tensor:
     return (torch.where(flipped[:, None, None], mirrored, regions) + moves.repeat(1, 2)[:, None]).clamp(0, 1)
 
 
-def training_batches(people: People, size: int, shots: int, generator: torch.Generator) -> Iterator[Batch]:
+def training_batches(people: People, size: int, options: ReidOptions, generator: torch.Generator) -> Iterator[Batch]:
     """Images, identities and, where they are known, each image's regions. There is no end to them."""
     regions = people.regions
     by_person = list(people.identities.argsort(stable=True).split(people.identities.bincount().tolist()))
-    for rows in draw_rows(by_person, size // shots, shots, generator):
-        images, flipped, moves = augment(people.pixels(rows), generator)
+    for rows in draw_rows(by_person, size // options.shots, options.shots, generator):
+        images, flipped, moves = augment(people.pixels(rows), options.erasing, generator)
         yield [images, people.identities[rows], *([] if regions is None else [follow(regions[rows], flipped, moves)])]

@@ -17,7 +17,10 @@ def triplet_loss(features: Tensor, identities: Tensor, margin: float) -> Tensor:
 
 
 class IdentityLoss(nn.Module):
-    """Cross-entropy of a linear classifier over one node's people, plus the triplet loss."""
+    """Cross-entropy of a linear classifier over one node's people, plus the triplet loss at unit length.
+
+    At their own length the features lie so far apart that the triplet term drowns the other, and learning is slower.
+    """
 
     def __init__(self, width: int, people: int, margin: float) -> None:
         super().__init__()
@@ -28,4 +31,4 @@ class IdentityLoss(nn.Module):
     def forward(self, features: Tensor, identities: Tensor) -> Tensor:
         features = features.float()
         named = functional.cross_entropy(self.classifier(features), identities)
-        return named + triplet_loss(features, identities, self.margin)
+        return named + triplet_loss(functional.normalize(features), identities, self.margin)

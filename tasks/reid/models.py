@@ -1,7 +1,7 @@
 """The embedding network: a backbone, global pooling, and BatchNorm without affine terms."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,14 @@ PRESETS = {"resnet18": "microsoft/resnet-18", "resnet50": "microsoft/resnet-50",
 UNNEEDED = {"architectures", "id2label", "label2id", "transformers_version", "dtype"}
 
 
+class Found(NamedTuple):
+    """What a backbone finds in a batch of images."""
+
+    whole: Tensor
+    maps: Tensor | None
+    """Features by place, fine enough to tell the parts of a body apart."""
+
+
 class ResNet(nn.Module):
     def __init__(self, network: Any, last_stride: int) -> None:
         super().__init__()
@@ -24,9 +32,9 @@ class ResNet(nn.Module):
             if isinstance(layer, nn.Conv2d) and layer.stride == (2, 2):
                 layer.stride = (last_stride, last_stride)
 
-    def forward(self, images: Tensor) -> Tensor:
-        maps: Tensor = self.stages(self.stem(images.contiguous(memory_format=torch.channels_last)))
-        return maps
+    def forward(self, images: Tensor) -> Found:
+        maps = self.stages[:-1](self.stem(images.contiguous(memory_format=torch.channels_last)))
+        return Found(self.stages[-1](maps).mean((2, 3)), maps)
 
 
 class VisionTransformer(nn.Module):
@@ -34,9 +42,10 @@ class VisionTransformer(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, images: Tensor) -> Tensor:
-        tokens: Tensor = self.network(images, interpolate_pos_encoding=True).last_hidden_state
-        return tokens[:, 0]
+    def forward(self, images: Tensor) -> Found:
+        tokens = self.network(images, interpolate_pos_encoding=True).last_hidden_state
+        rows = images.shape[2] // self.network.config.patch_size
+        return Found(tokens[:, 0], tokens[:, 1:].transpose(1, 2).unflatten(2, (rows, -1)))
 
 
 class Embedder(nn.Module):
@@ -51,22 +60,26 @@ class Embedder(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1), persistent=False)
         with blame_user_code(f"running the backbone on a batch of shape {[2, *shape]}"), torch.no_grad():
-            found = backbone.eval()(torch.zeros(2, *shape))
-        if not isinstance(found, Tensor) or found.ndim not in (2, 4) or len(found) != 2:
-            gave = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-            raise InputError(f"the backbone gives {gave} for 2 images; return a vector or a feature map for each")
-        self.width = found.shape[1]
+            whole, maps = self.eval()._find(torch.zeros(2, *shape))
+        self.width = whole.shape[1]
+        self.map_width = None if maps is None else maps.shape[1]
         self.neck = nn.BatchNorm1d(self.width, affine=False)
 
-    def standardise(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+    def _find(self, images: Tensor) -> Found:
+        found = self.backbone((images - self.mean) / self.std)
+        if isinstance(found, Found):
+            return found
+        if not isinstance(found, Tensor) or found.ndim not in (2, 4) or len(found) != len(images):
+            gave = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise InputError(f"the backbone gives {gave}; return a vector or a feature map for each image")
+        return Found(found.mean((2, 3)), found) if found.ndim == 4 else Found(found, None)
 
-    def pool(self, found: Tensor) -> Tensor:
-        features: Tensor = self.neck(found.mean((2, 3)) if found.ndim == 4 else found)
-        return features
+    def look(self, images: Tensor) -> Found:
+        whole, maps = self._find(images)
+        return Found(self.neck(whole), maps)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.pool(self.backbone(self.standardise(images)))
+        return self.look(images).whole
 
 
 def _source(model: str) -> str:

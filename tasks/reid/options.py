@@ -14,6 +14,8 @@ class ReidOptions(Settings):
     """Training steps in an epoch, however many images a node has."""
     shots: int = Field(4, ge=2)
     """Images of each identity in a batch."""
+    erasing: float = Field(0.5, ge=0, le=1)
+    """The chance that a rectangle of a training image is blanked out."""
     margin: float = Field(0.5, ge=0)
     """The margin of the triplet loss."""
     last_stride: Literal[1, 2] = 1
@@ -27,7 +29,7 @@ class ReidOptions(Settings):
     memory_mb: float = Field(512.0, gt=0)
     """A node whose decoded training images take more megabytes than this decodes each batch anew."""
 
-    normalise: bool = False
+    normalise: bool = True
     """Whether features are scaled to unit length before they are ranked."""
     gallery: str = ""
     """The folder of images that `predict` ranks. Unset, its input must have query and gallery folders."""

@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...seeds import derive_seed
 from ...settings import SettingError
-from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task
+from ..base import NODE, Batch, Explain, Json, Parts, Samples, Setup, Task
 from .batches import training_batches
 from .layouts import Shot, read_site
 from .losses import IdentityLoss, triplet_loss
@@ -22,8 +22,6 @@ from .people import People
 from .regions import find_regions
 from .searching import check_answerable, score, write_rankings
 from .splits import SPLITS, Shots, deal, sample, with_queries
-
-NODE = "{node}"
 
 
 class Reid(Task):
@@ -98,10 +96,10 @@ class Reid(Task):
         return IdentityLoss(model.width, parts.train.identity_count, self.options.margin)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return triplet_loss(outputs, targets, self.options.margin)
+        return triplet_loss(nn.functional.normalize(outputs), targets, self.options.margin)
 
     def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
-        return islice(training_batches(samples, size, self.options.shots, generator), self.options.steps)
+        return islice(training_batches(samples, size, self.options, generator), self.options.steps)
 
     def check_batch_size(self, size: int) -> None:
         shots = self.options.shots

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...seeds import derive_seed
 from ...settings import SettingError
-from ..base import Batch, Explain, Parts, Samples, Setup, Task
+from ..base import NODE, Batch, Explain, Parts, Samples, Setup, Task
 from ..plugins import blame_user_code
 from .assessment import Clips, HeldOut
 from .library import find_footage
@@ -20,8 +20,6 @@ from .options import VsrOptions
 from .samples import TrainingSet, fixed_crops
 from .scores import charbonnier
 from .splits import SPLITS, Spans, deal
-
-NODE = "{node}"
 
 
 class Vsr(Task):

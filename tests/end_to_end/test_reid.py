@@ -45,7 +45,7 @@ def test_only_the_shared_branch_leaves_a_node_and_the_rest_survives_a_restart_an
             assert any(torch.equal(tensor, other) for other in kept if other.dtype == tensor.dtype)
     models = 2 * (3 - 1) * 4 * straight.experiment.first.layout.size
     assert models <= len(sent) < models + 100_000
-    assert b"classifier" not in sent and b"encoder" not in sent and b".png" not in sent
+    assert b"classifier" not in sent and b"projections" not in sent and b".png" not in sent
 
 
 def test_a_run_learns_and_is_scored_put_to_work_and_reported_on_an_unseen_site(workplace):

@@ -7,7 +7,7 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.base import Update
-from covey.methods.fedarks.parts import crop
+from covey.methods.fedarks.parts import PartBranch, pool
 from covey.methods.fedarks.selection import select
 from covey.methods.weights import Layout
 from support.crowds import SMALL, TINY, pose, sites
@@ -53,17 +53,33 @@ def test_if_all_are_idle_the_model_and_the_weights_stay():
     assert not outcome.weights.tensors["weight"].any() and "idle" in outcome.judgements["1"]["reason"]
 
 
-def test_a_crop_holds_just_its_region():
-    images = torch.arange(2 * 8 * 4.0).view(2, 1, 8, 4)
-    crops = crop(images, torch.tensor([[0, 0, 0.5, 0.25], [0.5, 0.5, 1, 0.75]]).expand(2, 2, 4), 2)
-    torch.testing.assert_close(crops, torch.stack([images[..., :2, :2], images[..., 4:6, 2:]], 1))
+def test_a_map_is_pooled_over_just_each_region():
+    maps = torch.randn(2, 5, 16, 8, generator=torch.Generator().manual_seed(0))
+    pooled = pool(maps, torch.tensor([[0, 0, 0.5, 0.25], [0.5, 0.5, 1, 0.75]]).expand(2, 2, 4))
+    torch.testing.assert_close(pooled, torch.stack([maps[..., :4, :4], maps[..., 8:12, 4:]], 1).mean((3, 4)))
 
 
-def federation(tmp_path, method="fedarks", rounds=3, **own):
+def test_a_hidden_part_adds_nothing_to_the_part_feature():
+    branch = PartBranch(SimpleNamespace(width=6, map_width=5), people=2, margin=0.5)
+    regions = torch.tensor([[0, 0, 0, 0], [0, 0.25, 1, 0.5], [0, 0.5, 1, 1]]).expand(4, 3, 4)
+    branch(torch.randn(4, 5, 16, 8), regions)[0].sum().backward()
+    assert [bool(slope.any()) for slope in branch.projections.grad] == [False, True, True]
+
+
+def test_a_backbone_that_gives_only_a_vector_gets_a_private_encoder(tmp_path):
+    (tmp_path / "flat.py").write_text(
+        "from torch import nn\nnet = lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 16, 8))"
+    )
+    run = federation(tmp_path, model=f"{tmp_path}/flat.py:net")
+    before = run.site("0").private["parts"].encoder[0].weight.clone()
+    assert not torch.equal(run.step().site("0").private["parts"].encoder[0].weight, before)
+
+
+def federation(tmp_path, method="fedarks", rounds=3, model=TINY, **own):
     tables = {"reid": SMALL, method: own}
     data = sites(tmp_path, "012")
     return Federation(
-        task="reid", method=method, model=TINY, data=data, nodes=3, rounds=rounds, batch_size=8, tables=tables
+        task="reid", method=method, model=model, data=data, nodes=3, rounds=rounds, batch_size=8, tables=tables
     )
 
 

@@ -22,7 +22,7 @@ def test_regions_follow_the_flip_and_the_shift_and_about_half_the_images_are_era
     images = torch.zeros(200, 3, 128, 64, dtype=torch.uint8)
     images[:, :, 32:48, 8:24] = 255
     regions = torch.tensor([[8 / 64, 32 / 128, 24 / 64, 48 / 128], [0, 0, 0, 0]]).repeat(200, 1, 1)
-    images, flipped, moves = augment(images, torch.Generator().manual_seed(0))
+    images, flipped, moves = augment(images, 0.5, torch.Generator().manual_seed(0))
     erased = ((images > 0) & (images < 255)).flatten(1).any(1)
     assert 80 < erased.sum() < 120 and 80 < flipped.sum() < 120 and len(moves.unique(dim=0)) > 50
     for image, (region, hidden) in zip(images[~erased], follow(regions, flipped, moves)[~erased], strict=True):
