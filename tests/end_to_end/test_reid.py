@@ -88,3 +88,14 @@ def test_each_site_is_left_out_in_turn_and_scored_as_evaluate_scores_it(workplac
     assert "there is no site 'd'" in workplace(f"{command} --hold-out a,d", status=2).err
     crowd(workplace.folder / "sites/d", [1])
     assert "sites/d" in workplace(f"{command} --hold-out d", status=2).err
+
+
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs CUDA")
+def test_fedarks_trains_resumes_and_is_scored_on_a_gpu_as_on_the_cpu(workplace):
+    sites(workplace.folder)
+    market(workplace.folder / "unseen", test=range(11, 41))
+    workplace(f"{RUN} --rounds 2 --device cuda")
+    workplace("resume run --rounds 3")
+    on_gpu, on_cpu = (workplace(f"evaluate run --data unseen --json --device {name}").out for name in ("cuda", "cpu"))
+    assert json.loads(on_gpu) == pytest.approx(json.loads(on_cpu), abs=0.02)
+    assert "wrote 60 predictions" in workplace("predict run unseen --out all.csv --device cuda").out
