@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import missing_extra
 from ..node.events import Event
 from ..node.run_folder import file_name
 from ..tasks.predictions import write_columns
@@ -41,7 +41,7 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 def check_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs the tensorboard extra; install it with: pip install tensorboard")
+        raise missing_extra("--tensorboard", "tensorboard")
 
 
 def tensorboard_files(record: Record) -> Iterator[tuple[Path, bytes]]:

@@ -17,7 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import missing_extra
 from ..settings import SettingError
 from ..tasks.base import Batch, Task, take
 from .base import Site
@@ -117,7 +117,7 @@ class DpSgd(FedAvg):
         try:
             import opacus  # noqa: F401
         except ImportError:
-            raise InputError("dpsgd needs Opacus; install it with: pip install 'covey[opacus]'") from None
+            raise missing_extra("dpsgd", "opacus") from None
         if not site.task.classifies and type(site.task).batches is not Task.batches:
             raise SettingError("method", "dpsgd draws its own batches, and this task makes its own; use fedavg")
         if list(site.private.parameters()):

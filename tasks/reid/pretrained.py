@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...errors import InputError
+from ...errors import InputError, missing_extra
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -18,7 +18,7 @@ def library(source: str) -> Iterator[ModuleType]:
     try:
         import transformers
     except ImportError:
-        raise InputError(f"{source} needs transformers; install Covey's extra with pip install '.[reid]'") from None
+        raise missing_extra(source, "reid") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import InputError, missing_extra
 from .clips import describe
 from .library import Footage
 from .scaling import to_floats
@@ -80,11 +80,10 @@ class Lpips:
     def __init__(self, network: str, device: torch.device) -> None:
         try:
             import lpips
-        except (ImportError, RuntimeError) as error:  # a torchvision built for another torch raises the second
-            raise InputError(
-                f"LPIPS needs lpips and a torchvision that matches torch ({error}); "
-                "install them with: pip install 'covey[lpips]'"
-            ) from None
+        except ImportError:
+            raise missing_extra("LPIPS", "lpips") from None
+        except RuntimeError as error:
+            raise InputError(f"LPIPS needs a torchvision that was built for this torch ({error})") from None
         try:
             with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
                 self._network = lpips.LPIPS(net=network, verbose=False).to(device)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import InputError, missing_extra
 from .clips import Clip, check_size, describe
 
 VIDEO_SUFFIXES = (
@@ -24,7 +24,7 @@ def import_av(purpose: object, extra: str = "video") -> Any:
     try:
         import av
     except ImportError:
-        raise InputError(f"{purpose} needs PyAV; install it with: pip install 'covey[{extra}]'") from None
+        raise missing_extra(purpose, extra) from None
     return av
 
 

@@ -45,5 +45,5 @@ def test_tensorboard_reads_each_round_once_after_two_exports(run, tmp_path):
 
 def test_without_tensorboard_it_says_what_to_install(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(InputError, match="pip install tensorboard"):
+    with pytest.raises(InputError, match=r"pip install '\.\[tensorboard\]'"):
         write_report([run.path], logs=tmp_path / "logs")

@@ -117,5 +117,5 @@ def test_a_head_that_would_learn_without_noise_is_refused(monkeypatch):
 
 def test_without_opacus_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "opacus", None)
-    with pytest.raises(InputError, match=r"covey\[opacus\]"):
+    with pytest.raises(InputError, match=r"pip install '\.\[opacus\]'"):
         private()

@@ -63,7 +63,7 @@ def test_an_unknown_model_and_a_missing_extra_say_what_to_do(tmp_path, load, mon
     with pytest.raises(InputError, match="use resnet18, resnet50, vit, a folder"):
         load(market(tmp_path), model="resnet19")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"needs transformers.*\[reid\]"):
+    with pytest.raises(InputError, match=r"pip install '\.\[reid\]'"):
         load(tmp_path, model="resnet18")
 
 

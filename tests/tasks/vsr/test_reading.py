@@ -168,5 +168,5 @@ def test_nothing_to_read_is_explained(tmp_path):
 def test_only_video_files_need_pyav(tmp_path, monkeypatch):
     video = save_video(tmp_path / "clip.mp4", scene(3))
     monkeypatch.setitem(sys.modules, "av", None)
-    assert "pip install 'covey[video]'" in refusal(video)
+    assert "pip install '.[video]'" in refusal(video)
     assert len(whole(save_frames(tmp_path / "frames", scene(3)))) == 3

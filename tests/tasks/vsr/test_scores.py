@@ -72,5 +72,5 @@ def test_lpips_gets_float_frames_to_normalise_or_says_what_to_install(tmp_path, 
     scores = evaluate(tmp_path, lpips="alex")
     assert (scores["lpips"], scores["bicubic_lpips"]) == pytest.approx((0.2, 0.2))
     monkeypatch.setitem(sys.modules, "lpips", None)
-    with pytest.raises(InputError, match=r"covey\[lpips\]"):
+    with pytest.raises(InputError, match=r"pip install '\.\[lpips\]'"):
         evaluate(tmp_path, lpips="alex")
