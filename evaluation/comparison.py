@@ -19,6 +19,7 @@ from ..node import runs
 from ..node.config import Config
 from ..node.config_file import load_config, locating, parse_assignments, settings_of
 from ..node.files import read_file, read_json, write_file, write_json
+from ..node.naming import first_graph
 from ..node.progress import format_metrics
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
@@ -135,13 +136,18 @@ def _tabulate(labels: dict[str, str], measured: Mapping[str, Row]) -> Row:
     }
 
 
-def _check_plugins(trials: Sequence[Trial], file: Path | None, given: Mapping[str, Any]) -> None:
-    """A misspelt method should not come to light hours in."""
-    from ..node.experiment import check_settings
+def _rehearse(trials: Sequence[Trial], out: Path) -> None:
+    """A misspelt method, or one that cannot train this model, should not come to light hours in."""
+    from ..node.experiment import check_settings, prepare
 
-    with locating(file, given):
-        for trial in trials:
-            check_settings(trial.config)
+    firsts: dict[str, Trial] = {}
+    for trial in trials:
+        check_settings(trial.config)
+        if not (out / trial.folder).exists() and trial.config.hosts is None:
+            firsts.setdefault(trial.config.method, trial)
+    for trial in list(firsts.values())[1:]:  # the very first is about to be prepared anyway
+        names = (trial.graph or first_graph(trial.config)).names
+        prepare(trial.config, names, names)
 
 
 def compare(
@@ -161,7 +167,8 @@ def compare(
     trials = plan_trials(file, given, axes, seeds)
     if not (out / INDEX).exists():
         RunFolder(out).check_unused()
-    _check_plugins(trials, file, given)
+    with locating(file, given):
+        _rehearse(trials, out)
     out.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
     if not (out / INDEX).exists():

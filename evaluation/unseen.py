@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from statistics import pstdev
@@ -20,11 +21,18 @@ FORMAT = 1
 AXIS = "held out"
 
 
+def _sites(config: Config) -> Sequence[str]:
+    if "{node}" not in config.data or config.nodes or config.hosts is not None or not is_shape(config.topology):
+        raise InputError(
+            "--hold-out takes its sites from a pattern such as --data 'sites/{node}'; "
+            "give no --nodes, --hosts or topology file"
+        )
+    return first_graph(config).names
+
+
 def sites_to_hold_out(config: Config, wanted: str) -> list[str]:
     """`wanted` is `all`, or names with commas between."""
-    if "{node}" not in config.data or config.nodes or not is_shape(config.topology):
-        raise InputError("--hold-out takes its sites from a pattern such as --data 'sites/{node}'; give no other nodes")
-    sites = first_graph(config).names
+    sites = _sites(config)
     if len(sites) < 2:
         raise InputError(f"--hold-out needs two sites or more, and {config.data} matches only {listed(sites)}")
     chosen = list(sites) if wanted.strip().lower() == "all" else list(dict.fromkeys(map(str.strip, wanted.split(","))))
@@ -34,7 +42,7 @@ def sites_to_hold_out(config: Config, wanted: str) -> list[str]:
 
 
 def graph_without(config: Config, site: str) -> Graph:
-    return load_graph(config.topology, [name for name in first_graph(config).names if name != site], config.seed)
+    return load_graph(config.topology, [name for name in _sites(config) if name != site], config.seed)
 
 
 def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, float | None]]:

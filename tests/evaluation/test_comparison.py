@@ -1,12 +1,16 @@
 import csv
 import os
 import signal
+import sys
 from statistics import fmean, stdev
 
 import pytest
 
-from covey.evaluation.comparison import parse_axes, plan_trials, read_comparison
+from covey.errors import InputError
+from covey.evaluation.comparison import compare, parse_axes, plan_trials, read_comparison
 from covey.evaluation.curves import converged_at
+from covey.evaluation.unseen import graph_without
+from covey.node.config import Config
 from support.processes import TOY
 
 COMMAND = f"compare --nodes 2 --rounds 2 --epochs 1 --seeds 2 --out bench --task {TOY}:Gated"
@@ -41,11 +45,29 @@ def test_a_comparison_is_resumed_extended_and_tabulated(workplace):
         ("--methods local,fedavgg", "unknown method"),
         ("--vary lr=0.1,fast", "lr: should be"),
         ("--vary lr", "key=value"),
+        ("--methods local,fedarks", "use --task reid"),
     ],
 )
 def test_a_mistake_anywhere_in_the_grid_stops_it_before_the_first_run(workplace, options, message):
     assert message in workplace(f"{COMMAND} {options}", status=2).err
     assert not (workplace.folder / "bench").exists()
+
+
+def test_a_missing_extra_stops_it_before_the_first_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "opacus", None)
+    with pytest.raises(InputError, match="dpsgd needs the opacus extra"):
+        compare(None, {"task": f"{TOY}:Gated", "nodes": 2}, "local,dpsgd", 1, [], tmp_path / "bench")
+    assert not (tmp_path / "bench").exists()
+
+
+@pytest.mark.parametrize("other", [{"hosts": "a=127.0.0.1,b=127.0.0.1"}, {"nodes": 2}])
+def test_no_site_is_held_out_of_a_run_whose_nodes_are_named_another_way(tmp_path, other):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    config = Config(data=f"{tmp_path}/{{node}}")
+    assert graph_without(config, "a").names == ("b",)
+    with pytest.raises(InputError, match="give no --nodes, --hosts"):
+        graph_without(config.model_copy(update=other), "a")
 
 
 def test_an_axis_may_hold_lists():
