@@ -98,10 +98,10 @@ class FedArks(Method):
             for name, events in run.rounds.items()
         }
 
-        def chart(value: Callable[[Json], float]) -> dict[str, dict[int, float | None]]:
+        def chart(value: Callable[[Json], float | None]) -> dict[str, dict[int, float | None]]:
             return {name: {round: value(notes) for round, notes in own.items()} for name, own in compared.items()}
 
-        ratios = chart(lambda notes: notes["change"] / notes["global_change"])
+        ratios = chart(lambda notes: notes["change"] and notes["change"] / notes["global_change"])  # None if diverged
         figures = [
             Lines("Weight in the mean", weights_by_round(run)),
             Lines("Own change of features over the global one", ratios, ("most weight", 1.0)),

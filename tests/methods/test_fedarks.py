@@ -7,6 +7,7 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.base import Update
+from covey.methods.fedarks import FedArks
 from covey.methods.fedarks.parts import PartBranch, pool
 from covey.methods.fedarks.selection import select
 from covey.methods.weights import Layout
@@ -131,6 +132,15 @@ def test_each_method_trains_a_classifier_of_the_nodes_own_size_and_restores_it(t
     assert not torch.equal(heads[0], federation(tmp_path, method).site("0").private["head"].classifier.weight)
     assert all(parameter.grad is None for parameter in straight.site("0").private.parameters())
     torch.testing.assert_close(state(restarted), state(straight), rtol=0, atol=0)
+
+
+def test_a_round_in_which_a_node_diverged_is_a_gap_in_its_chart():
+    events = [
+        {"round": round, "used": {}, "training": {"change": change, "global_change": 2.0, "cosine": change}}
+        for round, change in enumerate([1.0, None], 2)
+    ]
+    (panel,) = FedArks().panels(SimpleNamespace(rounds={"0": events}))
+    assert panel.figures[1].series == {"0": {2: 0.5, 3: None}}
 
 
 def test_the_part_branch_is_refused_for_another_task():
