@@ -1,10 +1,11 @@
 """A model's packed form: a record for each span of its buffer, and a checksum of the model that they give back."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from .quantisers import Fields, Int8, Quantiser
 SPAN = 1 << 19
 """The most numbers that are worked on at once. It bounds the scratch memory, and keeps most of it in the cache."""
 LONGEST_DENSE_VECTOR = 1 << 16
+HEADER = np.dtype([("checksum", "<u8")])
+ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -97,43 +100,48 @@ class Codec:
     def __init__(self, layout: Layout, quantiser: Quantiser) -> None:
         self._layout, self.on_changes = layout, quantiser.on_changes
         self.spans = list(_spans(layout, quantiser))
-        records = [(str(index), span.fields) for index, span in enumerate(self.spans)]
-        self._form = np.dtype([("checksum", "<u8"), *records], align=True)
-        self.size = self._form.itemsize
+        # A dtype for each record, since the size of one for the whole would wrap round at 2 GiB.
+        self._forms = [HEADER, *(np.dtype(span.fields, align=True) for span in self.spans)]
+        sizes = (math.ceil(form.itemsize / ALIGNMENT) * ALIGNMENT for form in self._forms)
+        *self._starts, self.size = accumulate(sizes, initial=0)
+
+    def _records(self, packed: memoryview) -> list[np.void]:
+        """Views of the header, and of each span's record."""
+        return [np.frombuffer(packed, form, 1, start)[0] for form, start in zip(self._forms, self._starts, strict=True)]
 
     def pack(self, weights: Weights, base: Weights) -> tuple[Weights, memoryview] | None:
         """The model that receivers will get, and its packed form. None unless all the numbers involved are finite."""
-        packed = np.zeros(self.size, np.uint8)
-        form = packed.view(self._form)[0]
-        for index, span in enumerate(self.spans):
+        packed = np.zeros(self.size, np.uint8).data
+        header, *records = self._records(packed)
+        for span, record in zip(self.spans, records, strict=True):
             numbers = span.of(weights)
             if span.quantiser is None:
-                form[str(index)]["bytes"] = numbers.numpy()
+                record["bytes"] = numbers.numpy()
                 continue
             numbers = (numbers - span.of(base) if self.on_changes else numbers).float()
             if not numbers.sum().isfinite():
                 return None
-            span.quantiser.write(numbers.numpy(), form[str(index)])
-        sent, form["checksum"] = self._rebuild(form, base)
-        return None if sent.fault() else (sent, packed.data)
+            span.quantiser.write(numbers.numpy(), record)
+        sent, header["checksum"] = self._rebuild(records, base)
+        return None if sent.fault() else (sent, packed)
 
     def unpack(self, packed: memoryview, base: memoryview | None) -> memoryview:
         if len(packed) != self.size:
             raise Malformed(f"it is {len(packed)} bytes, not {self.size}")
-        form = np.frombuffer(packed, self._form)[0]
-        weights, checksum = self._rebuild(form, None if base is None else Weights(self._layout, base))
-        if checksum != form["checksum"]:
+        header, *records = self._records(packed)
+        weights, checksum = self._rebuild(records, None if base is None else Weights(self._layout, base))
+        if checksum != header["checksum"]:
             raise Malformed("it does not give the model that its checksum names")
         return weights.buffer
 
-    def _rebuild(self, form: np.void, base: Weights | None) -> tuple[Weights, int]:
+    def _rebuild(self, records: list[np.void], base: Weights | None) -> tuple[Weights, int]:
         weights, checksum = self._layout.empty(), xxhash.xxh3_64()
-        for index, span in enumerate(self.spans):
+        for span, record in zip(self.spans, records, strict=True):
             if span.quantiser is None:
-                numbers = torch.from_numpy(form[str(index)]["bytes"].copy())
+                numbers = torch.from_numpy(record["bytes"].copy())
             else:
                 with np.errstate(all="ignore"):  # a peer's scales may be anything
-                    numbers = torch.from_numpy(span.quantiser.read(form[str(index)], span.count))
+                    numbers = torch.from_numpy(span.quantiser.read(record, span.count))
                 if self.on_changes and base:
                     numbers = span.of(base) + numbers
             span.put(numbers, weights)

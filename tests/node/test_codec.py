@@ -88,6 +88,12 @@ def test_a_model_shrinks_by_the_documented_factor(setting, least):
     assert layout.size / codec_for(setting, layout).size > least
 
 
+@pytest.mark.parametrize("gibibytes", [3, 5])
+def test_a_packed_form_may_pass_two_gibibytes(gibibytes):
+    layout = Layout(nn.Linear(2**29, gibibytes, bias=False, device="meta"))
+    assert codec_for("bf16", layout).size == gibibytes * 2**30 + 8
+
+
 @SETTINGS
 @pytest.mark.parametrize("name", ["wide.weight", "norm.running_var"])
 @pytest.mark.parametrize("number", [float("nan"), -float("inf")])
