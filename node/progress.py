@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
-from ..text import printable
+from ..text import counted, printable
 from .events import Event
 from .history import History
 from .run_folder import RunFolder
@@ -135,7 +135,7 @@ class Progress:
             scores = self._scores.pop(round)
             if not self._quiet and not sys.stdout.isatty():
                 means = format_metrics(mean_metrics(scores.values()))
-                print(f"round {round}/{self._rounds}  {means}  ({len(scores)} nodes)", flush=True)
+                print(f"round {round}/{self._rounds}  {means}  ({counted(len(scores), 'node')})", flush=True)
         if not self._quiet and sys.stdout.isatty() and self._drawn_without != frozenset(self.gone):
             self._drawn_without = frozenset(self.gone)
             self._draw()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from ..text import printable
+from ..text import counted, printable
 from ..topology.graph import Graph, listed
 from ..topology.roster import Roster
 from .addresses import Address, address_of
@@ -96,8 +96,8 @@ def subject_of(config: Config) -> str:
 
 def introduce(run: RunFolder) -> None:
     config, roster = run.config(), run.roster().roster
-    about = f"{config.method} ({config.mode}) on {subject_of(config)}, topology {roster.eras[-1].source}"
-    print(printable(f"{run.path}: {len(roster.names)} nodes, {about}"), flush=True)
+    about = f"{Path(config.method).name} ({config.mode}) on {subject_of(config)}, topology {roster.eras[-1].source}"
+    print(printable(f"{run.path}: {counted(len(roster.names), 'node')}, {about}"), flush=True)
 
 
 def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: bool) -> bool:
