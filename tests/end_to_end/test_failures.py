@@ -10,7 +10,7 @@ import pytest
 
 from covey.errors import InputError
 from support.clusters import init, start_nodes
-from support.processes import TOY, is_gone, wait_for
+from support.processes import TOY, die_at_the_file_size_limit, is_gone, wait_for
 
 ENDLESS = "--rounds 100000 --set toy.seconds=0.02"
 
@@ -88,11 +88,6 @@ def test_a_corrupt_checkpoint_falls_back_to_the_one_before(workplace):
         newest.write_bytes(newest.read_bytes()[:-9] + b"corrupted")
     assert "is damaged (its checksum does not match)" in workplace("resume run --rounds 8").err
     assert [event["round"] for event in workplace.events(0)] == [1, 2, 3, 4, 5, 6, 6, 7, 8]
-
-
-def die_at_the_file_size_limit():
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")

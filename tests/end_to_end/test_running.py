@@ -11,7 +11,6 @@ import networkx
 import psutil
 import pytest
 import torch
-import zmq
 from safetensors.torch import load, load_file
 
 from covey.node.config import Config
@@ -20,6 +19,7 @@ from covey.seeds import derive_seed
 from support.clusters import init
 from support.gated_task import Oddities
 from support.processes import TOY, is_gone, wait_for
+from support.wiretap import everything_sent, tap
 
 
 def reference(graph, rounds):
@@ -127,17 +127,6 @@ def test_when_every_update_is_refused_the_previous_model_is_kept(workplace, mode
         torch.testing.assert_close(load(stored), dict(first), rtol=0, atol=0)
 
 
-def record_what_is_sent():
-    send = zmq.Socket.send
-
-    def record(socket, data, *more, **options):
-        with Path(f"sent-by-{os.getpid()}").open("ab") as file:
-            file.write(data)
-        return send(socket, data, *more, **options)
-
-    zmq.Socket.send = record
-
-
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
 def test_neither_the_name_nor_the_values_of_a_private_tensor_are_sent(workplace, mode):
     init(workplace, 3, f"--method {TOY}:Tattler --mode {mode} --rounds 2")
@@ -145,10 +134,10 @@ def test_neither_the_name_nor_the_values_of_a_private_tensor_are_sent(workplace,
     # Tensors are named only to a peer whose model differs, so one's does.
     task = workplace.run("run/sites/2").code / "task/gated_task.py"
     task.write_text(task.read_text().replace("16", "12"))
-    workplace.start("node run/sites/2", first=record_what_is_sent)
-    for node in [workplace.start(f"node run --name {name}", first=record_what_is_sent) for name in "01"]:
+    workplace.start("node run/sites/2", first=tap)
+    for node in [workplace.start(f"node run --name {name}", first=tap) for name in "01"]:
         node.wait()
-    sent = b"".join(path.read_bytes() for path in workplace.folder.glob("sent-by-*"))
+    sent = everything_sent(workplace.folder)
     assert b"tensor 0.weight" in sent and b"4.weight" not in sent
     for state in map(load, workplace.models().values()):
         assert state["4.weight"].numpy().tobytes()[:8] not in sent

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
@@ -45,6 +46,11 @@ def wait_for(condition, what="the condition"):
     return found
 
 
+def die_at_the_file_size_limit():
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def is_gone(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -78,7 +84,7 @@ class Workplace:
         self.folder, self._commands = folder, []
 
     def start(self, *arguments, first=None):
-        """The first argument is split at spaces. `first`, which must pickle, is called in the new process."""
+        """The first argument is split at spaces. `first`, from `support` or a library, is called in the new process."""
         words = [*arguments[0].split(), *map(str, arguments[1:])]
         self._commands.append(Command(words, self.folder, self.folder / f".output-{len(self._commands)}", first))
         return self._commands[-1]
