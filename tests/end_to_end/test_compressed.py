@@ -28,10 +28,7 @@ def assert_as_in_one_process(workplace, **settings):
 def test_a_stop_and_resume_changes_no_byte(workplace, method, mode, compress):
     workplace.hold(1, 3)
     launcher = workplace.toy(f"--method {method} --mode {mode} --compress {compress} --threads 1")
-    workplace.await_hold()
-    os.kill(launcher.pid, signal.SIGTERM)
-    launcher.wait(130)
-    workplace.release()
+    workplace.stop_at_hold(launcher)
     workplace("resume run")
     assert_as_in_one_process(workplace, method=method, mode=mode, compress=compress)
 

@@ -1,8 +1,5 @@
 """Real daemons that share one GPU. Skipped where there is none."""
 
-import os
-import signal
-
 import pytest
 import torch
 from safetensors.torch import load
@@ -31,10 +28,7 @@ def test_a_run_learns_and_after_a_stop_resumes_to_the_same_models(workplace, met
     workplace.toy(options, out="straight").wait()
     workplace.hold(1, 3)
     launcher = workplace.toy(options)
-    workplace.await_hold()
-    os.kill(launcher.pid, signal.SIGTERM)
-    launcher.wait(130)
-    workplace.release()
+    workplace.stop_at_hold(launcher)
     workplace("resume run")
     assert [event["round"] for event in workplace.events(1)] == [1, 2, 3, 4, 5, 6]
     assert workplace.summary()["metrics"]["accuracy"] > 0.6

@@ -19,10 +19,7 @@ COMMAND = f"compare --nodes 2 --rounds 2 --epochs 1 --seeds 2 --out bench --task
 def test_a_comparison_is_resumed_extended_and_tabulated(workplace):
     workplace.hold(1, 2)
     interrupted = workplace.start(f"{COMMAND} --methods local --vary lr=0.1")
-    workplace.await_hold()
-    os.kill(interrupted.pid, signal.SIGINT)
-    interrupted.wait(130)
-    workplace.release()
+    workplace.stop_at_hold(interrupted, signal.SIGINT)
     table = workplace(f"{COMMAND} --methods local,fedavg --vary lr=0.1,0.001").out
     rows = read_comparison(workplace.folder / "bench")
     assert [tuple(row["labels"].values()) for row in rows] == [

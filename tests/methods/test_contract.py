@@ -1,8 +1,6 @@
 """What every built-in method must stand, through real daemons. A new method joins by being in `methods/`."""
 
 import json
-import os
-import signal
 from dataclasses import dataclass, field
 
 import pytest
@@ -64,10 +62,7 @@ def test_arrival_order_and_a_stop_and_resume_change_no_byte(workplace, name):
     mode, terms = METHODS[name].modes[0], TERMS.get(name, Terms())
     workplace.hold(1, 3 if terms.uses_the_tasks_batches else "scoring 2")
     launcher = workplace.toy(f"{options(name, mode)} --set toy.seconds=0.02")
-    workplace.await_hold()
-    os.kill(launcher.pid, signal.SIGTERM)
-    launcher.wait(130)
-    workplace.release()
+    workplace.stop_at_hold(launcher)
     workplace("resume run")
     reference = in_one_process(name, mode, "norm" if terms.batch_norm else "plain")
     for node, stored in workplace.models().items():

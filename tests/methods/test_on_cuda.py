@@ -1,8 +1,6 @@
 """On a GPU every method must learn what it learns on the CPU, also from a snapshot. Skipped where there is none."""
 
 import math
-import os
-import signal
 
 import pytest
 import torch
@@ -115,10 +113,7 @@ def test_each_method_on_video(tmp_path, name, settings):
 def test_daemons_stop_and_resume(workplace, name):
     workplace.hold(1, 3)
     launcher = workplace.toy(f"--method {name} --rounds 4 --device {DEVICE} --set optimiser.name=adam --lr 0.01")
-    workplace.await_hold()
-    os.kill(launcher.pid, signal.SIGTERM)
-    launcher.wait(130)
-    workplace.release()
+    workplace.stop_at_hold(launcher)
     workplace("resume run")
     assert [event["round"] for event in workplace.events(1)] == [1, 2, 3, 4]
 

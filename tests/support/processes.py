@@ -147,6 +147,13 @@ class Workplace:
     def await_hold(self):
         self.wait_for((self.folder / "held").exists, "node at its hold")
 
+    def stop_at_hold(self, command, how=signal.SIGTERM):
+        """Interrupt the command while a node is held, and leave the run ready to resume."""
+        self.await_hold()
+        os.kill(command.pid, how)
+        command.wait(130)
+        self.release()
+
     def release(self):
         for path in self.folder.glob("h[oe]ld*"):
             path.unlink()
