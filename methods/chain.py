@@ -112,13 +112,17 @@ def _is_movable(parameter: Tensor) -> bool:
 def _links(layers: list[nn.Module], trained: list[nn.Parameter]) -> Iterator[Link]:
     """Up to the first layer that has none. Types are matched exactly, since a subclass may compute anything."""
     free = {parameter.data_ptr(): parameter for parameter in trained if _is_movable(parameter)}
+
+    def claim(*moved: Tensor | None) -> bool:
+        """Each parameter is claimed once: a second link would move it before the first had read it."""
+        return all(free.pop(own.data_ptr(), None) is own for own in moved if own is not None)
+
     for index, layer in enumerate(layers):
-        # Each parameter is claimed once: a second link would move it before the first had read it.
-        if not _is_untouched(layer) or any(free.pop(own.data_ptr(), None) is not own for own in layer.parameters()):
+        if not _is_untouched(layer):
             return
-        if type(layer) is nn.Linear:
+        if type(layer) is nn.Linear and claim(layer.weight, layer.bias):
             yield _linear(layer, first=index == 0)
-        elif type(layer) is nn.BatchNorm1d and _is_usual(layer):
+        elif type(layer) is nn.BatchNorm1d and _is_usual(layer) and claim(layer.weight, layer.bias):
             yield _batch_norm(layer)
         elif type(layer) is nn.ReLU:
             yield _relu
@@ -129,7 +133,8 @@ def _links(layers: list[nn.Module], trained: list[nn.Parameter]) -> Iterator[Lin
 
 
 def _is_usual(norm: nn.BatchNorm1d) -> bool:
-    return norm.track_running_stats and all(part is not None for part in (norm.bias, norm.running_mean, norm.momentum))
+    parts = norm.weight, norm.bias, norm.running_mean, norm.num_batches_tracked, norm.momentum
+    return norm.training and norm.track_running_stats and all(part is not None for part in parts)
 
 
 def _is_table(inputs: Tensor) -> bool:

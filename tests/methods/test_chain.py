@@ -13,7 +13,8 @@ from covey.methods.chain import Chain
 from covey.methods.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.evidential import evidential_loss
 from covey.methods.fedavg import FedAvg
-from covey.methods.training import PlainSgd, fit, fit_outputs
+from covey.methods.training import PlainSgd, build_optimiser, fit, fit_outputs
+from covey.node.config import Config
 from support.toys import CLASSES, FEATURES, same_models, toy
 
 RATE = 0.1
@@ -57,6 +58,26 @@ def halve_gradient(parameter):
     parameter.grad /= 2
 
 
+def kept_in_evaluation(layer):
+    layer.eval().train = lambda mode=True: layer
+    return layer
+
+
+def with_buffers(layer, *names):
+    for name in names:
+        value = getattr(layer, name).detach()
+        delattr(layer, name)
+        layer.register_buffer(name, value)
+    return layer
+
+
+def tied_by_a_view():
+    model = mlp(nn.Linear(16, 16))
+    del model[5].weight
+    model[5].weight = model[4].weight.t()
+    return model
+
+
 MODELS = {  # each with the number of layers that take the fast step
     "an MLP": (mlp, 7),
     "one layer": (lambda: nn.Sequential(nn.Linear(FEATURES, CLASSES)), 1),
@@ -72,12 +93,17 @@ MODELS = {  # each with the number of layers that take the fast step
     "BatchNorm with a cumulative mean": (lambda: mlp(nn.BatchNorm1d(16, momentum=None)), 4),
     "BatchNorm with no parameters": (lambda: mlp(nn.BatchNorm1d(16, affine=False)), 4),
     "BatchNorm with no statistics": (lambda: mlp(nn.BatchNorm1d(16, track_running_stats=False)), 4),
+    "BatchNorm kept in evaluation mode": (lambda: mlp(kept_in_evaluation(nn.BatchNorm1d(16))), 4),
+    "BatchNorm with a fixed scale": (lambda: mlp(with_buffers(nn.BatchNorm1d(16), "weight")), 4),
+    "a weight that is a buffer": (lambda: mlp(with_buffers(nn.Linear(16, 16), "weight")), 4),
+    "a layer of buffers": (lambda: mlp(with_buffers(nn.Linear(16, 16), "weight", "bias")), 4),
     "a subclass of Linear": (lambda: mlp(Doubled(16, 16)), 4),
     "a subclass of Sequential": (lambda: mlp(Residual(nn.Linear(16, 16))), 4),
     "a parametrisation": (lambda: mlp(parametrizations.weight_norm(nn.Linear(16, 16))), 4),
     "pruning": (lambda: mlp(prune.random_unstructured(nn.Linear(16, 16), "weight", 0.5)), 4),
     "a layer used twice": (lambda: used_twice(nn.Linear(16, 16)), 6),
     "weights tied by their storage": (tied_by_storage, 4),
+    "weights tied by a view": (tied_by_a_view, 5),
     "a frozen start": (changed(lambda model: model[:2].requires_grad_(False)), 3),
     "a frozen middle": (changed(lambda model: model[4].requires_grad_(False)), 4),
     "a frozen bias": (changed(lambda model: model[0].bias.requires_grad_(False)), 0),
@@ -183,6 +209,16 @@ def test_a_private_head_is_trained_with_the_model_and_its_gradients_are_cleared(
 
     usual = trained(lambda own, head: fit(own, lambda batch: head(own.model(batch[0]), batch[1]), lambda: None))
     torch.testing.assert_close(trained(fit_outputs), usual, rtol=1e-4, atol=1e-5)
+
+
+def test_a_layer_that_a_head_also_holds_moves_once_a_step(site, same_masks):
+    def trained(chosen):
+        own = site_with(site, lambda: mlp(nn.Tanh()))
+        own.optimiser = build_optimiser(chosen(own.model), RATE, Config().optimiser)
+        fit_outputs(own, cross_entropy)
+        return own.model.state_dict()
+
+    torch.testing.assert_close(trained(lambda model: trainable(model) + trainable(model[-1])), trained(trainable))
 
 
 def test_a_parameter_that_the_optimiser_lacks_does_not_move(site, same_masks):
