@@ -68,7 +68,7 @@ class Daemon:
         plan, vote = plan_for(self._config, signed, self._name), journal.checkpoints.load_vote()
         self._core = Core(self._name, secrets.randbits(62), rules, plan, saved, vote, time.monotonic())
         self._rounds = self._core.rounds
-        self._transport = Transport(listen, key, rules.timeout, self._on_messages, journal.refuse)
+        self._transport = Transport(listen, key, rules.timeout, rules.size, self._on_messages, journal.refuse)
         self._follow(signed)
         self._poll_is_due = False
         self._announced_at = self._links_checked_at = time.monotonic()

@@ -99,6 +99,7 @@ class Transport:
         listen: str,
         key: SecretKey,
         timeout: float,
+        model_size: int,
         deliver: Callable[[list[Incoming]], None],
         refuse: Callable[[str, str], None],
     ) -> None:
@@ -108,7 +109,7 @@ class Transport:
         self._names: dict[str, str] = {}
         self._dealers: dict[str, Socket] = {}
         self._fast_lanes: dict[str, Socket] = {}
-        self._in_fast_lane: set[str] = set()
+        self._needs_fast_lanes = self._encrypted and model_size > MAX_CHUNK
         self._blocked_since: dict[str, float] = {}
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
         self._context = _context(CURVE_THREADS if self._encrypted else 1)
@@ -210,7 +211,7 @@ class Transport:
         if to not in self._members:
             return 0
         dealer, header = self._dealers.get(to) or self._dial(to, self._dealers), wire.encode(envelope)
-        if self._encrypted and isinstance(envelope.message, Want) and self._overtake(to, envelope.message, header):
+        if self._needs_fast_lanes and isinstance(envelope.message, Want) and self._overtake(to, header):
             return len(header)
         try:
             dealer.send(header, _NOW if data is None else _NOW_AND_MORE)
@@ -222,34 +223,28 @@ class Transport:
         self._blocked_since.pop(to, None)
         return len(header) + len(data or b"")
 
-    def _overtake(self, to: str, want: Want, header: bytes) -> bool:
+    def _overtake(self, to: str, header: bytes) -> bool:
         """Behind this node's own chunks, a request would leave the link idle in the other direction.
 
-        So it takes a second connection, which is made once a model has proved large. That is used from the next model
-        on, as the requests for one model must not overtake each other.
+        So it takes a second connection. That one queues while it connects, as requests must not overtake each other.
         """
-        if to not in self._fast_lanes and want.offset >= MAX_CHUNK:
-            self._dial(to, self._fast_lanes)
-        elif to in self._fast_lanes and want.offset == 0:
-            self._in_fast_lane.add(to)
-        if to not in self._in_fast_lane:
-            return False
         try:
-            self._fast_lanes[to].send(header, _NOW)
+            (self._fast_lanes.get(to) or self._dial(to, self._fast_lanes, queues=True)).send(header, _NOW)
         except zmq.Again:
             return False
         return True
 
-    def _dial(self, name: str, sockets: dict[str, Socket]) -> Socket:
+    def _dial(self, name: str, sockets: dict[str, Socket], queues: bool = False) -> Socket:
         member = self._members[name]
         contact = Contact(self._locate(member), member.key)
         sockets[name] = dealer = _dealer(self._context, self._key, contact, self._timeout)
-        dealer.immediate, dealer.rcvhwm = True, 1
+        dealer.immediate, dealer.rcvhwm = not queues, 1
         _connect(dealer, contact)
         return dealer
 
     def _redial_if_stuck(self, to: str) -> None:
         """ZeroMQ never tries again once its key was refused, as a new member's is until the peer has the roster."""
+        self._close_fast_lane(to)  # refused, it would queue for ever with no sign
         now = time.monotonic()
         if now - self._blocked_since.setdefault(to, now) > REDIAL_TIMEOUTS * self._timeout:
             del self._blocked_since[to]
@@ -257,7 +252,9 @@ class Transport:
 
     def _hang_up(self, name: str) -> None:
         self._dealers.pop(name).close()
-        self._in_fast_lane.discard(name)
+        self._close_fast_lane(name)
+
+    def _close_fast_lane(self, name: str) -> None:
         if lane := self._fast_lanes.pop(name, None):
             lane.close()
 

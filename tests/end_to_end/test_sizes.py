@@ -1,5 +1,7 @@
 """Many real daemons, or large models, on one machine."""
 
+import os
+import signal
 from collections import Counter
 
 import psutil
@@ -56,3 +58,15 @@ def test_large_models_cross_tcp_in_both_directions_at_once_and_each_only_once(wo
     rounds = [event for node in "01" for event in workplace.events(node)]
     assert [set(event["used"]) for event in rounds] == [{"0", "1"}] * 6
     assert max(event["bytes_sent"] for event in rounds) < 1.05 * 4 * floats
+
+
+def test_large_models_cross_tcp_again_once_a_killed_node_is_back(workplace):
+    launcher = workplace.toy("--nodes 2 --rounds 100000 --transport tcp --set toy.ballast=500000")
+    workplace.until_mixed("01")
+    os.kill(workplace.pid("1"), signal.SIGKILL)
+    workplace.until_mixed("0")
+    returned = workplace.start("node run --name 1")
+    workplace.until_mixed("01")
+    workplace("stop run")
+    launcher.wait(130)
+    returned.wait(130)
