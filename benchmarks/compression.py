@@ -5,6 +5,7 @@ python benchmarks/compression.py link                            needs root, for
 """
 
 import argparse
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from covey.node.events import EventReader
 from covey.node.run_folder import RunFolder
 
 HERE = Path(__file__).resolve().parent
-SETTINGS = ("none", "int8", "topk:0.15", "bf16")
+SETTINGS = ("none", "int8", "topk:0.18", "bf16")
 SEEDS = 3
 STUDY = {"nodes": 10, "split": "dirichlet:0.5", "rounds": 20, "epochs": 1, "optimiser.schedule": "cosine"}
 PATIENT = {"network.timeout": 120, "checkpoint.every": 600}
@@ -32,7 +33,7 @@ CASES = {
 }
 LINE_RATE = 100e6
 BALLAST = 5_000_000
-ROUNDS = 5
+ROUNDS = 8
 SHAPER = f"root tbf rate {LINE_RATE:.0f}bit burst 32k latency 20ms"
 SERVE = f'import socket; socket.create_server(("{{ip}}", 7000)).accept()[0].sendall(bytes({4 * BALLAST}))'
 PULL = (
@@ -66,13 +67,15 @@ def accuracy(out: Path, data: str) -> None:
 
 
 @contextmanager
-def _two_hosts() -> Iterator[Any]:
+def _two_hosts(congestion: str | None) -> Iterator[Any]:
     sys.path.insert(0, str(HERE.parent / "tests"))
     from support.hosts import Lan
 
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, closing(Lan(Path(scratch), ["a", "b"])) as lan:
         lan["b"].run(f"tc qdisc add dev eth0 {SHAPER}")
         lan.switch.run(f"tc qdisc add dev to-b {SHAPER}")
+        for host in lan if congestion else ():
+            host.run(f"sysctl -w net.ipv4.tcp_congestion_control={shlex.quote(congestion)}")
         yield lan
 
 
@@ -102,11 +105,11 @@ def _round(lan: Any, mode: str, setting: str) -> tuple[float, float]:
     return (rounds[-2]["time"] - rounds[0]["time"]) / (ROUNDS - 2), rounds[1]["bytes_sent"]
 
 
-def link(modes: list[str], settings: list[str]) -> None:
+def link(modes: list[str], settings: list[str], congestion: str | None) -> None:
     head("Mode", "`--compress`", "MB each way", "Round, s", "Of the line rate")
     for mode in modes:
         turns = 2 if mode == "leader" else 1  # gossip uses both directions at once
-        with _two_hosts() as lan:
+        with _two_hosts(congestion) as lan:
             rows = {"bare TCP": (_bare_transfer(lan, turns == 1), 4.0 * BALLAST)}
             rows |= {f"`{setting}`": _round(lan, mode, setting) for setting in settings}
         for name, (seconds, sent) in rows.items():
@@ -122,9 +125,10 @@ def main() -> None:
     rates = tables.add_parser("link")
     rates.add_argument("--modes", nargs="+", default=["gossip", "leader"])
     rates.add_argument("--compress", nargs="+", default=SETTINGS)
+    rates.add_argument("--congestion", metavar="NAME", help="TCP's congestion control, in place of the system's")
     arguments = parser.parse_args()
     if arguments.table == "link":
-        link(arguments.modes, arguments.compress)
+        link(arguments.modes, arguments.compress, arguments.congestion)
     else:
         accuracy(arguments.out, ":".join(filter(None, ["uci-har", arguments.uci_har])))
 
