@@ -52,6 +52,9 @@ class Setup:
     label: str | None = None
     seed: int = 0
 
+    def source(self, node: str) -> str:
+        return self.data.replace(NODE, node)
+
 
 def take(samples: Samples, indices: Tensor) -> Batch:
     if isinstance(samples, TensorDataset):

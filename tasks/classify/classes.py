@@ -49,6 +49,11 @@ def targets_of(pool: Pool, rows: Array, classes: list[str]) -> Array:
     targets: Array = places[pool.labels[rows]]
     if (targets < 0).any():
         unknown = pool.classes[pool.labels[rows[targets.argmin()]]]
+        if pool.numbered:
+            raise InputError(
+                f"{pool.source}: y holds {unknown}, but the run's classes are numbered from 0 to {len(classes) - 1}; "
+                "correct it, or train with more in classify.classes"
+            )
         raise InputError(
             f"{pool.source}: the class {listing([unknown])} is not among the run's {len(classes)}: {listing(classes)}; "
             "correct it, or train with it in classify.classes"

@@ -6,6 +6,7 @@ from typing import Self
 
 from ...errors import InputError
 from ..base import NODE
+from ..dealing import overlap
 from ..image_files import is_image
 from .arrays import read_npz
 from .images import read_images
@@ -30,10 +31,9 @@ class Source:
     def per_node(self) -> bool:
         return NODE in self.path
 
-    @property
-    def place(self) -> tuple[KnownSet | None, Path]:
-        """The same for two spellings of one source."""
-        return self.known, Path(self.path).expanduser().resolve()
+    def overlaps(self, other: "Source") -> bool:
+        """A known set that has no path is the whole of that set."""
+        return self.known is other.known and (not self.path or not other.path or overlap(self.path, other.path))
 
     def of(self, node: str) -> Self:
         return replace(self, path=self.path.replace(NODE, node))

@@ -13,6 +13,7 @@ from torch.utils.data import StackDataset, TensorDataset
 
 from ...errors import InputError
 from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task, take
+from ..dealing import NOT_HELD_OUT
 from ..plugins import blame_user_code, is_user_code
 from ..predictions import class_columns, write_columns
 from .arrays import agree_on_arrays
@@ -102,8 +103,8 @@ class Classify(Task):
         return pool, np.arange(len(pool.labels))
 
     def read(self, path: str) -> Samples:
-        if Source.parse(path).place in {self._source.of(node).place for node in self.setup.nodes}:
-            self._tell_once(f"{path}: the run was trained on this data, so these are not held-out scores")
+        if any(self._source.of(node).overlaps(Source.parse(path)) for node in self.setup.nodes):
+            self._tell_once(f"{path}: {NOT_HELD_OUT}")
         return self._samples(*self._new_pool(path, labelled=True))
 
     def inputs(self, path: str) -> Tensor:

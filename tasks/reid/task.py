@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...panels import Panel, RunView
-from ...seeds import derive_seed
 from ...settings import SettingError
 from ..base import NODE, Batch, Explain, Json, Parts, Samples, Setup, Task
+from ..dealing import Dealer, overlap
 from .batches import training_batches
 from .layouts import Shot, read_site
 from .losses import IdentityLoss, triplet_loss
@@ -41,22 +41,14 @@ class Reid(Task):
     def __init__(self, setup: Setup, options: ReidOptions) -> None:
         super().__init__(setup, options)
         self._backbone = setup.model or "resnet18"
-        self._dealt: dict[str, Shots] = {}
+        self.shots = Dealer(setup, self._deal, SPLITS[0], "reid needs images of people; give a folder of them")
+        """Which images are in each of a node's parts."""
+
+    def _deal(self, source: str, split: str, nodes: int, seed: int) -> list[Shots]:
+        return deal(Path(source), read_site(Path(source), self.notices), split, nodes, seed)
 
     def _folder(self, node: str) -> Path:
-        if self.setup.data == Setup.data:
-            raise SettingError("data", "reid needs images of people; give a folder of them, or 'sites/{node}'")
-        return Path(self.setup.data.replace(NODE, node))
-
-    def shots(self, node: str) -> Shots:
-        """Which images are in each of the node's parts."""
-        if node not in self._dealt:
-            setup, folder = self.setup, self._folder(node)
-            nodes = (node,) if NODE in setup.data else setup.nodes
-            split, seed = (setup.split or SPLITS[0]).strip().lower(), derive_seed(setup.seed, *nodes, "parts")
-            dealt = deal(folder, read_site(folder, self.notices), split, len(nodes), seed)
-            self._dealt.update(zip(nodes, dealt, strict=True))
-        return self._dealt[node]
+        return Path(self.setup.source(node))
 
     def _sampled(self, node: str, shots: Sequence[Shot]) -> People:
         return People(self._folder(node), sample(shots, self.options.test_images), self.options.shape)
@@ -113,7 +105,7 @@ class Reid(Task):
         """A site's query and gallery or, where it has none, all of its people that the run did not train on."""
         folder = Path(path)
         shots = read_site(folder, self.notices)
-        trained_here = [node for node in self.setup.nodes if _overlap(self._folder(node), folder)]
+        trained_here = [node for node in self.setup.nodes if overlap(self.setup.source(node), path)]
         parts = ((self._folder(node), self.shots(node).train) for node in trained_here)
         trained_on = {(site / shot.name).resolve() for site, train in parts for shot in train}
         shots = with_queries(shots)
@@ -133,8 +125,3 @@ class Reid(Task):
         held_out = {node: self._sampled(node, self.shots(node).test) for node in list(run.rounds)[:MAX_NODES]}
         rows = {node: torch.arange(min(MAX_IMAGES, len(people))) for node, people in held_out.items()}
         yield attention_panel(run, {node: held_out[node].pixels(rows[node]) for node in rows})
-
-
-def _overlap(first: Path, second: Path) -> bool:
-    first, second = first.resolve(), second.resolve()
-    return first.is_dir() and (first.is_relative_to(second) or second.is_relative_to(first))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...panels import Panel, RunView
-from ...seeds import derive_seed
 from ...settings import SettingError
-from ..base import NODE, Batch, Explain, Parts, Samples, Setup, Task
+from ..base import Batch, Explain, Parts, Samples, Setup, Task
+from ..dealing import NOT_HELD_OUT, Dealer, overlap
 from ..plugins import blame_user_code
 from .assessment import Clips, HeldOut
 from .library import find_footage
@@ -38,20 +38,12 @@ class Vsr(Task):
 
     def __init__(self, setup: Setup, options: VsrOptions) -> None:
         super().__init__(setup, options)
-        self._dealt: dict[str, Spans] = {}
+        needs = "vsr needs video; give a video, a folder of videos or frames"
+        self.spans = Dealer(setup, self._deal, SPLITS[0], needs)
+        """Which frames of which clips are in each of a node's parts."""
 
-    def spans(self, node: str) -> Spans:
-        """Which frames of which clips are in each of the node's parts."""
-        setup = self.setup
-        if setup.data == Setup.data:
-            raise SettingError("data", "vsr needs video; give a video, a folder of videos or frames, or 'sites/{node}'")
-        if node not in self._dealt:
-            source, split = setup.data.replace(NODE, node), (setup.split or SPLITS[0]).strip().lower()
-            nodes = (node,) if NODE in setup.data else setup.nodes
-            seed = derive_seed(setup.seed, *nodes, "parts")
-            dealt = deal(find_footage(source, self.notices), split, len(nodes), self.options.frames, seed)
-            self._dealt.update(zip(nodes, dealt, strict=True))
-        return self._dealt[node]
+    def _deal(self, source: str, split: str, nodes: int, seed: int) -> list[Spans]:
+        return deal(find_footage(source, self.notices), split, nodes, self.options.frames, seed)
 
     def data(self, node: str) -> Parts:
         options, spans = self.options, self.spans(node)
@@ -91,6 +83,8 @@ class Vsr(Task):
         return scores
 
     def read(self, path: str) -> Samples:
+        if any(overlap(self.setup.source(node), path) for node in self.setup.nodes):
+            self.notices.append(f"{path}: {NOT_HELD_OUT}")
         return Clips(find_footage(path, self.notices), self.options)
 
     def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:

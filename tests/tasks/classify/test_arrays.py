@@ -27,6 +27,11 @@ def test_files_per_node_are_used_as_they_are(load, npz, tmp_path):
     assert run.task.encoding["classes"] == ["0", "1", "2", "3", "4"]
 
 
+def test_class_numbers_that_count_from_one_are_told_to_count_from_zero(load, npz):
+    with pytest.raises(InputError, match="y holds 4, but the run's classes are numbered from 0 to 3"):
+        load(npz(x=X, y=Y + 1), classes="1,2,3,4")
+
+
 def test_token_ids_stay_integers(load, npz):
     inputs, _ = load(npz(x=X.astype(np.int32) + 2**24, y=Y)).data["0"].train.tensors
     assert inputs.dtype == torch.int64

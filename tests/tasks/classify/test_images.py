@@ -47,6 +47,15 @@ def test_a_published_sets_parts_are_not_taken_for_classes(load, tmp_path, parts)
     assert load(tmp_path).task.encoding["classes"] == ["blue", "red"]
 
 
+def test_scores_on_a_test_folder_that_was_pooled_with_the_rest_are_said_not_to_be_held_out(load, tmp_path):
+    for part in ("train", "test"):
+        paint(tmp_path / "set" / part)
+    for trained_on, warned in (("set", True), ("set/train", False)):
+        task = load(tmp_path / trained_on).task
+        task.read(str(tmp_path / "set" / "test"))
+        assert any("not held-out" in notice for notice in task.notices) == warned
+
+
 def test_a_test_folder_without_classes_is_refused(load, tmp_path):
     paint(tmp_path / "train")
     paint(tmp_path, ["red"]).joinpath("red").rename(tmp_path / "test")

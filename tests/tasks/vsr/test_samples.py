@@ -31,6 +31,15 @@ def test_many_clips_are_split_whole(tmp_path):
     assert [set.union(*own) for own in zip(*clips, strict=True)] == [set(range(10)), set(range(10, 20))]
 
 
+def test_scores_on_a_clip_that_the_run_had_are_said_not_to_be_held_out(tmp_path):
+    task = vsr_task(tmp_path / "sites" / "{node}")
+    own, other = (save_frames(tmp_path / "sites" / name / "clip", counting(3, 16, 16)) for name in ("0", "other"))
+    task.read(str(other))
+    assert not task.notices
+    task.read(str(own))
+    assert "not held-out" in task.notices[0]
+
+
 def test_each_kinetics_class_goes_to_one_node(tmp_path):
     for action, clip in product(("archery", "baking"), range(3)):
         save_video(tmp_path / "train" / action / f"{clip}.mp4", counting(4))
