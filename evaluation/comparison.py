@@ -23,6 +23,7 @@ from ..node.naming import first_graph
 from ..node.progress import format_metrics
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
+from ..tasks.plugins import blame_user_code
 from ..text import cell, columns, printable
 from ..topology.graph import Graph
 from . import unseen
@@ -137,17 +138,25 @@ def _tabulate(labels: dict[str, str], measured: Mapping[str, Row]) -> Row:
 
 
 def _rehearse(trials: Sequence[Trial], out: Path) -> None:
-    """A misspelt method, or one that cannot train this model, should not come to light hours in."""
+    """A misspelt method, one that cannot train this model, or an unreadable site should not come to light hours in."""
     from ..node.experiment import check_settings, prepare
 
-    firsts: dict[str, Trial] = {}
     for trial in trials:
         check_settings(trial.config)
-        if not (out / trial.folder).exists() and trial.config.hosts is None:
-            firsts.setdefault(trial.config.method, trial)
-    for trial in list(firsts.values())[1:]:  # the very first is about to be prepared anyway
+    waiting = [trial for trial in trials if not (out / trial.folder).exists() and trial.config.hosts is None]
+    methods = {trial.config.method for trial in waiting[:1]}  # the very first is about to be prepared anyway
+    sites: set[str | None] = {None}
+    for trial in waiting:
+        site = None if trial.held_out is None else unseen.data_of(trial.config, trial.held_out)
+        if trial.config.method in methods and site in sites:
+            continue
         names = (trial.graph or first_graph(trial.config)).names
-        prepare(trial.config, names, names)
+        task = prepare(trial.config, names, names).task
+        if site is not None:
+            with blame_user_code(f"reading the held-out site {site}"):
+                task.read(site)
+        methods.add(trial.config.method)
+        sites.add(site)
 
 
 def compare(

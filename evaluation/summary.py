@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from statistics import pstdev
 from typing import Any
 
@@ -14,6 +15,13 @@ from ..topology.graph import listed
 FORMAT = 1
 
 Summary = dict[str, Any]
+
+
+def over_nodes(scores: Collection[dict[str, float | None]]) -> Summary:
+    """The `metrics` and `spread` of a summary: each score's mean and population standard deviation."""
+    metrics = mean_metrics(scores)
+    found: dict[str, list[Any]] = {key: [own[key] for own in scores if key in own] for key in metrics}
+    return {"metrics": metrics, "spread": {key: pstdev(found[key]) for key in metrics if metrics[key] is not None}}
 
 
 def summarise(run: RunFolder) -> Summary:
@@ -34,20 +42,8 @@ def summarise(run: RunFolder) -> Summary:
         }
     honest = {name: node for name, node in nodes.items() if node["honest"] and node["metrics"]}
     kept = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
-    metrics = mean_metrics(node["metrics"] for node in kept.values())
-    spread = {
-        key: pstdev(node["metrics"][key] for node in kept.values() if key in node["metrics"])
-        for key, mean in metrics.items()
-        if mean is not None
-    }
-    return {
-        "format": FORMAT,
-        "rounds": rounds,
-        "metrics": metrics,
-        "spread": spread,
-        "counted": list(kept),
-        "nodes": nodes,
-    }
+    scores = over_nodes([node["metrics"] for node in kept.values()])
+    return {"format": FORMAT, "rounds": rounds, **scores, "counted": list(kept), "nodes": nodes}
 
 
 def write_summary(run: RunFolder) -> Summary:

@@ -5,17 +5,15 @@ import multiprocessing
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from statistics import pstdev
 
 from ..errors import CoveyError, InputError
 from ..node.config import Config
 from ..node.files import read_json, write_json
 from ..node.naming import first_graph
-from ..node.progress import mean_metrics
 from ..node.run_folder import RunFolder
 from ..topology.graph import Graph, listed, quoted
 from ..topology.load import is_shape, load_graph
-from .summary import Summary
+from .summary import Summary, over_nodes
 
 FORMAT = 1
 AXIS = "held out"
@@ -45,6 +43,10 @@ def graph_without(config: Config, site: str) -> Graph:
     return load_graph(config.topology, [name for name in _sites(config) if name != site], config.seed)
 
 
+def data_of(config: Config, site: str) -> str:
+    return config.data.replace("{node}", site)
+
+
 def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, float | None]]:
     import torch
     import xxhash
@@ -61,7 +63,7 @@ def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, f
         for _, tensor in sorted(load_model(run.node(name).model)[1].items()):
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         if (key := digest.digest()) not in by_model:  # under a leader, all have the same one
-            by_model[key] = Trained.load(run, name, config.device).evaluate(config.data.replace("{node}", site))
+            by_model[key] = Trained.load(run, name, config.device).evaluate(data_of(config, site))
         scores[name] = {metric: value if math.isfinite(value) else None for metric, value in by_model[key].items()}
     return scores
 
@@ -79,6 +81,4 @@ def scored_on(site: str, run: RunFolder, summary: Summary) -> Summary:
         write_json(file, FORMAT, site=site, nodes=scores)
     scores = read_json(file, FORMAT, "nodes")
     nodes = {name: node | {"metrics": scores.get(name, {})} for name, node in summary["nodes"].items()}
-    metrics = mean_metrics(scores.values())
-    spread = {key: pstdev(own[key] for own in scores.values()) for key, mean in metrics.items() if mean is not None}
-    return summary | {"nodes": nodes, "metrics": metrics, "spread": spread}
+    return summary | {"nodes": nodes} | over_nodes(scores.values())

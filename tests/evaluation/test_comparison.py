@@ -67,6 +67,22 @@ def test_no_site_is_held_out_of_a_run_whose_nodes_are_named_another_way(tmp_path
         graph_without(config.model_copy(update=other), "a")
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (("--task", f"{TOY}:Gated"), "Gated needs a method read(self, path)"),
+        (("--label", "kind"), "c.csv: the class 'rare' is not among the run's 2"),
+    ],
+)
+def test_a_site_that_could_not_be_scored_stops_it_before_the_first_run(workplace, given, message):
+    for site, second in zip("abc", ("usual", "usual", "rare"), strict=True):
+        rows = (f"{number},{second if number % 2 else 'plain'}\n" for number in range(40))
+        (workplace.folder / f"{site}.csv").write_text("x,kind\n" + "".join(rows))
+    command = "compare --data {node}.csv --rounds 1 --seeds 1 --methods local --hold-out all --out bench"
+    assert message in workplace(command, *given, status=2).err
+    assert not (workplace.folder / "bench").exists()
+
+
 def test_an_axis_may_hold_lists():
     assert parse_axes(["leader.voters=[0,1], [2]", "leader.voters=none"]) == {"leader.voters": ["[0,1]", "[2]", "none"]}
 
