@@ -55,11 +55,9 @@ class Record:
 
     @cached_property
     def task(self) -> "Task":
-        from ..node.experiment import build_task
+        from .trained import task_of
 
-        task = build_task(self.config, list(dict.fromkeys((*self.roster.founders, *self.roster.names))))
-        task.encoding = self.run.encoding() or {}
-        return task
+        return task_of(self.run, self.config, self.run.encoding() or {})
 
     def finished_node(self) -> str:
         from .trained import choose_node

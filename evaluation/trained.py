@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError
 from ..methods.base import Method
@@ -16,8 +16,9 @@ from ..node.experiment import build_method, build_task, check_device
 from ..node.progress import announce
 from ..node.run_folder import RunFolder
 from ..settings import SettingError
-from ..tasks.base import Task
+from ..tasks.base import Json, Task
 from ..tasks.plugins import blame_user_code, find_class, section_of
+from ..text import counted
 from ..topology.graph import quoted
 
 MOVABLE = ("model", "task", "method")
@@ -41,6 +42,26 @@ def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
     return config
 
 
+def task_of(run: RunFolder, config: Config, encoding: Json) -> Task:
+    """The run's task, which knows of the nodes that have left and of those that were added."""
+    roster = run.roster().roster
+    task = build_task(config, list(dict.fromkeys((*roster.founders, *roster.names))))
+    task.encoding = encoding
+    return task
+
+
+def _load_weights(model: nn.Module, state: Mapping[str, Tensor], file: Path) -> None:
+    missing, spare = model.load_state_dict(state, strict=False)
+    if missing or spare:
+        sides = {"only the file has": spare, "only the model has": missing}
+        found = (f"{side} {counted(len(keys), 'tensor')}, such as {keys[0]}" for side, keys in sides.items() if keys)
+        makers = {type(layer).__module__.partition(".")[0] for layer in model.modules()} - {"torch", "covey"}
+        raise InputError(
+            f"{file} does not fit the model: {'; '.join(found)}. The names come from the code of "
+            f"{' and '.join(sorted(makers)) or 'the model'}; use the version and the settings that the run trained with"
+        )
+
+
 @dataclass(frozen=True)
 class Trained:
     node: str
@@ -57,11 +78,10 @@ class Trained:
         name, config = choose_node(run, name), _overridden(run, overrides or {})
         check_device(device)
         about, state = load_model(run.node(name).model)
-        task = build_task(config, run.roster().roster.founders)
-        task.encoding = about["encoding"]
+        task = task_of(run, config, about["encoding"])
         with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
             model = task.blank_model()
-            model.load_state_dict(state, strict=True)
+            _load_weights(model, state, run.node(name).model)
         return cls(name, task, build_method(config), model.to(device).eval(), torch.device(device))
 
     def evaluate(self, data: str) -> dict[str, float]:

@@ -1,7 +1,11 @@
 import pytest
 
+from covey.node.checkpoints import save_model
 from covey.node.config import Config
 from covey.node.experiment import prepare
+from covey.node.founding import found, local_members
+from covey.node.run_folder import RunFolder
+from covey.topology.load import load_graph
 from support.crowds import SMALL, TINY
 
 
@@ -15,3 +19,17 @@ def load():
         return prepare(Config(data=str(data), **usual | settings), nodes, nodes)
 
     return load
+
+
+@pytest.fixture
+def finish(tmp_path):
+    """The folder of a run whose first node ended with these tensors."""
+
+    def finish(experiment, state):
+        run, config, names = RunFolder(tmp_path / "run"), experiment.config, experiment.names
+        found(run, config, load_graph("full", names, 0), *local_members(config, names))
+        run.node(names[0]).path.mkdir(parents=True, exist_ok=True)
+        save_model(run.node(names[0]).model, state, {"encoding": experiment.task.encoding})
+        return run
+
+    return finish

@@ -1,12 +1,15 @@
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from covey.errors import InputError
+from covey.evaluation.trained import Trained
 from covey.tasks.reid.layouts import read_site
-from support.crowds import crowd, market, portrait
+from support.crowds import crowd, market, portrait, sites
 
 CPU = torch.device("cpu")
 
@@ -151,6 +154,15 @@ def test_evaluating_on_a_site_of_the_run_leaves_out_whom_it_trained_on(tmp_path,
     assert "left out 8 people on whom the run trained" in experiment.task.notices[-1]
     shutil.rmtree(site)
     assert experiment.task.read(str(crowd(tmp_path / "other", range(1, 11)))).identity_count == 10
+
+
+def test_the_people_of_a_node_that_was_added_later_are_left_out_too(tmp_path, load, finish, monkeypatch):
+    experiment = load(sites(tmp_path, "ab"), nodes=("a", "b"))
+    run = finish(experiment, experiment.model.state_dict())
+    grown = SimpleNamespace(roster=replace(run.roster().roster, founders=("a",)))
+    monkeypatch.setattr(type(run), "roster", lambda *_: grown)
+    scored = Trained.load(run).task.read(str(tmp_path / "sites" / "b"))
+    assert {shot.person for shot in scored.shots}.isdisjoint(shot.person for shot in experiment.data["b"].train.shots)
 
 
 def test_images_that_are_decoded_for_each_batch_give_the_same_batches(tmp_path, load):

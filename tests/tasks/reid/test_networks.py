@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from covey.errors import InputError
+from covey.evaluation.trained import Trained
 from covey.launch import cli
 from covey.node.experiment import build_task
 from covey.tasks.reid.pose import estimate_poses
@@ -49,6 +50,16 @@ def test_a_backbone_loads_from_a_folder_and_a_finished_run_needs_it_no_more(tmp_
     blank.load_state_dict(experiment.model.state_dict(), strict=True)
     images = experiment.data["0"].test.pixels(torch.arange(3))
     torch.testing.assert_close(blank.eval()(images), experiment.model.eval()(images))
+
+
+def test_tensors_that_the_library_has_renamed_since_the_run_are_put_down_to_it(tmp_path, load, finish):
+    saved("vit", tmp_path / "backbone")
+    experiment = load(market(tmp_path / "site"), model=str(tmp_path / "backbone"))
+    state = {key.replace("cls_token", "old_token"): value for key, value in experiment.model.state_dict().items()}
+    with pytest.raises(
+        InputError, match=r"model\.safetensors .*old_token; .*cls_token.* of transformers; use the version"
+    ):
+        Trained.load(finish(experiment, state))
 
 
 def test_a_folder_that_lacks_some_weights_is_refused(tmp_path, load):
