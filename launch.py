@@ -12,7 +12,7 @@ import click
 
 from covey.errors import CoveyError
 from covey.node.config import OPTIONS, Config
-from covey.text import printable
+from covey.text import counted, printable
 from covey.topology.graph import listed
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _told(answers: "Answers") -> str:
 
     told = len(reports_in(answers))
     others = "; the others learn it from them" if told else "; if any runs, `covey topology set` sends it again"
-    return f"{told} of {len(answers)} nodes told" + others * (told < len(answers))
+    return f"{told} of {counted(len(answers), 'node')} told" + others * (told < len(answers))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -223,7 +223,7 @@ def gather(run: "RunFolder") -> int:
     from covey.node.cluster import remote
 
     if running := remote.gather(run):
-        print(printable(f"{len(running)} nodes still run; gather again once they have finished"))
+        print(printable(f"{counted(len(running), 'node')} still running; gather again once all have finished"))
         return 0
     return _conclude(run, interrupted=False)
 
@@ -255,7 +255,7 @@ def stop(run: "RunFolder") -> None:
 
     stopped, silent = remote.stop(run)
     if stopped:
-        print(printable(f"stopped {len(stopped)} nodes; go on with: {run.resuming()}"))
+        print(printable(f"stopped {counted(len(stopped), 'node')}; go on with: {run.resuming()}"))
     if silent:
         print(printable(f"no answer from {listed(silent)}, so any daemon there was not stopped"))
     elif not stopped:

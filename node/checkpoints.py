@@ -174,7 +174,10 @@ class Checkpoints:
             if _checksum(metadata["structure"], tensors) != metadata["checksum"]:
                 raise ValueError("its checksum does not match")
             if json.loads(metadata["structure"])[0] != self._shape:
-                raise InputError(f"{path}: it was written for a model of another shape; put the run's model back")
+                raise InputError(
+                    f"{path}: it was written for a model of another shape; put the run's model back, "
+                    "with the version of any library that builds it"
+                )
             return json.loads(metadata["structure"], object_hook=_Unpacker(self._layout, tensors, self._device))[1]
 
     def save(self, checkpoint: Checkpoint) -> None:
