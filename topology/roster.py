@@ -73,6 +73,11 @@ class Roster(Struct, frozen=True):
         return tuple(member.name for member in self.members)
 
     @property
+    def remaining_founders(self) -> tuple[str, ...]:
+        names = set(self.names)
+        return tuple(name for name in self.founders if name in names)
+
+    @property
     def is_over_ssh(self) -> bool:
         return self.members[0].login is not None
 

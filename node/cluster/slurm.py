@@ -92,7 +92,7 @@ def meeting(run: RunFolder, roster: Roster, name: str, bind: str | None) -> Iter
     if not is_task():
         raise InputError(f"{run.path} was made without --hosts; start its nodes with: {run.resuming()}")
     note = {"step": _step(), "address": str(_own_address(roster, name, bind))}
-    survey_files = {founder: run.node(founder).path / "survey.json" for founder in roster.founders}
+    survey_files = {founder: run.node(founder).path / "survey.json" for founder in roster.remaining_founders}
 
     def reach(stage: str, text: str = "") -> None:
         note[stage] = text

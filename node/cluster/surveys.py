@@ -49,7 +49,7 @@ def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> None:
     """Store the encoding that the founders' surveys come to."""
     from ...tasks.plugins import blame_user_code
 
-    founders = run.roster().roster.founders
+    founders = run.roster().roster.remaining_founders
     if missing := set(founders) - set(surveys):
         raise InputError(f"there is no survey of {listed(missing)}; run `covey survey` at every site")
     task = _task(run)

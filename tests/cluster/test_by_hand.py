@@ -104,3 +104,12 @@ def test_surveys_that_do_not_belong_together_are_refused(workplace):
         (workplace.folder / "bad.json").write_text(json.dumps(good | change))
         assert problem in workplace("agree run good.json bad.json", status=2).err
     assert workplace.run().encoding() is None
+
+
+def test_a_site_that_was_removed_before_the_start_needs_no_survey(workplace):
+    write_samples(workplace.folder / "0.npz", 0, (0, 1))
+    workplace(f"init run --data {{node}}.npz --hosts {','.join(addresses(2))}")
+    workplace("survey run --name 0")
+    workplace("remove run --name 1")
+    workplace("agree run survey.json")
+    assert workplace.run().encoding()["classes"] == ["0", "1"]
