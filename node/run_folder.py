@@ -74,11 +74,11 @@ class NodeFolder:
         """Hold this name until the process ends, however it ends."""
         make_folder(self.path)
         descriptor = os.open(self.path / "pid", os.O_RDWR | os.O_CREAT, 0o644)
-        deadline = time.monotonic() + LOCK_PATIENCE  # `pid()` in another process holds the lock for a moment
+        deadline = time.monotonic() + LOCK_PATIENCE  # for a daemon that is on its way out
         while not _lock(descriptor, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and (pid := self.pid()):  # if none, the holder is only looking
                 os.close(descriptor)
-                raise InputError(f"node {quoted(self.name)} is already running, as process {self.pid()}")
+                raise InputError(f"node {quoted(self.name)} is already running, as process {pid}")
             time.sleep(0.01)
         os.ftruncate(descriptor, os.pwrite(descriptor, f"{os.getpid()}\n".encode(), 0))
         write_file(self.path / "host", socket.gethostname(), durable=False)
