@@ -19,8 +19,8 @@ from .signed_roster import SignedRoster
 from .transport import Contact, OperatorLink
 
 ANSWER_TIME = 3.0
-DECREE_TIME = 10.0
-"""A change that reaches no node is lost until the next, so busy nodes get longer to take one."""
+ORDER_TIME = 10.0
+"""Busy nodes get longer to take an order than to answer a question."""
 STOP_TIME = 120.0
 
 Change = tuple[Graph, str, tuple[Member, ...]]
@@ -50,7 +50,8 @@ def await_exit(running: Callable[[], list[str]]) -> None:
 def stop(run: RunFolder) -> list[str]:
     """Returns the names of the nodes that were running, once each has written its checkpoint and exited."""
     roster = run.roster().roster
-    with link_to(run, roster.members) as link:
+    # A local daemon that does not answer gets a signal instead.
+    with link_to(run, roster.members, ANSWER_TIME if roster.is_local else ORDER_TIME) as link:
         link.ask(Query())  # connects first, so that all stop in the same instant and none goes on without another
         stopping = set(reports_in(link.ask(Stop())))
     here = [name for name in roster.names if roster.is_local and run.node(name).pid()]
@@ -111,7 +112,7 @@ def amend(run: RunFolder, change: Callable[[Roster], Change]) -> tuple[Roster, A
     with run.locked():
         old = run.roster().roster
         graph, source, members = change(old)
-        with link_to(run, old.members, DECREE_TIME) as link:
+        with link_to(run, old.members, ORDER_TIME) as link:
             answers = link.ask(Query())
             staying = {name: report for name, report in reports_in(answers).items() if name in graph.neighbours}
             begun = [report.state["round"] + 1 for report in staying.values()]
@@ -144,6 +145,41 @@ def take_up_saved_topology(run: RunFolder) -> list[str]:
     return []
 
 
+def _stamp(path: Path | None) -> tuple[int, int, int] | None:
+    """Differs after each save."""
+    with suppress(OSError):
+        if path:
+            found = path.stat()
+            return found.st_ino, found.st_mtime_ns, found.st_size
+    return None
+
+
+class RosterCourier:
+    """Sends a changed roster until each node has answered, as all may have been frozen or starting at the change."""
+
+    LONGEST_PAUSE = 60.0
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._take_up()
+
+    def _take_up(self) -> None:
+        self._seen, self._signed = _stamp(self._run.roster_file), self._run.roster()
+        roster = self._signed.roster
+        self._untold = roster.members if roster.version else ()
+        self._due, self._pause = time.monotonic(), 1.0
+
+    def check(self) -> None:
+        with suppress(CoveyError):  # the run goes on without the operator's files
+            if _stamp(self._run.roster_file) != self._seen:
+                self._take_up()
+            if self._untold and time.monotonic() >= self._due:
+                with link_to(self._run, self._untold) as link:
+                    told = reports_in(link.ask(Decree(), self._signed.content))
+                self._untold = tuple(member for member in self._untold if member.name not in told)
+                self._due, self._pause = time.monotonic() + self._pause, min(2 * self._pause, self.LONGEST_PAUSE)
+
+
 class TopologyWatch:
     """Puts the run's topology file in force whenever it is saved."""
 
@@ -153,18 +189,11 @@ class TopologyWatch:
     def __init__(self, run: RunFolder, spec: str, say: Callable[[str], None]) -> None:
         self._run, self._say = run, say
         self._file = None if is_shape(spec) else Path(spec)
-        self._in_force = self._seen = self._look()
+        self._in_force = self._seen = _stamp(self._file)
         self._seen_at = time.monotonic()
 
-    def _look(self) -> tuple[int, int, int] | None:
-        with suppress(OSError):
-            if self._file:
-                found = self._file.stat()
-                return found.st_ino, found.st_mtime_ns, found.st_size
-        return None
-
     def check(self) -> None:
-        if (now := self._look()) != self._seen:
+        if (now := _stamp(self._file)) != self._seen:
             self._seen, self._seen_at = now, time.monotonic()
         elif now != self._in_force and time.monotonic() - self._seen_at >= self.SETTLE:
             self._in_force = now

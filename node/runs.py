@@ -13,7 +13,7 @@ from .config import Config
 from .config_file import locating
 from .founding import check_members, choose_folder, found, local_members
 from .naming import first_graph
-from .operating import TopologyWatch, take_up_saved_topology
+from .operating import RosterCourier, TopologyWatch, take_up_saved_topology
 from .progress import Progress, announce
 from .run_folder import RunFolder
 
@@ -108,7 +108,7 @@ def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: 
         announce(experiment.task.notices)
         introduce(run)
     with Progress(run, names, config.rounds, quiet) as progress:
-        watch = TopologyWatch(run, config.topology, progress.say)
+        watch, courier = TopologyWatch(run, config.topology, progress.say), RosterCourier(run)
         flock = Flock(run, experiment, names)
         reported: set[str] = set()
 
@@ -120,6 +120,7 @@ def _fly(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: 
                 if flock.statuses[name] < 0:
                     progress.say(f"node {name} was killed by signal {-flock.statuses[name]}")
             watch.check()
+            courier.check()
 
         flock.wait(look, progress.say, config.network.give_up)
     return flock.interrupts > 0

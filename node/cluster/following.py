@@ -5,7 +5,7 @@ import time
 
 from ...errors import CoveyError
 from ...topology.graph import listed
-from ..operating import TopologyWatch
+from ..operating import RosterCourier, TopologyWatch
 from ..progress import Progress
 from ..run_folder import RunFolder
 from .fleet import Fleet, Machine
@@ -71,7 +71,7 @@ def follow(run: RunFolder, fleet: Fleet, quiet: bool) -> None:
     hint = f"the daemons go on until they finish or `covey stop` ends them; to see them again: {run.resuming()}"
     try:
         with Progress(run, run.roster().roster.names, config.rounds, quiet) as progress:
-            topology = TopologyWatch(run, config.topology, progress.say)
+            topology, courier = TopologyWatch(run, config.topology, progress.say), RosterCourier(run)
             while True:
                 roster = run.roster().roster  # nodes may be added and removed meanwhile
                 fleet.place(roster.members)
@@ -86,6 +86,7 @@ def follow(run: RunFolder, fleet: Fleet, quiet: bool) -> None:
                     _show(watcher, progress, said)
                 progress.refresh()
                 topology.check()
+                courier.check()
                 if _is_over(current, config.network.timeout, config.network.give_up):
                     break
                 time.sleep(POLL / 2)

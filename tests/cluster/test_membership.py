@@ -2,8 +2,11 @@ import signal
 
 import pytest
 
+from covey.node.files import write_file
+from covey.node.signed_roster import SignedRoster
+from covey.topology.graph import Graph
+from covey.topology.roster import Era
 from support.clusters import addresses, init, start_nodes
-from support.processes import wait_for
 
 ENDLESS = "--rounds 100000 --set toy.seconds=0.1 --set network.timeout=2"
 
@@ -46,14 +49,26 @@ def test_a_node_that_was_down_learns_of_a_newcomer_whose_key_it_first_refused(wo
     workplace.until(2, lambda event: "3" in event["used"], run="run/sites/2")
 
 
-def test_voters_change_one_at_a_time(workplace, status):
+def test_a_change_that_reached_no_node_is_sent_again_by_the_command_that_shows_the_run(workplace):
+    launcher, run = workplace.toy(f"{ENDLESS} --topology star"), workplace.run()
+    workplace.until_mixed("01", by=1)
+    roster = run.roster().roster
+    changed = roster.amended(Era.of(Graph.full(roster.names), "full", first_round=2))
+    write_file(run.roster_file, SignedRoster.sign(changed, run.operator_key()).content)
+    workplace.until_mixed("012", by=1)
+    launcher.process.terminate()
+    launcher.wait(130)
+
+
+def test_voters_change_one_at_a_time(workplace, await_state):
     init(workplace, 4, "--mode leader")
     workplace("remove run --name 3")
     assert "one at a time" in workplace("remove run --name 2", status=2).err
     assert "one at a time" in workplace(f"add run {addresses(1)[0]}", status=2).err
     workplace("topology set run ring")
     start_nodes(workplace, "01")
-    wait_for(lambda: [node["state"] for node in status().values()][:2] == ["running"] * 2)
+    for name in "01":
+        await_state(name, "running")
     workplace("remove run --name 2")
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -29,30 +30,35 @@ def dial(run, key):
     return dialling(run.roster().roster.member("0"), key)
 
 
+def try_to_stop(socket):
+    with suppress(zmq.Again):  # the handshake may have failed already, and then the socket has nowhere to send
+        socket.send(header(OPERATOR, Stop()), zmq.DONTWAIT)
+
+
 def refusal(workplace, reason):
     return workplace.until(0, lambda event: reason in event["reason"], "refused")
 
 
-def test_an_unlisted_key_is_refused(workplace, run, status):
+def test_an_unlisted_key_is_refused(workplace, run, await_state):
     stranger = SecretKey()
     with dial(run, stranger) as socket:
-        socket.send(header(OPERATOR, Stop()))
+        try_to_stop(socket)
         assert "127.0.0.1" in refusal(workplace, f"{stranger.public} is not on the roster")["peer"]
-    assert status()["0"]["state"] == "running"
+    await_state("0", "running")
 
 
-def test_nothing_gets_in_over_plain_tcp(run, status):
+def test_nothing_gets_in_over_plain_tcp(run, await_state):
     with dial(run, None) as socket:
         failures = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         with socket.get_monitor_socket(failures) as monitor:
             socket.connect(socket.last_endpoint.decode().replace("127.0.0.1", "localhost"))
-            socket.send(header(OPERATOR, Stop()))
+            try_to_stop(socket)
             assert monitor.poll(60_000)
             socket.disable_monitor()
-    assert status()["0"]["state"] == "running"
+    await_state("0", "running")
 
 
-def test_a_member_cannot_claim_another_name_or_give_orders(workplace, run, status):
+def test_a_member_cannot_claim_another_name_or_give_orders(workplace, run, await_state):
     key = SecretKey.load(run.key_file("1"))
     forged = SignedRoster.sign(replace(run.roster().roster, version=9), key)
     with dial(run, key) as socket:
@@ -66,7 +72,7 @@ def test_a_member_cannot_claim_another_name_or_give_orders(workplace, run, statu
             socket.send_multipart(frames)
             assert refusal(workplace, reason)["peer"] == "1"
         assert not socket.poll(0)
-    assert status()["0"]["state"] == "running"
+    await_state("0", "running")
     # A member that has been greeted may pass a roster on, so this one is tried from a real daemon's folder.
     workplace("pack run --name 1")
     site = workplace.run("run/sites/1")
@@ -95,6 +101,8 @@ def test_a_flooding_member_neither_stalls_the_others_nor_fills_their_memory(work
     workplace.hold(2, 8)
     *nodes, traitor = start_nodes(workplace, "0123")
     workplace.await_hold()
+    for name in "02":  # or they would wait for a node that they have never met
+        workplace.until(name)
     traitor.process.kill()
     victim = psutil.Process(workplace.pid(0))
     before = victim.memory_info().rss

@@ -8,6 +8,7 @@ import signal
 import networkx
 import pytest
 
+from covey.evaluation.comparison import read_comparison
 from covey.node.run_folder import NodeFolder
 from support.clusters import GATED, SMALL, Environment, addresses, stand_in_for_ssh, write_samples
 from support.hosts import COVEY
@@ -24,7 +25,7 @@ def hosts(workplace):
         NodeFolder("", pid.parent).signal(signal.SIGKILL)
 
 
-def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, status):
+def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, await_state):
     (ssh, homes), run, names = hosts, "./-a 'run'", ["-n", 'a "b" $(c)', "d/e"]
     spec = ",".join(map("{}={} via {}".format, names, addresses(3), ["one", ODD_LOGIN, ODD_LOGIN]))
     hold = homes[0] / "hold--n-3"
@@ -33,10 +34,12 @@ def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, 
     workplace.wait_for(lambda: "round 2/4" in operator.out, "progress")
     os.kill(operator.pid, signal.SIGINT)
     assert "the daemons go on" in operator.wait(130).err
-    assert [node["state"] for node in status(run, first=ssh).values()] == ["running"] * 3
+    for name in names:
+        await_state(name, "running", run, first=ssh)
     assert "3 nodes still run" in workplace("gather", run, first=ssh).out
     hold.unlink()
-    wait_for(lambda: all(node["state"] == "finished" for node in status(run, first=ssh).values()))
+    for name in names:
+        await_state(name, "finished", run, first=ssh)
     wait_for(lambda: "held-out" in workplace("gather", run, first=ssh).out)
 
     (workplace.folder / "graph.json").write_text(
@@ -63,6 +66,15 @@ def test_copies_of_logs_follow_the_hosts_and_outlast_them(workplace, hosts, stat
     shutil.rmtree(home / "covey-runs")
     assert status(first=ssh)["0"]["state"] == "finished"
     assert len(workplace.events(0)) == 4
+
+
+def test_a_comparison_on_hosts_gives_the_scores_of_one_machine(workplace, hosts):
+    compare = "compare --methods local,fedavg --seeds 1 --rounds 2 --epochs 1 --threads 1 --out"
+    spec = ",".join(f"{address} via one" for address in addresses(2))
+    workplace(compare, "far", "--hosts", spec, *GATED, first=hosts[0])
+    workplace(compare, "near", "--nodes", 2, *GATED)
+    far, near = ([row["mean"]["loss"] for row in read_comparison(workplace.folder / out)] for out in ("far", "near"))
+    assert far == near and len(set(far)) == 2
 
 
 def test_bad_data_on_a_host_ends_in_its_message_and_leaves_nothing(workplace, hosts):

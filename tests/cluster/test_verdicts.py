@@ -11,14 +11,9 @@ from covey.node.signed_roster import SignedRoster
 from covey.protocol.messages import OPERATOR, Report
 from support.clusters import GATED, addresses, init, start_nodes
 from support.intruders import header
-from support.processes import wait_for
 
 
-def await_state(status, name, state):
-    return wait_for(lambda: (node := status()[name])["state"] == state and node, f"node {name} to be {state}")
-
-
-def test_a_daemon_of_another_run_or_operator(workplace, status):
+def test_a_daemon_of_another_run_or_operator(workplace, await_state):
     run = init(workplace, 3)
     roster = run.roster().roster
     workplace(f"init other --hosts {roster.member('0').address},{addresses(1)[0]}", *GATED)
@@ -28,9 +23,9 @@ def test_a_daemon_of_another_run_or_operator(workplace, status):
     signed = SignedRoster.sign(replace(roster, operator=usurper.public), usurper)
     workplace.run("run/sites/1").roster_file.write_bytes(signed.content)
     workplace.start("node run/sites/1")
-    await_state(status, "0", "another run")
-    await_state(status, "1", "key refused")
-    assert status()["2"]["state"] == "unreachable"
+    await_state("0", "another run")
+    await_state("1", "key refused")
+    await_state("2", "unreachable")
 
 
 @pytest.mark.parametrize(
@@ -41,7 +36,7 @@ def test_a_daemon_of_another_run_or_operator(workplace, status):
         ("code/task/gated_task.py", "16, CLASSES", "16, 7", "different model", "tensor 4."),
     ],
 )
-def test_a_site_that_differs_is_named_with_what_differs(workplace, status, file, old, new, state, detail):
+def test_a_site_that_differs_is_named_with_what_differs(workplace, await_state, file, old, new, state, detail):
     init(workplace, 3, "--lr 0.1")
     workplace("pack run --name 2")
     path = workplace.folder / "run/sites/2" / file
@@ -50,8 +45,8 @@ def test_a_site_that_differs_is_named_with_what_differs(workplace, status, file,
     start_nodes(workplace, "01")
     workplace.start("node run/sites/2")
     workplace.await_hold()
-    assert detail in await_state(status, "2", state)["detail"]
-    await_state(status, "0", "running")
+    assert detail in await_state("2", state)["detail"]
+    await_state("0", "running")
 
 
 @pytest.mark.parametrize(
