@@ -16,6 +16,7 @@ from typing import Any
 
 from ..errors import CoveyError, InputError
 from ..node import runs
+from ..node.cluster import remote
 from ..node.config import Config
 from ..node.config_file import load_config, locating, parse_assignments, settings_of
 from ..node.files import read_file, read_json, write_file, write_json
@@ -94,6 +95,8 @@ def plan_trials(
 def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if run.summary_file.exists() and exit_status(summary := json.loads(read_file(run.summary_file)), False) == 0:
         return dict(summary)
+    if run.roster_file.exists() and run.roster().roster.is_over_ssh:
+        remote.stop(run)  # its daemons outlived the interruption, and the logs here are old
     if run.roster_file.exists() and any(
         node["state"] in ("dead", "failed") for node in summarise(run)["nodes"].values()
     ):
@@ -142,7 +145,7 @@ def _rehearse(trials: Sequence[Trial], out: Path) -> None:
     from ..node.experiment import check_settings, prepare
 
     for trial in trials:
-        check_settings(trial.config)
+        check_settings(trial.config.model_copy(update={"device": "cpu"} if trial.config.hosts else {}))
     waiting = [trial for trial in trials if not (out / trial.folder).exists() and trial.config.hosts is None]
     methods = {trial.config.method for trial in waiting[:1]}  # the very first is about to be prepared anyway
     sites: set[str | None] = {None}

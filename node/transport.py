@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import zmq
@@ -308,7 +309,8 @@ class OperatorLink:
         frames = [wire.encode(Envelope(OPERATOR, 0, 0, 0, message)), *([] if data is None else [data])]
         poller, owners = zmq.Poller(), {}
         for name in waiting:
-            self._dealers[name].send_multipart(frames, _NOW)
+            with suppress(zmq.Again):  # its handshake has failed already, which the monitor will tell
+                self._dealers[name].send_multipart(frames, _NOW)
             for socket in (self._dealers[name], self._monitors[name]):
                 poller.register(socket, zmq.POLLIN)
                 owners[socket] = name

@@ -77,6 +77,24 @@ def test_a_comparison_on_hosts_gives_the_scores_of_one_machine(workplace, hosts)
     assert far == near and len(set(far)) == 2
 
 
+def test_an_interrupted_comparison_takes_up_the_run_that_its_hosts_went_on_with(workplace, hosts):
+    ssh, (home, _) = hosts
+    compare = "compare --methods fedavg --seeds 1 --rounds 3 --epochs 1 --out far --hosts", f"{addresses(1)[0]} via one"
+    (home / "hold-0-3").touch()
+    operator = workplace.start(*compare, *GATED, first=ssh)
+    workplace.wait_for((home / "held").exists, "node at its hold")
+    wait_for(lambda: any('"round":2' in log.read_text() for log in workplace.folder.glob("far/**/events.jsonl")))
+    os.kill(operator.pid, signal.SIGINT)
+    operator.wait(130)
+    workplace(*compare, *GATED, first=ssh)
+    assert len(list(workplace.folder.glob("far/*/nodes"))) == 1
+
+
+def test_a_comparison_leaves_it_to_the_hosts_to_have_the_device(workplace, hosts):
+    failed = workplace("compare --device cuda:99 --hosts", f"{addresses(1)[0]} via one", first=hosts[0], status=2)
+    assert "covey: one: " in failed.err and "cuda:99 is not there" in failed.err
+
+
 def test_bad_data_on_a_host_ends_in_its_message_and_leaves_nothing(workplace, hosts):
     ssh, (home, _) = hosts
     write_samples(home / "0.npz", 0)

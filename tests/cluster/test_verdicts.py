@@ -1,16 +1,19 @@
 """`covey status` tells apart the ways in which a node can be of no use."""
 
 import threading
+import time
 
 import pytest
 import zmq
 from msgspec.structs import replace
 
 from covey.node.keys import SecretKey
+from covey.node.operating import link_to
 from covey.node.signed_roster import SignedRoster
-from covey.protocol.messages import OPERATOR, Report
+from covey.protocol.messages import OPERATOR, Query, Report
 from support.clusters import GATED, addresses, init, start_nodes
 from support.intruders import header
+from support.processes import PATIENCE
 
 
 def test_a_daemon_of_another_run_or_operator(workplace, await_state):
@@ -25,6 +28,9 @@ def test_a_daemon_of_another_run_or_operator(workplace, await_state):
     workplace.start("node run/sites/1")
     await_state("0", "another run")
     await_state("1", "key refused")
+    with link_to(run, [roster.member("1")], PATIENCE) as link:
+        time.sleep(0.2)  # lets the refusal come before the question
+        assert link.ask(Query())["1"].kind == "key refused"
     await_state("2", "unreachable")
 
 
