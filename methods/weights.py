@@ -6,11 +6,12 @@ position in the `state_dict`, and tied tensors are stored once.
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 import torch
@@ -89,6 +90,17 @@ class Layout:
             self.blocks.append(Block(kind, dtype, start, self.size, group))
         self.variances = [slot.names[0] for slot in slots if slot.names[0].endswith("running_var")]
         self._spare: list[NDArray[np.uint8]] = []
+
+    @cached_property
+    def variance_places(self) -> dict[int, Tensor]:
+        """By block, where the running variances lie in it, so that one look checks them all."""
+        places, variances = defaultdict(list), set(self.variances)
+        for index, block in enumerate(self.blocks):
+            ends = accumulate(slot.shape.numel() for slot in block.slots)
+            for slot, end in zip(block.slots, ends, strict=True):
+                if slot.names[0] in variances and slot.size:
+                    places[index].append(torch.arange(end - slot.shape.numel(), end))
+        return {index: torch.cat(found) for index, found in places.items()}
 
     def describe(self) -> dict[str, str]:
         """Each tensor's dtype and shape, for peers to compare."""
@@ -171,9 +183,8 @@ class Weights:
             for name, tensor in self.tensors.items():
                 if not widen(tensor).isfinite().all():
                     return f"{name} is not finite"
-        for name in self.layout.variances:
-            if self.tensors[name].numel() and self.tensors[name].min().item() < 0:
-                return f"{name} is negative"
+        if any(self._flat[index].take(at).min().item() < 0 for index, at in self.layout.variance_places.items()):
+            return next(f"{name} is negative" for name in self.layout.variances if (self.tensors[name] < 0).any())
         return None
 
 
