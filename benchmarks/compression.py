@@ -21,7 +21,7 @@ from covey.node.events import EventReader
 from covey.node.run_folder import RunFolder
 
 HERE = Path(__file__).resolve().parent
-SETTINGS = ("none", "int8", "topk:0.18", "bf16")
+SETTINGS = ("none", "int8", "topk:0.4", "bf16")
 SEEDS = 3
 STUDY = {"nodes": 10, "split": "dirichlet:0.5", "rounds": 20, "epochs": 1, "optimiser.schedule": "cosine"}
 PATIENT = {"network.timeout": 120, "checkpoint.every": 600}

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from ..protocol.wire import Malformed
 
 Numbers = NDArray[np.float32]
-Fields = list[tuple[str, str, tuple[int]]]
+Integers = NDArray[np.integer]
+Fields = list[tuple[str, str, tuple[int, ...]]]
 
 GROUP = 256
-"""How many 8-bit numbers share a scale."""
-PAGE = 255
-"""How many places an 8-bit position tells apart. The count of those taken then fits 8 bits too."""
+"""How many rounded numbers share a scale."""
 
 
 class Quantiser(ABC):
@@ -60,30 +59,60 @@ def _in_groups(numbers: NDArray[np.generic]) -> Numbers:
     return groups.reshape(-1, GROUP)
 
 
+def _scales_field(count: int) -> Fields:
+    return [("scales", "<f4", (math.ceil(count / GROUP),))]
+
+
+def _to_levels(numbers: Numbers, highest: int, record: np.void) -> Numbers:
+    """Each number as the nearest level from -highest to highest, which span the largest size in its group."""
+    groups = _in_groups(numbers)
+    record["scales"] = scales = np.maximum(np.abs(groups).max(1) / highest, np.finfo(np.float32).tiny)
+    groups /= scales[:, None]
+    return np.rint(groups, out=groups).reshape(-1)[: len(numbers)]
+
+
+def _from_levels(levels: Integers, record: np.void) -> Numbers:
+    groups = _in_groups(levels)
+    groups *= record["scales"][:, None]
+    return groups.reshape(-1)[: len(levels)]
+
+
 @dataclass(frozen=True)
 class Int8(Quantiser):
-    """Each number as the nearest of 255 levels, which span the largest size in its group."""
-
     def fields(self, count: int) -> Fields:
-        return [("scales", "<f4", (math.ceil(count / GROUP),)), ("levels", "i1", (count,))]
+        return [*_scales_field(count), ("levels", "i1", (count,))]
 
     def write(self, numbers: Numbers, record: np.void) -> None:
-        groups = _in_groups(numbers)
-        record["scales"] = scales = np.maximum(np.abs(groups).max(1) / 127, np.finfo(np.float32).tiny)
-        groups /= scales[:, None]
-        record["levels"] = np.rint(groups, out=groups).reshape(-1)[: len(numbers)]
+        record["levels"] = _to_levels(numbers, 127, record)
 
     def read(self, record: np.void, count: int) -> Numbers:
-        groups = _in_groups(record["levels"])
-        groups *= record["scales"][:, None]
-        return groups.reshape(-1)[:count]
+        return _from_levels(record["levels"], record)
+
+
+def _write_bits(integers: Integers, planes: Integers) -> None:
+    """Their lowest bits, one in each plane."""
+    for bit, plane in enumerate(planes):
+        plane[:] = np.packbits(integers & (1 << bit) != 0)
+
+
+def _append_bits(integers: Integers, planes: Integers) -> Integers:
+    """Undoes `_write_bits`, given the higher bits, which are overwritten."""
+    for plane in planes[::-1]:
+        integers += integers
+        integers += np.unpackbits(plane, count=len(integers)).view(np.int8)
+    return integers
 
 
 @dataclass(frozen=True)
-class TopK(Int8):
-    """The largest numbers in 8 bits, each with its place in its page, and how many each page has."""
+class TopK(Quantiser):
+    """The largest numbers in 4 bits, and their places in Elias-Fano code, which takes 2 + log2(1 / fraction) bits each.
+
+    For the same bytes, more numbers do better than finer ones: what is rounded off is owed, as what is left out is.
+    """
 
     is_sparse = True
+    LEVEL_BITS: ClassVar[int] = 4
+    HIGHEST: ClassVar[int] = 7
 
     fraction: float
 
@@ -92,27 +121,36 @@ class TopK(Int8):
 
     def fields(self, count: int) -> Fields:
         kept = self._kept(count)
-        return [*super().fields(kept), ("places", "u1", (kept,)), ("taken", "u1", (math.ceil(count / PAGE),))]
+        low_bits, plane = (count // kept).bit_length() - 1, math.ceil(kept / 8)
+        return [
+            *_scales_field(kept),
+            ("levels", "u1", (self.LEVEL_BITS, plane)),
+            ("low", "u1", (low_bits, plane)),
+            ("high", "u1", (math.ceil((kept + (count >> low_bits)) / 8),)),
+        ]
 
     def write(self, numbers: Numbers, record: np.void) -> None:
         sizes, kept = np.abs(numbers), self._kept(len(numbers))
         least = np.partition(sizes, -kept)[-kept]
         chosen = sizes > least
         chosen[np.flatnonzero(sizes == least)[: kept - np.count_nonzero(chosen)]] = True
-        positions = np.flatnonzero(chosen)
-        pages, record["places"] = np.divmod(positions, PAGE)
-        record["taken"] = np.bincount(pages, minlength=len(record["taken"]))
-        super().write(numbers[positions], record)
+        places = np.flatnonzero(chosen)
+        _write_bits(_to_levels(numbers[places], self.HIGHEST, record).astype(np.int8) + self.HIGHEST, record["levels"])
+        _write_bits(places, record["low"])
+        marks = np.zeros(8 * len(record["high"]), bool)
+        marks[(places >> len(record["low"])) + np.arange(kept)] = True  # so each step up of the high bits is a 0
+        record["high"] = np.packbits(marks)
 
     def read(self, record: np.void, count: int) -> Numbers:
-        kept = self._kept(count)
-        if record["taken"].sum() != kept:
-            raise Malformed(f"it has places for {record['taken'].sum()} numbers, not {kept}")
-        positions = np.repeat(np.arange(0, count, PAGE), record["taken"]) + record["places"]
-        if positions.max() >= count:
+        kept, marks = self._kept(count), np.flatnonzero(np.unpackbits(record["high"]).view(bool))
+        if len(marks) != kept:
+            raise Malformed(f"it has places for {len(marks)} numbers, not {kept}")
+        places = _append_bits(marks - np.arange(kept), record["low"])
+        if places.max() >= count:
             raise Malformed("a place in it lies outside the model")
+        levels = _append_bits(np.zeros(kept, np.int8), record["levels"]) - self.HIGHEST
         numbers = np.zeros(count, np.float32)
-        numbers[positions] = super().read(record, kept)
+        numbers[places] = _from_levels(levels, record)
         return numbers
 
 

@@ -48,7 +48,7 @@ def until_compressed(workplace, nodes, combined):
 
     await_round(nodes, lambda event: set(event["used"]) == set(combined))
     for node in nodes:
-        await_round(node, lambda event: WHOLE / 25 < event["bytes_sent"] < WHOLE / 4)
+        await_round(node, lambda event: WHOLE / 40 < event["bytes_sent"] < WHOLE / 4)
 
 
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])

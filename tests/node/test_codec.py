@@ -7,6 +7,7 @@ from covey.methods.weights import Binding, Kind, Layout
 from covey.node import codec as codecs
 from covey.node.compression import codec_for
 from covey.node.config import Config
+from covey.node.quantisers import TopK
 from covey.protocol.wire import Malformed
 from covey.settings import SettingError
 from support.gated_task import Oddities
@@ -57,16 +58,16 @@ def test_the_receiver_gets_the_senders_bytes_and_statistics_and_integers_exactly
 @pytest.mark.parametrize("seed", range(20))
 def test_each_entry_is_within_half_a_level_or_is_smaller_than_all_that_topk_sent(seed):
     random = np.random.default_rng(seed)
-    count, fraction = int(random.integers(100, 3000)), random.choice([0.001, 0.1, 0.5, 1])
+    count, fraction = int(random.integers(100, 3000)), random.choice([0.001, 0.1, 0.4, 0.5, 0.7, 1])
     base = weights_of(nn.Linear(count, 1, bias=False))
     base.raw.zero_()
     update, size = base.clone(), 10.0 ** random.integers(-20, 20)
     change = update.vector().copy_(torch.tensor(size * random.standard_t(3, count)))
-    half_level = change.abs().max() / 254 * 1.001
+    span = change.abs().max() * 1.001
     dense, sparse = (codec_for(how, base.layout).pack(update, base)[0].vector() for how in ("int8", f"topk:{fraction}"))
-    assert (dense - change).abs().max() <= half_level
+    assert (dense - change).abs().max() <= span / 254
     kept = torch.zeros(count, dtype=bool).index_fill(0, change.abs().topk(int(np.ceil(fraction * count))).indices, True)
-    assert (sparse - change)[kept].abs().max() <= half_level
+    assert (sparse - change)[kept].abs().max() <= span / 14
     assert not sparse[~kept].any()
 
 
@@ -82,7 +83,9 @@ def test_topk_leaves_out_no_entry_of_a_bias_or_an_extra(base):
         torch.testing.assert_close(sent.tensors[name], update.tensors[name], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("setting", "least"), [("bf16", 1.99), ("int8", 3.9), ("topk:0.1", 19), ("topk:0.01", 140)])
+@pytest.mark.parametrize(
+    ("setting", "least"), [("bf16", 1.99), ("int8", 3.9), ("topk:0.4", 10.5), ("topk:0.1", 33), ("topk:0.01", 230)]
+)
 def test_a_model_shrinks_by_the_documented_factor(setting, least):
     layout = Layout(nn.Linear(1000, 1000))
     assert layout.size / codec_for(setting, layout).size > least
@@ -120,15 +123,17 @@ def test_damaged_bytes_are_refused_or_were_only_padding(base, setting):
         codec.unpack(packed[1:], base.buffer)
 
 
-def test_a_place_past_the_end_is_refused():
-    base = weights_of(nn.Linear(100, 1, bias=False))
-    codec = codec_for("topk:0.01", base.layout)
-    update = base.clone()
-    update.vector()[77] += 1
-    packed = bytearray(codec.pack(update, base)[1])
-    packed[packed.rindex(77)] = 200
+def test_a_place_past_the_end_or_one_too_many_is_refused():
+    topk = TopK(0.01)
+    record = np.zeros(1, topk.fields(100))[0]
+    topk.write(np.eye(100, dtype=np.float32)[99], record)
+    assert topk.read(record, 100).argmax() == 99
+    record["low"] = 255
     with pytest.raises(Malformed, match="outside the model"):
-        codec.unpack(memoryview(packed), base.buffer)
+        topk.read(record, 100)
+    record["high"] = 0b11000000
+    with pytest.raises(Malformed, match="places for 2 numbers"):
+        topk.read(record, 100)
 
 
 def test_a_change_is_refused_beside_another_base(base):

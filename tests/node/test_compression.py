@@ -46,14 +46,14 @@ def test_steps_too_small_for_bfloat16_add_up_under_a_leader(pushes):
     assert (moved - expected).norm() < 0.5 * expected.norm()  # the outcome's own rounding is not made up for
 
 
-@pytest.mark.parametrize("compress", ["int8", "topk:0.1"])
-def test_under_a_leader_all_progress_arrives_or_is_still_owed(compress, pushes):
+@pytest.mark.parametrize(("compress", "rounding"), [("int8", 0.005), ("topk:0.1", 0.03)])
+def test_under_a_leader_all_progress_but_the_outcomes_rounding_arrives_or_is_still_owed(compress, rounding, pushes):
     group, exact = (federation(how, "leader", epochs=0) for how in (compress, None))
     moved, expected = push(group, 0.01 * pushes, 40)[0], push(exact, 0.01 * pushes, 40)[0]
     shares = group.outcomes["0"].used
     owed = sum(shares[name] * group.learners[name].compressor.memory["owed"].tensors["0.weight"] for name in shares)
     assert (moved - expected).norm() < 0.2 * expected.norm()
-    assert (moved + owed - expected).norm() < 0.005 * expected.norm()
+    assert (moved + owed - expected).norm() < rounding * expected.norm()
 
 
 @pytest.mark.parametrize("topology", ["full", "ring"])
