@@ -47,7 +47,6 @@ Optimiser = torch.optim.Optimizer | PlainSgd
 
 
 def build_optimiser(parameters: list[nn.Parameter], lr: float, settings: OptimiserSettings) -> Optimiser:
-    parameters = list(dict.fromkeys(parameters))  # a private module may hold some of the model's
     if settings.name != "sgd":
         adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
         return adam(parameters, lr, weight_decay=settings.weight_decay, foreach=True)

@@ -104,7 +104,7 @@ class Experiment:
             head = self.task.head(model, parts)
             modules = self.method.private(self.task, model, parts)
         private = nn.ModuleDict(modules if head is None else {"head": head, **modules})
-        trained = (*model.to(device).parameters(), *private.to(device).parameters())
+        trained = nn.ModuleList([model, private]).to(device).parameters()  # each once, though both may hold it
         parameters = [parameter for parameter in trained if parameter.requires_grad]
         optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
             parameters, config.lr, config.optimiser

@@ -13,8 +13,9 @@ from covey.methods.chain import Chain
 from covey.methods.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.evidential import evidential_loss
 from covey.methods.fedavg import FedAvg
-from covey.methods.training import PlainSgd, build_optimiser, fit, fit_outputs
-from covey.node.config import Config
+from covey.methods.training import PlainSgd, fit, fit_outputs
+from support import toys
+from support.federation import Federation
 from support.toys import CLASSES, FEATURES, same_models, toy
 
 RATE = 0.1
@@ -211,14 +212,15 @@ def test_a_private_head_is_trained_with_the_model_and_its_gradients_are_cleared(
     torch.testing.assert_close(trained(fit_outputs), usual, rtol=1e-4, atol=1e-5)
 
 
-def test_a_layer_that_a_head_also_holds_moves_once_a_step(site, same_masks):
-    def trained(chosen):
-        own = site_with(site, lambda: mlp(nn.Tanh()))
-        own.optimiser = build_optimiser(chosen(own.model), RATE, Config().optimiser)
-        fit_outputs(own, cross_entropy)
-        return own.model.state_dict()
+class HoldsTheModel(FedAvg):
+    def private(self, task, model, parts):
+        return {"same": model}
 
-    torch.testing.assert_close(trained(lambda model: trainable(model) + trainable(model[-1])), trained(trainable))
+
+def test_a_layer_that_a_private_module_also_holds_moves_once_a_step():
+    methods = f"{__file__}:HoldsTheModel", "fedavg"
+    held, usual = (Federation(method=method, task=f"{toys.__file__}:Blobs", nodes=2).step() for method in methods)
+    assert held.site("0").weights.buffer == usual.site("0").weights.buffer
 
 
 def test_a_parameter_that_the_optimiser_lacks_does_not_move(site, same_masks):
