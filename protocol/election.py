@@ -70,6 +70,12 @@ class Election:
         """Whether this node has neither a leader nor a vote whose result is still awaited."""
         return self.leader is None and self._peers.now >= self._promised_until
 
+    @property
+    def seeks_voters(self) -> bool:
+        """A follower waits to be called. If no leader calls, the voters may have a roster that explains it."""
+        is_uncalled = self.leader is None and self._peers.now >= self._turn_at + self._peers.rules.timeout
+        return is_uncalled or self.role in (Role.PROBING, Role.CANDIDATE)
+
     def _backs(self, peer: Peer) -> bool:
         ballot = ballot_of(peer)
         return self.is_free and ballot is not None and ballot.role == Role.PROBING and self._may_support(peer, ballot)

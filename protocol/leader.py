@@ -116,12 +116,12 @@ class Led(Rounds):
 
     def _watch(self) -> None:
         election = self.election
-        watching = election.role, election.leader, self.plan.version
+        watching = election.seeks_voters, election.leader, self.plan.version
         if watching != self._watching:
             self._watching = watching
             followed = [election.leader] if election.leader is not None else []
             self.peers.watch(
-                self.plan.members if self._leads else followed if election.role == Role.FOLLOWER else election.voters
+                self.plan.members if self._leads else election.voters if election.seeks_voters else followed
             )
 
     def _orders(self) -> Orders | None:

@@ -4,7 +4,7 @@ import pytest
 
 from covey.protocol.effects import RecordVote
 from covey.protocol.messages import Chunk, Status
-from support.simulator import Network
+from support.simulator import Network, ring
 
 
 def led(nodes, rounds=4, **settings):
@@ -86,6 +86,15 @@ def test_a_single_voter_is_a_fixed_leader_that_is_waited_for():
     network.start().finish()
     assert set(network.leaders.values()) == {"2"}
     assert all(node.final for node in network)
+
+
+def test_a_node_that_no_leader_reaches_gets_the_new_plan_from_another_voter():
+    network = led(3, rounds=1000, voters=["0", "1"])
+    network.cut = {("0", "2"), ("2", "0")}
+    network.start().run(1)
+    assert network.leader().name == "0"
+    network.swap(ring, told=0)
+    assert network.run(5, lambda: network[2].core.rounds.plan.version == 1)
 
 
 def test_the_sample_follows_from_the_seed_and_only_the_sampled_train():
