@@ -39,7 +39,8 @@ def test_a_leader_takes_all_updates_through_a_few_buffers(workplace, clients):
 @pytest.mark.slow
 @pytest.mark.parametrize("arrangement", ["--topology ring", "--mode leader"])
 def test_a_hundred_daemons_fit_in_three_gigabytes_and_none_is_suspected(workplace, arrangement):
-    workplace.hold(0, 3)
+    for node in range(DAEMONS):  # on a ring, one that is held does not keep those far from it from finishing
+        workplace.hold(node, 3)
     launcher = workplace.toy(f"--nodes {DAEMONS} --rounds 3 {arrangement}")
     for node in range(DAEMONS):
         workplace.until(node)
