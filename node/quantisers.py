@@ -36,7 +36,7 @@ class Quantiser(ABC):
 
     @abstractmethod
     def read(self, record: np.void, count: int) -> Numbers:
-        """A new array. The record may come from a peer: raises `Malformed` if `write` cannot have made it."""
+        """A new array. The record may come from a peer: raises `Malformed` if it does not fit `count` numbers."""
 
 
 class Bf16(Quantiser):

@@ -232,6 +232,7 @@ class Transport:
         try:
             (self._fast_lanes.get(to) or self._dial(to, self._fast_lanes, queues=True)).send(header, _NOW)
         except zmq.Again:
+            self._fast_lanes.pop(to).close()  # refused or full, so the next request dials afresh
             return False
         return True
 
@@ -245,7 +246,6 @@ class Transport:
 
     def _redial_if_stuck(self, to: str) -> None:
         """ZeroMQ never tries again once its key was refused, as a new member's is until the peer has the roster."""
-        self._close_fast_lane(to)  # refused, it would queue for ever with no sign
         now = time.monotonic()
         if now - self._blocked_since.setdefault(to, now) > REDIAL_TIMEOUTS * self._timeout:
             del self._blocked_since[to]
@@ -253,9 +253,6 @@ class Transport:
 
     def _hang_up(self, name: str) -> None:
         self._dealers.pop(name).close()
-        self._close_fast_lane(name)
-
-    def _close_fast_lane(self, name: str) -> None:
         if lane := self._fast_lanes.pop(name, None):
             lane.close()
 
