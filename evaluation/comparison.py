@@ -15,7 +15,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ..errors import CoveyError, InputError
-from ..node import runs
+from ..node import operating, runs
 from ..node.cluster import remote
 from ..node.config import Config
 from ..node.config_file import load_config, locating, parse_assignments, settings_of
@@ -26,7 +26,7 @@ from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
 from ..tasks.plugins import blame_user_code
 from ..text import cell, columns, printable
-from ..topology.graph import Graph
+from ..topology.graph import Graph, listed
 from . import unseen
 from .curves import NodeLog, converged_at, lower_is_better, mean_curve
 from .summary import Summary, exit_status, summarise, write_summary
@@ -95,8 +95,11 @@ def plan_trials(
 def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if run.summary_file.exists() and exit_status(summary := json.loads(read_file(run.summary_file)), False) == 0:
         return dict(summary)
-    if run.roster_file.exists() and run.roster().roster.is_over_ssh:
-        remote.stop(run)  # its daemons outlived the interruption, and the logs here are old
+    if run.roster_file.exists() and (roster := run.roster().roster).is_over_ssh:
+        operating.stop(run)  # its daemons outlived the interruption
+        _, lost = remote.halt(run, roster.members)
+        if lost:  # their logs here are old, and would pass for those of a crash
+            raise CoveyError(f"{run.path}: cannot reach the hosts of {listed(lost)}; try again once they answer")
     if run.roster_file.exists() and any(
         node["state"] in ("dead", "failed") for node in summarise(run)["nodes"].values()
     ):

@@ -86,6 +86,8 @@ def test_an_interrupted_comparison_takes_up_the_run_that_its_hosts_went_on_with(
     wait_for(lambda: any('"round":2' in log.read_text() for log in workplace.folder.glob("far/**/events.jsonl")))
     os.kill(operator.pid, signal.SIGINT)
     operator.wait(130)
+    cut_off = workplace(*compare, *GATED, first=Environment({"COVEY_SSH": "false"}), status=1)
+    assert "cannot reach the hosts of '0'" in cut_off.err
     workplace(*compare, *GATED, first=ssh)
     assert len(list(workplace.folder.glob("far/*/nodes"))) == 1
 
