@@ -16,6 +16,8 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
+from harness import markdown
+
 from covey.evaluation.comparison import compare
 from covey.node.events import EventReader
 from covey.node.run_folder import RunFolder
@@ -42,15 +44,6 @@ PULL = (
 )
 
 
-def show(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def head(*cells: str) -> None:
-    show(*cells)
-    show(*["---"] * len(cells))
-
-
 def accuracy(out: Path, data: str) -> None:
     """Each compressed cell is the accuracy, and how many times fewer bytes were sent."""
 
@@ -59,11 +52,12 @@ def accuracy(out: Path, data: str) -> None:
         (row,) = compare(None, STUDY | PATIENT | settings | {"data": data}, method, SEEDS, [], folder)
         return f"{100 * row['mean']['accuracy']:.1f} ± {100 * row['sd']['accuracy']:.1f}", row["mean"]["bytes"]
 
-    head("", "Lossless", *(f"`{setting}`" for setting in SETTINGS[1:]))
-    show("training alone", measure("local", {})[0], *[""] * len(SETTINGS[1:]))
+    table = [["", "Lossless", *(f"`{setting}`" for setting in SETTINGS[1:])]]
+    table.append(["training alone", measure("local", {})[0], *[""] * len(SETTINGS[1:])])
     for case, (method, settings) in CASES.items():
         (exact, whole), *others = (measure(method, settings | {"compress": setting}) for setting in SETTINGS)
-        show(case, exact, *(f"{score} ({whole / sent:.1f}x)" for score, sent in others))
+        table.append([case, exact, *(f"{score} ({whole / sent:.1f}x)" for score, sent in others)])
+    print(markdown(table))
 
 
 @contextmanager
@@ -106,14 +100,16 @@ def _round(lan: Any, mode: str, setting: str) -> tuple[float, float]:
 
 
 def link(modes: list[str], settings: list[str], congestion: str | None) -> None:
-    head("Mode", "`--compress`", "MB each way", "Round, s", "Of the line rate")
+    table = [["Mode", "`--compress`", "MB each way", "Round, s", "Of the line rate"]]
     for mode in modes:
         turns = 2 if mode == "leader" else 1  # gossip uses both directions at once
         with _two_hosts(congestion) as lan:
             rows = {"bare TCP": (_bare_transfer(lan, turns == 1), 4.0 * BALLAST)}
             rows |= {f"`{setting}`": _round(lan, mode, setting) for setting in settings}
         for name, (seconds, sent) in rows.items():
-            show(mode, name, f"{sent / 1e6:.1f}", f"{seconds:.2f}", f"{8 * sent * turns / seconds / LINE_RATE:.0%}")
+            share = 8 * sent * turns / seconds / LINE_RATE
+            table.append([mode, name, f"{sent / 1e6:.1f}", f"{seconds:.2f}", f"{share:.0%}"])
+    print(markdown(table))
 
 
 def main() -> None:

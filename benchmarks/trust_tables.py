@@ -1,9 +1,11 @@
 """Prints the tables of docs/trust.md from the folder that trust.py filled: python benchmarks/trust_tables.py OUT"""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
+
+from harness import markdown
 
 from covey.evaluation.comparison import INDEX, Row, read_comparison
 from covey.evaluation.curves import NodeLog, mean_curve
@@ -95,10 +97,6 @@ def others(out: Path) -> Table:
     return table
 
 
-def markdown(table: Sequence[Sequence[str]]) -> str:
-    lines = [table[0], ["---"] * len(table[0]), *table[1:]] if table else []
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 if __name__ == "__main__":
-    print(*(markdown(build(Path(sys.argv[1]))) for build in (splits, attacks, claims, others)), sep="\n")
+    tables = (build(Path(sys.argv[1])) for build in (splits, attacks, claims, others))
+    print(*map(markdown, filter(None, tables)), sep="\n")

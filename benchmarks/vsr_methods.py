@@ -13,6 +13,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
+from harness import markdown
 from PIL import Image
 
 from covey.evaluation.comparison import compare
@@ -108,9 +109,9 @@ def spelled(cell):
 
 
 def print_table(title, cells):
-    print(f"\n| {title} | {' | '.join(CASES)} |\n|{' --- |' * (len(CASES) + 1)}")
-    for label in dict.fromkeys(label for label, _ in cells):
-        print(f"| {label} | {' | '.join(spelled(cells.get((label, case), [])) for case in CASES)} |")
+    labels = dict.fromkeys(label for label, _ in cells)
+    rows = ([label, *(spelled(cells.get((label, case), [])) for case in CASES)] for label in labels)
+    print(markdown([[title, *CASES], *rows]))
 
 
 def paired(one, other):
