@@ -106,13 +106,13 @@ class Peers:
         watched = frozenset(names) - {self.name}
         for name in sorted(watched - self.watched):
             self._add_contact(self[name])
-            self[name].sent_at = float("-inf")
+            self[name].sent_at, self[name].confirmed_at = float("-inf"), self.now
         self.watched = watched
 
     def _add_contact(self, peer: Peer) -> None:
         if peer.name not in self._contacts:
             self._contacts[peer.name] = peer
-            peer.confirmed_at, peer.cut_at = self.now, None
+            peer.cut_at = None
 
     def expel(self, members: Iterable[str]) -> None:
         """Forget all but these."""
@@ -197,5 +197,7 @@ class Peers:
                 continue
             elif peer.cut_at is not None and now - peer.cut_at >= CUT_GRACE:
                 self.pass_over(peer, "its connection closed")
+            elif peer.name not in self.watched:
+                continue  # it owes this node no answer, and falls silent when it loses interest
             elif now - peer.confirmed_at > (rules.join if self.joining and not peer.met else rules.timeout):
                 self.pass_over(peer, "it has fallen silent" if peer.met else "it never answered")

@@ -97,6 +97,20 @@ def test_a_node_that_no_leader_reaches_gets_the_new_plan_from_another_voter():
     assert network.run(5, lambda: network[2].core.rounds.plan.version == 1)
 
 
+def test_a_voter_that_stops_probing_is_not_suspected_by_those_that_it_asked():
+    network = led(3, rounds=1000)
+    network.cut = {("0", "2"), ("2", "0")}
+    network.start().run(2)
+    assert network.leader().name == "0"
+    network.cut.add(("1", "2"))  # so that its last probes acknowledge nothing new
+    network.run(0.4)
+    network.heal()
+    network.cut.add(("1", "2"))
+    network.run(3)
+    assert network[2].adoptions
+    assert not [log for log in network[1].logs if log["event"] == "peer"]
+
+
 def test_the_sample_follows_from_the_seed_and_only_the_sampled_train():
     one, other = (led(6, rounds=8, sample=2, seed=seed).start().finish() for seed in (1, 2))
     samples = column(one[0], "used")
