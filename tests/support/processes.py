@@ -52,8 +52,10 @@ def die_at_the_file_size_limit():
 
 
 def is_gone(pid):
+    """A process shows as a zombie once its first thread has ended, but holds its locks and ports until the last has."""
     with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     return True
 
 
