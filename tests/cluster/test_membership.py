@@ -16,6 +16,7 @@ def test_an_untrained_node_joins_a_run_with_adam_and_another_is_removed(workplac
     init(workplace, 3, f"{ENDLESS} --mode {mode} --lr 0.01 --set optimiser.name=adam")
     first, *_ = start_nodes(workplace, "012")
     workplace.until_mixed("012")
+    workplace.until(0, lambda event: event["round"] == 2)  # so that the newcomer has a round to skip
     workplace("keygen new.key")
     assert "3 of 3 nodes told" in workplace(f"add run {addresses(1)[0]} --key new.key.pub").out
     workplace("pack run --name 3 --out .")
