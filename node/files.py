@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
 
 
 def check_format(path: Path, found: object, newest: int) -> None:
-    if found != newest:
+    if type(found) is not int or not 1 <= found <= newest:
         raise InputError(f"{path}: it has format {found!r}, and this Covey reads format {newest}; upgrade Covey")
 
 
@@ -79,11 +79,18 @@ def read_json(
     key: str,
     convert: Callable[[Any], Any] = lambda entry: entry,
     problem: str = "it is damaged; put the original back",
+    migrations: Mapping[int, Callable[[Any], Any]] | None = None,
 ) -> Any:
-    """One entry of a file that `write_json` wrote. `convert` may refuse it with a ValueError or a TypeError."""
+    """One entry of a file that `write_json` wrote. `convert` may refuse it with a ValueError or a TypeError.
+
+    Each of the `migrations` takes the entry from that format to the next.
+    """
     try:
         stored = json.loads(read_file(path))
         check_format(path, stored["format"], format)
-        return convert(stored[key])
+        entry = stored[key]
+        for older in range(stored["format"], format):
+            entry = (migrations or {})[older](entry)
+        return convert(entry)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path}: {problem}") from None

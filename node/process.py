@@ -21,6 +21,7 @@ from ..text import printable
 from . import events
 from .addresses import listening_endpoint, remove_socket
 from .daemon import Daemon
+from .description import describe_node
 from .experiment import Experiment
 from .journal import Journal
 from .learner import Learner
@@ -97,11 +98,9 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the daemon can answer them with a checkpoint
     _allow_descriptors()
     torch.set_num_threads(experiment.config.threads or placement.threads)
-    log, parts = events.EventLog(run.node(name).events), experiment.data[name]
-    sizes = {"train": len(parts.train), "validation": len(parts.validation), "test": len(parts.test)}
+    log = events.EventLog(run.node(name).events)
     try:
-        about = {"faulty": name in experiment.faulty, "samples": sizes, "data": experiment.fingerprint(name)}
-        log.write("start", format=events.FORMAT, pid=os.getpid(), **about, panels=experiment.has_panels)
+        log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
         state, journal = uvloop.new_event_loop().run_until_complete(_serve(run, experiment, name, placement, log))
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
     except Exception as error:

@@ -24,7 +24,8 @@ from .history import History
 from .keys import SecretKey
 from .signed_roster import SignedRoster
 
-ENCODING_FORMAT = 1
+ENCODING_FORMAT = 2
+ENCODING_MIGRATIONS = {1: lambda encoding: encoding | {"copies_apart": True}}
 MAX_FILE_NAME = 200
 LOCK_PATIENCE = 0.5
 CODE_KEYS = ("model", "task", "method")
@@ -197,7 +198,9 @@ class RunFolder:
         return SecretKey.load(self.operator_key_file)
 
     def encoding(self) -> dict[str, Any] | None:
-        return read_json(self.encoding_file, ENCODING_FORMAT, "encoding") if self.encoding_file.exists() else None
+        if not self.encoding_file.exists():
+            return None
+        return dict(read_json(self.encoding_file, ENCODING_FORMAT, "encoding", migrations=ENCODING_MIGRATIONS))
 
     def save_encoding(self, encoding: dict[str, Any]) -> None:
         write_json(self.encoding_file, ENCODING_FORMAT, encoding=encoding)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from ..activity import note_step
 from ..errors import InputError
 from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
+from .partition import COPIES_APART, divide_rows
 from .plugins import load_object
 from .predictions import class_columns, number_columns, write_columns
 
@@ -57,6 +59,7 @@ class Setup:
 
 
 def take(samples: Samples, indices: Tensor) -> Batch:
+    note_step()
     if isinstance(samples, TensorDataset):
         return [tensor.index_select(0, indices) for tensor in samples.tensors]
     batch: Batch = default_collate([samples[index] for index in indices.tolist()])
@@ -86,6 +89,13 @@ class Task:
         self.encoding: Json = {}
         self.notices: list[str] = []
         """Lines to show the user before training, such as a count of empty cells."""
+        self.warnings: list[dict[str, str]] = []
+
+    def warn(self, kind: str, text: str) -> None:
+        """Give a reason to doubt the run's scores. It is shown before training, at the end and in the summary."""
+        if (warning := {"kind": kind, "text": text}) not in self.warnings:
+            self.warnings.append(warning)
+            self.notices.append(f"warning: {text}")
 
     def survey(self, node: str) -> Json:
         """What the others must know of this node's data to encode theirs alike. It leaves the node."""
@@ -169,9 +179,7 @@ class Task:
 
     def divide(self, samples: Samples, node: str) -> Parts:
         """A seeded 70/10/20 division, for samples that are independent of one another."""
-        generator = torch.Generator().manual_seed(derive_seed(self.setup.seed, node, "parts"))
-        order = torch.randperm(len(samples), generator=generator)
-        pieces = order.tensor_split([len(order) * 7 // 10, len(order) * 8 // 10])
+        pieces = divide_rows(samples, derive_seed(self.setup.seed, node, "parts"), COPIES_APART in self.encoding)
         if isinstance(samples, TensorDataset):
             return Parts(*(TensorDataset(*take(samples, piece)) for piece in pieces))
         return Parts(*(Subset(samples, piece.tolist()) for piece in pieces))

@@ -1,0 +1,9 @@
+"""A count of the learning code's steps, by which a daemon tells a stuck trainer from a slow one."""
+
+steps = 0
+
+
+def note_step() -> None:
+    """Call this after each small piece of work, such as a batch that was loaded, trained on or scored."""
+    global steps
+    steps += 1

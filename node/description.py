@@ -1,0 +1,14 @@
+"""What a node's `start` event says of it, so that a run can be summed up without loading its task."""
+
+from .events import Event
+from .experiment import Experiment
+
+
+def describe_node(experiment: Experiment, name: str) -> Event:
+    return {
+        "faulty": name in experiment.faulty,
+        "samples": {part: len(samples) for part, samples in vars(experiment.data[name]).items()},
+        "data": experiment.fingerprint(name),
+        "panels": experiment.has_panels,
+        "warnings": experiment.task.warnings,
+    }
