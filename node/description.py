@@ -8,7 +8,6 @@ def describe_node(experiment: Experiment, name: str) -> Event:
     return {
         "faulty": name in experiment.faulty,
         "samples": {part: len(samples) for part, samples in vars(experiment.data[name]).items()},
-        "data": experiment.fingerprint(name),
         "panels": experiment.has_panels,
         "warnings": experiment.task.warnings,
     }
