@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from nacl.exceptions import CryptoError
@@ -22,6 +22,9 @@ from ..protocol.effects import Adopt, Close, Combine, Feed, Train
 from .events import Event
 from .keys import SecretKey, seal
 from .learner import Learner, Result, Snapshot, fault_in
+
+Alone = Literal["unheard", "declined"]
+"""Why no other node's model counted in a round: none that was usable arrived, or the run left them out by choice."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,16 @@ class _RoundRecord:
     used: dict[str, float] = field(default_factory=dict)
     judgements: dict[str, Any] = field(default_factory=dict)
     combined: memoryview | None = None
+    alone: Alone | None = None
+
+
+@dataclass
+class _Arrivals:
+    """The updates that reached one round's `combine`."""
+
+    names: set[str] = field(default_factory=set)
+    usable: dict[str, int] = field(default_factory=dict)
+    """The id of each update that passed the checks."""
 
 
 class _OutcomeNotes(msgspec.Struct):
@@ -58,6 +71,10 @@ class _OutcomeNotes(msgspec.Struct):
     """The id of each node's last update that counted."""
     feedback: dict[str, bytes] = {}
     """Sealed, each to its node."""
+    alone: dict[str, Alone] = {}
+    """The nodes for which no other node's model counted in this round."""
+    skip: list[str] = []
+    """The neighbours that the method does not fetch in the next round."""
 
 
 def _read_notes(notes: dict[str, Any]) -> _OutcomeNotes | None:
@@ -105,9 +122,10 @@ class Worker:
     def hand(self, item: Feed | Close) -> None:
         self._feeds.put(item)
 
-    def _checked(self, feed: Feed, round: int, ids: dict[str, int]) -> Update | None:
+    def _checked(self, feed: Feed, round: int, arrivals: _Arrivals) -> Update | None:
         if feed.blob is None:
             return Update(feed.name, self._site.weights, 0, {}, feed.mixing)
+        arrivals.names.add(feed.name)
         notes = feed.blob.notes
         weights = self._site.weights if feed.blob.data is self._site.weights.buffer else None
         weights = weights or Weights(self._layout, feed.blob.data)
@@ -115,10 +133,10 @@ class Worker:
         if fault := fault_in(update):
             self._dropped(feed.name, round, fault)
             return None
-        ids[feed.name] = feed.blob.offer.id
+        arrivals.usable[feed.name] = feed.blob.offer.id
         return update
 
-    def _updates(self, round: int, ids: dict[str, int]) -> Iterator[Update]:
+    def _updates(self, round: int, arrivals: _Arrivals) -> Iterator[Update]:
         while True:
             with self._timing("combine", -1):
                 item = self._feeds.get()
@@ -126,7 +144,7 @@ class Worker:
                 if item.wanted:
                     return
                 raise _Abandoned
-            if update := self._checked(item, round, ids):
+            if update := self._checked(item, round, arrivals):
                 yield update
             holds_room = item.holds_room
             del item, update
@@ -135,8 +153,8 @@ class Worker:
 
     def combine(self, job: Combine, keys: Mapping[str, str]) -> Product | None:
         """`keys` has the public key of each node that will adopt the result."""
-        ids: dict[str, int] = {}
-        updates = self._updates(job.round, ids)
+        arrivals = _Arrivals()
+        updates, ids = self._updates(job.round, arrivals), arrivals.usable
         if self._compressor and job.withheld:
             own = self._compressor.withhold()
             updates = (replace(update, weights=own) for update in updates)
@@ -148,7 +166,7 @@ class Worker:
         except _Abandoned:
             return None
         fault = outcome.weights.fault()
-        if fault or len(ids) < self._quorum:
+        if failed := bool(fault) or len(ids) < self._quorum:
             why = f"in the combined model, {fault}" if fault else f"only {len(ids)} updates passed, short of the quorum"
             self._dropped(self._site.name, job.round, why)
             outcome = Outcome(self._site.start, {}, self._site.carried, judgements=outcome.judgements)
@@ -165,8 +183,31 @@ class Worker:
             if name in keys
         }
         earlier = _read_notes(job.previous) or _OutcomeNotes()
-        notes = _OutcomeNotes(json.dumps(outcome.carried), earlier.counted | counted, earlier.feedback | feedback)
+        skipped = job.withheld or (bool(earlier.skip) and self._site.mode != "leader")
+        alone: dict[str, Alone | None] = {
+            name: "unheard" if failed else self._alone(name, arrivals, skipped) for name in keys
+        }
+        notes = _OutcomeNotes(
+            json.dumps(outcome.carried),
+            earlier.counted | counted,
+            earlier.feedback | feedback,
+            {name: why for name, why in alone.items() if why},
+            sorted(set(outcome.skip) - {self._site.name}),
+        )
         return Product(weights.buffer, msgspec.structs.asdict(notes), packed, frozenset(outcome.skip))
+
+    def _alone(self, name: str, arrivals: _Arrivals, skipped: bool) -> Alone | None:
+        """Why no other node's model counted for this node. `skipped` says that some were not fetched on purpose."""
+        site = self._site
+        if not self._layout.size or len(site.members) == 1:
+            return "declined"  # the run was set up to share nothing
+        if any(other != name for other in self._record.used):
+            return None
+        samples_one = site.mode == "leader" and self.learner.config.leader.sample_size(len(site.members)) == 1
+        only_one_sampled = samples_one and arrivals.names == {name}
+        return (
+            "declined" if skipped or only_one_sampled or any(other != name for other in arrivals.usable) else "unheard"
+        )
 
     def _result(self, job: Adopt) -> Result:
         name, weights, fault = self._site.name, Weights(self._layout, job.outcome.data), None
@@ -174,7 +215,7 @@ class Worker:
             self._record.used, self._record.judgements, fault = {}, {}, weights.fault()
         if not fault and (notes := _read_notes(job.outcome.notes)):
             with suppress(ValueError, TypeError, RecursionError, CryptoError):
-                sealed = notes.feedback.get(name)
+                sealed, self._record.alone = notes.feedback.get(name), notes.alone.get(name)
                 return Result(
                     weights,
                     counted=job.update is not None and notes.counted.get(name) == job.update,
@@ -182,6 +223,7 @@ class Worker:
                     feedback=dict(json.loads(self._key.unseal(sealed))) if sealed else None,
                 )
         self._dropped(job.leader or name, job.outcome.offer.round, fault or "its notes are malformed")
+        self._record.alone = "unheard"
         return Result(self._site.start, False, self._site.carried)
 
     def adopt(self, job: Adopt) -> Adopted:
@@ -191,5 +233,6 @@ class Worker:
         record, self._record = self._record, _RoundRecord()
         event = {"round": round, "time": time.time(), "leader": job.leader, "used": record.used, "metrics": metrics}
         event |= {"training": record.training, "judgements": record.judgements, "seconds": record.seconds}
+        event["alone"] = record.alone
         final = self.learner.state_dict() if round == self._site.rounds else None
         return Adopted(self.learner.snapshot(), event, final)
