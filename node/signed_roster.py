@@ -11,7 +11,8 @@ from ..topology.roster import Roster
 from .files import check_format, read_file
 from .keys import SecretKey, is_signed
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks `added`, which its members then stand for."""
 
 
 class _Header(msgspec.Struct):

@@ -67,10 +67,25 @@ class Roster(Struct, frozen=True):
     """Whether `covey run` starts all the daemons on the operator's own machine."""
     members_since: int = 0
     """The version that last changed the members."""
+    added: tuple[str, ...] = ()
+    """Those who joined after the start, in order, whether or not they have left. Format 1 did not record them."""
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(member.name for member in self.members)
+
+    @property
+    def everyone(self) -> tuple[str, ...]:
+        """All who ever were members, in the order in which they first joined. No node's index in it ever changes."""
+        return tuple(dict.fromkeys((*self.founders, *self.added, *self.names)))
+
+    def nodes_for(self, name: str) -> tuple[str, ...]:
+        """The `setup.nodes` that a node trains with: `everyone` as it was when the node joined, or will be if it does.
+
+        Those who join later are left out, or a source that a task splits by their number would be dealt anew.
+        """
+        everyone = tuple(dict.fromkeys((*self.everyone, name)))
+        return everyone[: max(len(self.founders), everyone.index(name) + 1)]
 
     @property
     def remaining_founders(self) -> tuple[str, ...]:
@@ -97,6 +112,11 @@ class Roster(Struct, frozen=True):
         draw = (round - 1) // redraw_every if redraw_every else 0
         return _draw(era, derive_seed(seed, "graph", draw) if draw else None)
 
+    def graphs_from(self, round: int) -> list[Graph]:
+        """The graph of that round and those that follow it, as they are before any redrawing."""
+        first = max((index for index, era in enumerate(self.eras) if era.first_round <= round), default=0)
+        return [_draw(era, None) for era in self.eras[first:]]
+
     @property
     def newest_graph(self) -> Graph:
         return _draw(self.eras[-1], None)
@@ -105,4 +125,5 @@ class Roster(Struct, frozen=True):
         eras = (*(old for old in self.eras if old.first_round < era.first_round), era)[-ERAS_KEPT:]
         version, members = self.version + 1, members or self.members
         since = self.members_since if members == self.members else version
-        return replace(self, version=version, members=members, eras=eras, members_since=since)
+        added = tuple(dict.fromkeys((*self.everyone, *(member.name for member in members))))[len(self.founders) :]
+        return replace(self, version=version, members=members, eras=eras, members_since=since, added=added)

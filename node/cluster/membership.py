@@ -41,7 +41,7 @@ def _newcomer(config: Config, roster: Roster, entry: str, key: str) -> Member:
     host, *more = parse_hosts(entry, [Address.parse(member.address or "") for member in roster.members])
     if more:
         raise InputError("add one node at a time")
-    used = {*roster.names, *roster.founders}
+    used = set(roster.everyone)
     name = next(str(number) for number in count(len(used)) if str(number) not in used)
     name = name if host.name is None else check_name(host.name)
     if name in roster.names:
