@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import CoveyError, InputError
 from ..addresses import check_can_listen
+from ..descriptors import check_descriptors_in
 from ..files import read_piece
 from ..run_folder import RunFolder
 from ..runs import reopen, threads_for
@@ -32,7 +33,7 @@ class Agent:
 
     def __init__(self, channel: tuple[int, int]) -> None:
         self._channel = channel
-        self._experiment: Experiment | None = None
+        self._experiments: list[Experiment] = []
         self._is_trial = False
         """Whether this connection made the folder and has started nothing in it."""
 
@@ -48,24 +49,33 @@ class Agent:
 
     def prepare(self, addresses: dict[str, str]) -> list[str]:
         """Find all that would keep these nodes from running. Returns the notices about their data."""
-        for address in addresses.values():
+        roster, groups = self._run.roster().roster, dict[tuple[str, ...], list[str]]()
+        for name, address in addresses.items():
             check_can_listen(address, None)
-        self._experiment = reopen(self._run, self._run.roster().roster.founders, list(addresses))
-        return self._experiment.task.notices
+            groups.setdefault(roster.nodes_for(name), []).append(name)
+        self._experiments = [reopen(self._run, nodes, local) for nodes, local in groups.items()]
+        if addresses.keys() <= set(roster.names):  # a newcomer has no peers until it is on the roster
+            self._check_descriptors()
+        return [notice for experiment in self._experiments for notice in experiment.task.notices]
+
+    def _check_descriptors(self) -> None:
+        for experiment in self._experiments:
+            check_descriptors_in(self._run, experiment)
 
     def start(self) -> None:
         from ..process import exit_now
 
-        assert self._experiment is not None
+        self._check_descriptors()
         self._is_trial = False
         all_claimed, claimed = os.pipe()  # signals by closing
-        for name in self._experiment.data:
-            if os.fork() == 0:
-                exit_now(partial(self._become_daemon, self._experiment, name, claimed))
+        for experiment in self._experiments:
+            for name in experiment.data:
+                if os.fork() == 0:
+                    exit_now(partial(self._become_daemon, experiment, name, claimed))
         os.close(claimed)
         os.read(all_claimed, 1)
         os.close(all_claimed)
-        self._experiment = None
+        self._experiments = []
 
     def _become_daemon(self, experiment: "Experiment", name: str, claimed: int) -> int:
         from ..process import Placement, run_daemon

@@ -6,6 +6,7 @@ from ...errors import InputError
 from ...topology.graph import listed, quoted
 from ...topology.roster import Roster
 from ..addresses import address_of, check_can_listen
+from ..descriptors import check_descriptors_in
 from ..keys import SecretKey
 from ..progress import Progress, announce
 from ..run_folder import RunFolder
@@ -57,7 +58,8 @@ def serve(run: RunFolder, name: str | None, bind: str | None, rounds: int | None
             _check_not_left_behind(run, roster, name, config.rounds)
         if address := address_of(run, roster.member(name)):
             check_can_listen(address, bind)
-        experiment = reopen(run, roster.founders, [name])
+        experiment = reopen(run, roster.nodes_for(name), [name])
+        check_descriptors_in(run, experiment)
     announce(experiment.task.notices)
     from ..process import Placement, run_daemon
 
