@@ -15,6 +15,7 @@ def _sites(pattern: str) -> list[str]:
     first, *rest = map(re.escape, pattern.rstrip("/").split("{node}"))
     shape = re.compile(first + "(?P<name>[^/]+)" + "(?P=name)".join(rest))
     paths = glob.glob(glob.escape(pattern.rstrip("/")).replace("{node}", "*"))  # noqa: PTH207
+    paths = [path for path in paths if not Path(path).name.startswith("~$")]  # Excel's lock on a file that is open
     folders = [path for path in paths if Path(path).is_dir()]  # a stray file among the sites' folders is no site
     return sorted({match["name"] for path in folders or paths if (match := shape.fullmatch(path))}, key=natural_key)
 

@@ -1,4 +1,4 @@
-"""What a table's cells mean: numbers in either decimal style, text, or nothing."""
+"""What a table's cells mean: numbers in either decimal style and with or without a unit, text, or nothing."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
+from ...text import counted
 from .features import NO_VALUE
 from .pool import Array, listing
 from .sheets import Column, Sheet
+from .units import split_units, unit_key
 
 SAMPLE_ROWS = 1000
 SAMPLE_CELLS = 100_000
+MOST_UNITS = 5
+"""With more words than this after its numbers, a column is text, such as addresses."""
 
 _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _NUMBER = {
@@ -52,6 +56,7 @@ def decimal_mark(sheet: Sheet, columns: list[Column]) -> str | None:
     count = min(len(columns[0]), SAMPLE_ROWS, 1 + SAMPLE_CELLS // len(columns))
     rows = np.linspace(0, len(columns[0]) - 1, count).astype(np.int64)
     cells = _signed(pa.chunked_array([chunk for column in columns for chunk in column.take(rows).chunks]))
+    cells = split_units(cells).numbers
     point, comma = (_matches(cells, pattern) for pattern in _NUMBER.values())
     lead = int((point & ~comma).sum()) - int((comma & ~point).sum())
     if lead:
@@ -68,6 +73,7 @@ class Cells:
     column: Column
     rows: Array
     """Where those rows stand in the sheet."""
+    notices: list[str]
 
     def fault(self, row: SupportsInt, problem: str) -> InputError:
         value = listing([str(self.column[int(row)].as_py())])
@@ -89,18 +95,20 @@ class Cells:
         text = pc.replace_substring_regex(self._text, r"^(-?\d+)[.,](0{1,2}|0{4,})$", r"\1")
         distinct = pc.unique(text)
         places = np.asarray(pc.index_in(text, value_set=distinct), np.int64)
-        self._refuse_swallowed_rows(places, distinct)
+        if self.sheet.separator and _matches(distinct, r"[\r\n]").any():
+            self.refuse_swallowed_rows()
         return places, distinct.to_pylist()
 
-    def _refuse_swallowed_rows(self, places: Array, distinct: Column) -> None:
+    def refuse_swallowed_rows(self) -> None:
+        """Fail if a stray quote has made one cell of the lines that follow, each with a full row's separators."""
         if (separator := self.sheet.separator) is None:
             return
-        # A stray quote makes one cell of the lines that follow, each with a full row's separators.
         others = len(self.sheet.names) - 1
-        for number in np.flatnonzero(_matches(distinct, r"[\r\n]")):
-            first, *lines = distinct[int(number)].as_py().splitlines()
-            if (first + "".join(lines)).count(separator) >= others * len(lines) > 1:
-                raise self.fault((places == number).argmax(), "takes in the rows below it; close or remove its quote")
+        for row in np.flatnonzero(_matches(self.column, r"[\r\n]")):
+            first, *lines = self.column[int(row)].as_py().strip().splitlines() or [""]
+            lines = [line for line in lines if line.strip()]
+            if lines and (first + "".join(lines)).count(separator) >= others * len(lines) > (others == 1):
+                raise self.fault(row, "takes in the rows below it; close or remove its quote")
 
     def numbers(self, mark: str | None, required: bool) -> Array | None:
         """The cells as floats, with NaN for empty ones. None if most are text, unless numbers are `required`."""
@@ -114,7 +122,7 @@ class Cells:
     def _plain_numbers(self, mark: str | None) -> Array | None:
         if _is_numeric(self.column):
             return _floats(self.column)
-        if self.sheet.separator is None or not self._point_is_decimal(mark):
+        if self.column.type != pa.string() or not self._point_is_decimal(mark):
             return None
         empty = pc.equal(self.column, "")
         column = pc.if_else(empty, None, self.column) if pc.any(empty).as_py() else self.column
@@ -127,8 +135,35 @@ class Cells:
         # Semicolons are what spreadsheets write where a point may group thousands.
         return mark == "." or (mark is None and self.sheet.separator != ";")
 
+    def _without_unit(self, text: Column, required: bool) -> Column:
+        """The cells as bare numbers, if most have a unit and it is the same one. Otherwise they stay as they are."""
+        filled = text.filter(pc.invert(pc.is_in(pc.utf8_lower(text), value_set=pa.array(NO_VALUE))))
+        sample = filled.take(np.arange(0, len(filled), 1 + len(filled) // SAMPLE_ROWS))
+        if 2 * pc.sum(pc.not_equal(split_units(sample).units, ""), min_count=0).as_py() < max(1, len(sample)):
+            return text
+        split = split_units(text)
+        units = list({unit_key(unit): unit for unit in reversed(pc.unique(split.units).to_pylist()) if unit}.values())
+        first = {unit: pc.index(split.units, unit).as_py() for unit in units[: MOST_UNITS + 1]}
+        units = sorted(first, key=first.__getitem__)
+        where = f"{self.sheet.path}: column {listing([self.name])}"
+        if len(units) > 1:
+            if required:
+                raise self.fault(first[units[1]], f"is not in {units[0]!r}, as the cells above are; use one unit")
+            if len(units) <= MOST_UNITS:
+                self.notices.append(
+                    f"{where} holds numbers in mixed units ({listing(units)}; the first {units[1]!r} is on "
+                    f"{self.sheet.place(int(self.rows[first[units[1]]]))}), so is taken as text; write it in one unit"
+                )
+            return text
+        bare = _matches(text, _NUMBER["."]) | _matches(text, _NUMBER[","])
+        if units == ["%"] and (unclear := bare & _matches(text, "[1-9]")).any():
+            raise self.fault(unclear.argmax(), "may be a share or a percentage; write it with % like the others")
+        also = f", and so are its {counted(int(bare.sum()), 'number')} without a unit" * bool(bare.any())
+        self.notices.append(f"{where} is read as numbers in {units[0]!r}{also}")
+        return split.numbers
+
     def _written_numbers(self, mark: str | None, required: bool) -> Array | None:
-        text = _signed(self._text)
+        text = self._without_unit(_signed(self._text), required)
         good = _matches(text, _NUMBER[mark or "."])
         rest = text.filter(pa.array(~good))
         empty = np.asarray(pc.is_in(pc.utf8_lower(rest), value_set=pa.array(NO_VALUE)), bool)

@@ -1,10 +1,8 @@
-"""Reads CSV, TSV and Parquet files into named columns, without yet saying what the cells mean."""
+"""Reads a table's file into named columns, without yet saying what the cells mean."""
 
-import csv
 import itertools
-from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +11,21 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...errors import InputError
-from .pool import key_of
+from ...tabular.decoding import BLOCK_BYTES, MAX_ROW_BYTES, TextFile, format_suffix, is_gzip
+from ...tabular.delimited import MAX_COLUMNS, SPACES, Record, find_separator, first_records, records
+from ...tabular.json_lines import JSON_SUFFIXES, json_records
+from ...tabular.workbooks import WORKBOOK_SUFFIXES, worksheets
+from ...text import counted
+from .headers import Expected, Layout, find_layout, named_in
+from .pool import listing
 
 Column = Any
 """A pyarrow array, which has no type stubs."""
 
-SEPARATORS = ",;\t|"
-HEAD_ROWS = 200
-"""The rows that the separator and the header are looked for in."""
-MAX_COLUMNS = 100_000
-MAX_ROW_BYTES = 16 * 2**20
+BATCH_CELLS = 2**18
+MAX_PADDED_CELLS = 20_000_000
+"""Past this many cells, a table whose file need not spell out its empty cells must have 1 in 100 filled."""
+COMMENT_MARKS = ("#", "//", "%")
 
 
 @dataclass(frozen=True)
@@ -31,41 +34,68 @@ class Sheet:
     names: list[str]
     columns: list[Column]
     separator: str | None = None
-    """None for Parquet."""
-    header_end: int = 0
-    """The line that the header ends on."""
+    """None unless the file is delimited text."""
+    has_header: bool = True
+    """Without one, the names are the columns' numbers from 1."""
+    lines: Callable[[], Iterable[int]] | None = None
+    """Gives the line of each row. It may read the file again, so is for messages only."""
+    notices: list[str] = field(default_factory=list)
+
+    def places(self, rows: Sequence[int]) -> str:
+        """Return where these rows, counted from 0 and in order, stand in the file."""
+        if self.lines is None:
+            return f"row{'s' * (len(rows) > 1)} {', '.join(str(row + 1) for row in rows)}"
+        lines = (line for row, line in enumerate(itertools.islice(self.lines(), rows[-1] + 1)) if row in rows)
+        return f"line{'s' * (len(rows) > 1)} {', '.join(map(str, lines))}"
 
     def place(self, row: int) -> str:
-        """Where a row, counted from 0, stands in the file. It reads the file again, so is for errors only."""
-        if self.separator is None:
-            return f"row {row + 1}"
-        lines = (first for first, _, _ in _records(self.path, self.separator) if first > self.header_end)
-        return f"line {next(itertools.islice(lines, row, None), '?')}"
+        return self.places([row])
 
 
-def _records(path: Path, separator: str) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, last line and cells of each row that is not blank."""
-    csv.field_size_limit(max(MAX_ROW_BYTES, csv.field_size_limit()))
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(iter(lambda: file.readline(MAX_ROW_BYTES), ""), delimiter=separator)
-        last = 0
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield last + 1, reader.line_num, cells
-            last = reader.line_num
-
-
-def _header_under(path: Path, separator: str, expected: Collection[str]) -> tuple[tuple[Any, ...], int, list[str]]:
-    """How well this separator fits, and the last line and cells of the header that it gives."""
-    head = [(last, cells) for _, last, cells in itertools.islice(_records(path, separator), HEAD_ROWS)]
+def _layout(head: list[Record], expected: Expected) -> Layout:
     if not head:
-        return (), 0, []
-    width, agreeing = Counter(len(cells) for _, cells in reversed(head)).most_common(1)[0]
-    wide = [(last, cells) for last, cells in head if 2 * sum(map(bool, map(str.strip, cells))) > width]
-    wide.sort(key=lambda record: len(record[1]) != width)
-    named = next((record for record in wide if any(key_of(cell) in expected for cell in record[1])), None)
-    last, header = named or next((record for record in wide if len(record[1]) == width), head[0])
-    return (bool(named) and width > 1, bool(named), width > 1, agreeing, width), last, header
+        raise InputError("is empty; give a row for each sample")
+    if len((widest := max(head, key=lambda row: len(row.cells))).cells) > MAX_COLUMNS:
+        raise InputError(
+            f"line {widest.line}: has {len(widest.cells):,} columns, and the limit is {MAX_COLUMNS:,}; use an .npz file"
+        )
+    return find_layout(head, expected)
+
+
+def _told_of_titles(layout: Layout, separator: str) -> list[str]:
+    if not layout.titles:
+        return []
+    texts = [separator.join(filter(None, row.cells)) for row in layout.titles]
+    where = "header" if layout.has_header else "data"
+    return [f"passed over {counted(len(texts), 'line')} above the {where}: {listing(texts, 3)}"]
+
+
+def _columns_of(rows: Iterable[Record], lines: list[int], width: int = 0) -> list[Column]:
+    """The rows as columns, with short ones padded. Each row's line is added to `lines`."""
+    chunks: list[list[Column]] = [[] for _ in range(width)]
+    batch: list[list[str]] = []
+    filled = 0
+
+    def flush() -> None:
+        texts = itertools.zip_longest(*batch, fillvalue="")
+        for column, cells in itertools.zip_longest(chunks, texts, fillvalue=()):
+            column.append(pa.array(cells or [""] * len(batch), pa.string()))  # type: ignore[attr-defined]
+        batch.clear()
+
+    for row in rows:
+        filled += len(row.cells) - row.cells.count("")
+        if (len(lines) + 1) * max(len(chunks), len(row.cells)) > max(MAX_PADDED_CELLS, 100 * filled):
+            raise InputError(
+                f"line {row.line}: the table has grown past {MAX_PADDED_CELLS:,} cells, of which under 1% hold "
+                "anything; give all rows the same columns"
+            )
+        chunks += [[pa.repeat("", len(lines) - len(batch))] for _ in range(len(row.cells) - len(chunks))]
+        lines.append(row.line)
+        batch.append(row.cells)
+        if len(batch) * len(chunks) >= BATCH_CELLS and len(batch) >= 16:
+            flush()
+    flush()
+    return [pa.chunked_array(column, pa.string()) for column in chunks]
 
 
 def _without_blank_rows(table: Any) -> Any:
@@ -78,41 +108,114 @@ def _without_blank_rows(table: Any) -> Any:
     return table.filter(pc.invert(blank))
 
 
-def _ragged(path: Path, separator: str, header_end: int, width: int) -> Iterator[InputError]:
-    for first, _, cells in _records(path, separator):
-        if first > header_end and len(cells) != width:
-            yield InputError(
-                f"{path}, line {first}: has {len(cells)} cells, but the header on line {header_end} has {width}; "
-                f"complete or remove the line, and put quotes round any cell that holds {separator!r}"
-            )
+class _Delimited:
+    """A text file with a separator between its cells."""
+
+    def __init__(self, file: TextFile, expected: Expected) -> None:
+        self._file, keys = file, expected.keys
+        self._separator = find_separator(file.lines, lambda cells: expected.by_name and named_in(cells, keys) > 0)
+        self._layout = _layout(first_records(records(file.lines(), self._separator)), expected)
+        self._comments: list[str] = []
+
+    def sheet(self) -> Sheet:
+        layout, separator = self._layout, self._separator
+        columns = _columns_of(self._rows(), [], len(layout.names)) if separator == SPACES else self._parse_in_bulk()
+        notices = _told_of_titles(layout, separator)
+        if self._comments:
+            notices.append(f"passed over {counted(len(self._comments), 'comment')}: {listing(self._comments, 3)}")
+        if self._file.encoding == "cp1252":
+            notices.append("is not UTF-8, so was read as Windows-1252")
+        return Sheet(self._file.path, layout.names, columns, separator, layout.has_header, self._lines, notices)
+
+    def _lines(self) -> Iterator[int]:
+        return (row.line for row in self._rows())
+
+    def _rows(self) -> Iterator[Record]:
+        """The rows of data. Fails on one of another width, unless it is a comment."""
+        width = len(self._layout.names)
+        for row in records(self._file.lines(), self._separator):
+            if row.line <= self._layout.start:
+                continue
+            if len(row.cells) == width and (row.cells[0] not in COMMENT_MARKS or self._separator != SPACES):
+                yield row
+            elif row.cells[0].startswith(COMMENT_MARKS):
+                self._comments.append(self._separator.join(row.cells))
+            else:
+                others = f"the header on line {self._layout.start} has" if self._layout.has_header else "most rows have"
+                raise InputError(
+                    f"line {row.line}: has {counted(len(row.cells), 'cell')}, but {others} {width}; complete or "
+                    f"remove the line, and put quotes round any cell that holds {self._separator!r}"
+                )
+
+    def _on_other_width(self, row: Any) -> str:
+        if row.text.startswith(COMMENT_MARKS):
+            self._comments.append(row.text)
+        elif row.text.replace(self._separator, "").strip(' \t"'):
+            return "error"
+        return "skip"
+
+    def _as_utf8(self) -> Any:
+        path = self._file.path
+        if self._file.encoding.startswith(("ascii", "utf-8")):
+            return pa.input_stream(path, "gzip" if is_gzip(path) else None)
+        # pyarrow could do this, but would run Python in a thread of its own, which may outlive a failed read.
+        buffer, lines = pa.BufferOutputStream(), self._file.lines()
+        while text := "".join(itertools.islice(lines, 1 + BLOCK_BYTES // len(self._layout.names))):
+            buffer.write(text.encode())
+        return pa.BufferReader(buffer.getvalue())
+
+    def _parse_in_bulk(self) -> list[Column]:
+        places = [str(place) for place in range(len(self._layout.names))]
+        try:
+            with self._as_utf8() as source:
+                table = pyarrow.csv.read_csv(
+                    source,
+                    pyarrow.csv.ReadOptions(
+                        use_threads=False, block_size=MAX_ROW_BYTES, skip_rows=self._layout.start, column_names=places
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self._separator, newlines_in_values=True, invalid_row_handler=self._on_other_width
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
+                )
+        except pa.ArrowInvalid as error:
+            if not sum(1 for _ in self._rows()):  # this slower reader fails too, and names the line
+                return []
+            raise InputError(f"cannot be read as a table ({error})") from None
+        return list(_without_blank_rows(table).columns)
 
 
-def _read_text(path: Path, expected: Collection[str]) -> Sheet:
-    headers = {separator: _header_under(path, separator, expected) for separator in SEPARATORS}
-    separator = max(headers, key=lambda separator: headers[separator][0])
-    _, header_end, names = headers[separator]
-    if not names:
-        raise InputError(f"{path}: is empty; give a header row and a row for each sample")
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"{path}: has {len(names)} columns, and the limit is {MAX_COLUMNS}; use an .npz file")
-    places = [str(place) for place in range(len(names))]
-    try:
-        table = pyarrow.csv.read_csv(
-            path,
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=MAX_ROW_BYTES, skip_rows=header_end, column_names=places
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.replace(separator, "").strip(' \t"') else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-        )
-    except pa.ArrowInvalid as error:
-        problem = InputError(f"{path}: cannot be read as a table with rows below its header ({error})")
-        raise next(_ragged(path, separator, header_end, len(names)), problem) from None
-    return Sheet(path, names, _without_blank_rows(table).columns, separator, header_end)
+def _read_workbook(path: Path, expected: Expected, decimal: str) -> Sheet:
+    """Reads the first sheet that has the most of the expected columns."""
+    with worksheets(path, decimal) as sheets:
+        heads = {name: head for name, rows in sheets.items() if (head := first_records(rows))}
+        keys = expected.keys if expected.by_name else set()
+        name = max(heads, key=lambda name: max(named_in(row.cells, keys) for row in heads[name]), default="")
+        head = heads.get(name, [])
+        width = max((len(row.cells) for row in head), default=0)
+        # An empty margin is no part of the table, and nor is a note that stands beside it.
+        filled = [sum(bool(row.cells[place : place + 1] not in ([], [""])) for row in head) for place in range(width)]
+        used = [place for place, count in enumerate(filled) if count > (len(head) > 2)] or [0]
+        named = max((len(row.cells) for row in head if named_in(row.cells, keys)), default=0)
+        left, right = next((place for place, count in enumerate(filled) if count), 0), max(used[-1] + 1, named)
+        layout = _layout([row._replace(cells=(row.cells + [""] * right)[left:right]) for row in head], expected)
+        lines: list[int] = []
+        rows = (row for row in itertools.chain(head, sheets[name]) if row.line > layout.start)
+        columns = _columns_of(rows, lines, right)
+    notices = _told_of_titles(layout, " ")
+    if others := [other for other in heads if other != name]:
+        notices.append(f"read the sheet {listing([name])}, and not {listing(others, 5)}")
+    beside = columns[:left] + columns[right:]
+    beside = [column for column in beside if pc.any(pc.not_equal(column, "")).as_py()]
+    names = layout.names + [""] * len(beside)
+    return Sheet(path, names, columns[left:right] + beside, None, layout.has_header, lambda: lines, notices)
+
+
+def _read_json_lines(file: TextFile, decimal: str) -> Sheet:
+    names: dict[str, int] = {}
+    lines: list[int] = []
+    columns = _columns_of(json_records(file.lines(), names, decimal), lines)
+    return Sheet(file.path, list(names), columns, lines=lambda: lines)
 
 
 def _read_parquet(path: Path) -> Sheet:
@@ -122,17 +225,19 @@ def _read_parquet(path: Path) -> Sheet:
         with ParquetFile(path) as file:
             table = file.read(use_threads=False)
     except pa.ArrowException as error:
-        raise InputError(f"{path}: cannot be read as Parquet ({error}); write it again") from None
+        raise InputError(f"cannot be read as Parquet ({error}); write it again") from None
     return Sheet(path, table.column_names, table.columns)
 
 
-def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
-    """`expected` holds keys of columns, any one of which marks the header among the lines of a title."""
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return _read_parquet(path)
+def read_sheet(path: Path, expected: Expected, decimal: str | None) -> Sheet:
+    """Read any kind of table. Numbers that a workbook or JSON holds as such are spelled with the `decimal` mark."""
     try:
-        return _read_text(path, expected)
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text; save it as CSV UTF-8") from None
-    except csv.Error as error:
-        raise InputError(f"{path}: cannot be read as a table ({error}); look for a quote that is not closed") from None
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return _read_parquet(path)
+        if path.suffix.lower() in WORKBOOK_SUFFIXES:
+            return _read_workbook(path, expected, decimal or ".")
+        if format_suffix(path) in JSON_SUFFIXES:
+            return _read_json_lines(TextFile.open(path), decimal or ".")
+        return _Delimited(TextFile.open(path), expected).sheet()
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import InputError
+from ...tabular.decoding import format_suffix
 from ..base import NODE
 from ..dealing import overlap
 from ..image_files import is_image
@@ -13,7 +14,8 @@ from .images import read_images
 from .known import KNOWN_SETS, KnownSet
 from .pool import Pool, Request
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".jsonl", ".ndjson", ".xlsx", ".parquet", ".pq")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,15 @@ class Source:
 def _read_own(path: Path, request: Request) -> Pool:
     if path.suffix.lower() == ".npz":
         return read_npz(path, request)
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if path.is_dir() or is_image(path.name):
+        return read_images(path, request)
+    if path.suffix.lower() in OTHER_SPREADSHEETS:
+        raise InputError(f"{path}: {path.suffix} files are not read; save it as .xlsx or CSV")
+    if format_suffix(path) in TABLE_SUFFIXES or request.label:  # published tables go by any name, such as adult.test
         from .tables import read_table
 
         return read_table(path, request)
-    if path.is_dir() or is_image(path.name):
-        return read_images(path, request)
     raise InputError(
-        f"{path}: unknown kind of data; give a .csv, .tsv, .parquet or .npz file, a folder of images, "
+        f"{path}: unknown kind of data; give a table with --label COLUMN, an .npz file, a folder of images, "
         f"or NAME:{path} for a known set ({', '.join(KNOWN_SETS)})"
     )

@@ -1,6 +1,7 @@
 """Turns a sheet into a pool: finds the label, the groups and the features, and counts what is empty."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from ...text import counted
 from .cells import Cells, decimal_mark
 from .classes import number_labels
 from .features import NO_VALUE, Features, Texts
+from .headers import Expected, numbered_names
 from .pool import Array, Pool, Request, key_of, listing
 from .sheets import Sheet, read_sheet
 
@@ -38,7 +40,15 @@ def _places_by_key(sheet: Sheet, request: Request) -> dict[str, int]:
 
 
 def _lacking(sheet: Sheet, what: str) -> InputError:
+    if not sheet.has_header:
+        return InputError(f"{sheet.path}: {what}; it has no header, so its columns are 1 to {len(sheet.names)}")
     return InputError(f"{sheet.path}: {what}; its columns are {listing(sheet.names, 40)}")
+
+
+def _refuse_second_header(labels: Cells, row: int) -> None:
+    sheet = labels.sheet
+    if len(sheet.names) > 1 and [column[row].as_py() for column in sheet.columns] == sheet.names:
+        raise labels.fault(row, "repeats the header, as when files are joined; remove the line")
 
 
 def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
@@ -50,8 +60,11 @@ def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
     rows = np.flatnonzero(~no_label[places])
     if not len(rows):
         raise InputError(f"{path}: no row has a label in column {cells.name!r}; fill it in")
-    if unlabelled := len(places) - len(rows):
-        request.notices.append(f"{path}: left out {counted(unlabelled, 'row')} without a label")
+    if unlabelled := np.flatnonzero(no_label[places]).tolist():
+        where = cells.sheet.places(unlabelled[:3]) + ", ..." * (len(unlabelled) > 3)
+        request.notices.append(f"{path}: left out {counted(len(unlabelled), 'row')} without a label ({where})")
+    if cells.sheet.has_header and cells.name.strip() in texts:
+        _refuse_second_header(cells, int((places == texts.index(cells.name.strip())).argmax()))
     if not request.classes:
         if len(named) > MOST_CLASSES or (len(named) > 10 and 2 * len(named) > len(rows)):
             raise InputError(
@@ -105,7 +118,7 @@ def _tell_of_gaps(path: Path, features: dict[str, Array | Texts], request: Reque
     for agreed in request.encoding.get("columns", ()):
         if isinstance(column := features[agreed["name"]], Texts):
             known = {"", *agreed["values"]}
-            if unknown := np.array([value not in known for value in column.values])[column.places].sum():
+            if unknown := int(np.array([value not in known for value in column.values])[column.places].sum()):
                 request.notices.append(
                     f"{path}: {counted(unknown, 'cell')} in {listing([agreed['name']])} with a category that the run "
                     "does not know, read as no category"
@@ -126,12 +139,51 @@ def _feature_keys(sheet: Sheet, places: dict[str, int], agreed: dict[str, bool],
     return [key for key in places if key not in others]
 
 
+def _numbered(sheet: Sheet, expected: Expected, request: Request) -> Sheet:
+    """The sheet with its columns named as a run that goes by their numbers knows them."""
+    keys, width = set(map(key_of, sheet.names)), len(sheet.names)
+    if not sheet.has_header:
+        request.notices.append(f"{sheet.path}: has no header, so its columns are numbered from 1 to {width}")
+    elif expected.by_name or not expected.label:
+        return sheet
+    elif sheet.lines:
+        request.notices.append(f"{sheet.path}: took the row of {listing(sheet.names, 4)} for its header")
+    if not expected.features or expected.by_name or not expected.label:
+        return sheet
+    if sheet.has_header and keys.issuperset(expected.features):
+        return sheet
+    label, names = int(expected.label), numbered_names(width)
+    last = max(int(key) for key in map(key_of, [*expected.keys, *request.options.ignore]) if key.isdecimal())
+    run_width = request.encoding.get("width", last)
+    if not request.labelled and width == run_width - 1:
+        names = [name for name in numbered_names(run_width) if name != str(label)]
+        request.notices.append(f"{sheet.path}: has one column fewer than the run's table, so lacks the label, {label}")
+    elif width != request.encoding.get("width", width):
+        raise InputError(
+            f"{sheet.path}: has {counted(width, 'column')}, but the run's table had {run_width}, with the label in "
+            f"column {label}; give the same columns in the same order"
+        )
+    return replace(sheet, names=names, has_header=False)
+
+
+def _label_key(sheet: Sheet, places: dict[str, int], label: str) -> str:
+    """A number that is no column's name is a column's position."""
+    if (key := key_of(label)) not in places and key.isdecimal() and sheet.has_header:
+        return next((name for name, place in places.items() if str(place + 1) == key), key)
+    return key
+
+
 def read_table(path: Path, request: Request) -> Pool:
     if request.encoding and "columns" not in request.encoding:
         raise InputError(f"{path}: is a table, but the run was not trained on one; give data of the run's own kind")
     agreed = {column["name"]: "values" not in column for column in request.encoding.get("columns", ())}
-    sheet = read_sheet(path, {key_of(request.label), *agreed} if request.label else agreed)
+    expected = Expected(request.label and key_of(request.label), agreed)
+    sheet = read_sheet(path, expected, request.options.decimal)
+    request.notices.extend(f"{path}: {notice}" for notice in sheet.notices)
+    sheet = _numbered(sheet, expected, request)
     places = _places_by_key(sheet, request)
+    if request.label and (key := _label_key(sheet, places, request.label)) != expected.label:
+        request = replace(request, label=key)
     if not sheet.columns or not (count := len(sheet.columns[0])):
         raise InputError(f"{path}: has no rows below its header; give a row for each sample")
     rows = np.arange(count)
@@ -140,8 +192,15 @@ def read_table(path: Path, request: Request) -> Pool:
         if (place := places.get(key_of(name))) is None:
             raise _lacking(sheet, f"has no column {name!r} {role}")
         column = sheet.columns[place]
-        return Cells(sheet, sheet.names[place], column if len(rows) == count else column.take(rows), rows)
+        return Cells(
+            sheet, sheet.names[place], column if len(rows) == count else column.take(rows), rows, request.notices
+        )
 
+    keys = _feature_keys(sheet, places, agreed, request)
+    for place in set(range(len(sheet.names))) - {
+        places[key] for key in keys
+    }:  # the others are checked as they are read
+        Cells(sheet, sheet.names[place], sheet.columns[place], rows, request.notices).refuse_swallowed_rows()
     labels, classes = np.zeros(count, np.int64), [""]
     if request.labelled:
         if request.label is None:
@@ -149,7 +208,6 @@ def read_table(path: Path, request: Request) -> Pool:
         rows, labels, classes = _labels(cells(request.label, "for --label"), request)
     groups = {request.group: _groups(cells(request.group, "to split by"))} if request.group else {}
 
-    keys = _feature_keys(sheet, places, agreed, request)
     mark = request.options.decimal or decimal_mark(sheet, [sheet.columns[places[key]] for key in keys])
     features = {}
     for key in keys:

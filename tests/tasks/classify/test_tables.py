@@ -96,7 +96,6 @@ def test_parquet_reads_like_csv(table, load, write, tmp_path):
         (CLEAN.replace("well", "Well", 1), "'Well', 'well' differ only in case"),
         (CLEAN + "0,0,,Total\n", "line 62.* row of totals"),
         (CLEAN.replace("city", "Outcome"), "2 columns are named 'outcome'"),
-        (CLEAN.encode("latin-1"), "not UTF-8"),
         (
             text_of([HEADER[1:], *([f"{pay[0]}.{pay[1:]}", *rest] for _, pay, *rest in ROWS)], ";"),
             "set classify.decimal",
