@@ -30,12 +30,13 @@ def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> 
 
 run_argument = click.argument("run", callback=_open_run)
 set_option = click.option("--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Any setting.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
 
 
 def model_options(command: Command) -> Command:
     command = device_option(set_option(command))
-    return click.option("--node", "name", help="Whose model to use. Unset, the first honest node's.")(command)
+    return click.option("--node", "name", help="Whose model to use. Unset, the newest of an honest node.")(command)
 
 
 def config_options(command: Command) -> Command:
@@ -59,13 +60,32 @@ def _given(assignments: tuple[str, ...], options: dict[str, Any]) -> dict[str, A
     return parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
 
 
+def _raise_failure(run: "RunFolder", summary: dict[str, Any], status: int) -> int:
+    """Return the status, unless the run learned nothing: then raise the cause, with that status."""
+    from covey.evaluation.diagnosis import failure_in
+
+    if cause := failure_in(summary["warnings"]):
+        error = CoveyError(f"{run.path} learned nothing: {cause}")
+        error.exit_status = status
+        raise error
+    return status
+
+
 def _conclude(run: "RunFolder", interrupted: bool) -> int:
     from covey.evaluation.summary import describe, exit_status, write_summary
 
     summary = write_summary(run)
-    status = exit_status(summary, interrupted)
-    print(describe(run, summary, status))
-    return status
+    print(describe(run, summary), flush=True)
+    return _raise_failure(run, summary, exit_status(summary, interrupted))
+
+
+def start_run(file: Path | None, given: dict[str, Any], out: str | None) -> int:
+    """Do what `covey run` does, with settings by dotted key, and return the exit status."""
+    from covey.node import runs
+    from covey.node.config_file import load_config, locating
+
+    with locating(file, given):
+        return _conclude(*runs.start(load_config(file, given), out))
 
 
 def _told(answers: "Answers") -> str:
@@ -88,17 +108,12 @@ def cli() -> None:
 @config_options
 def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...], **options: Any) -> int:
     """Start the daemons, show their progress and print the result."""
-    from covey.node import runs
-    from covey.node.config_file import load_config, locating
-
-    given = _given(assignments, options)
-    with locating(file, given):
-        return _conclude(*runs.start(load_config(file, given), out))
+    return start_run(file, _given(assignments, options), out)
 
 
 @cli.command()
 @run_argument
-@click.option("--rounds", type=int, help="A new, greater total of rounds.")
+@click.option("--rounds", type=int, help="A new total of rounds, no lower than any node has reached.")
 def resume(run: "RunFolder", rounds: int | None) -> int:
     """Go on with a stopped, crashed or finished run."""
     from covey.node import runs
@@ -178,17 +193,21 @@ def agree(run: "RunFolder", files: tuple[Path, ...]) -> None:
 @click.option("--name", help="Which node to be. Unset, Slurm's rank or the only key at hand says.")
 @click.option("--bind", metavar="HOST[:PORT]", help="Where to listen, if not at the roster's address.")
 @click.option("--key", type=click.Path(path_type=Path), help="The secret key, if this site made its own.")
-@click.option("--rounds", type=int, help="A new, greater total of rounds. Give every node the same.")
+@click.option("--rounds", type=int, help="A new total of rounds. Give every node the same.")
 def node(run: "RunFolder", name: str | None, bind: str | None, key: Path | None, rounds: int | None) -> int:
     """Run one daemon in the foreground. It resumes and rejoins if it ran before."""
-    from covey.evaluation.summary import write_summary
+    from covey.evaluation.diagnosis import FAILURES
+    from covey.evaluation.summary import verdict, write_summary
     from covey.node.cluster.serving import serve
 
-    status = serve(replace(run, own_key=key), name, bind, rounds)
-    if status == 0:
-        with run.locked():
-            write_summary(run)
-    return status
+    if status := serve(replace(run, own_key=key), name, bind, rounds):
+        return status
+    with run.locked():
+        summary = write_summary(run)
+    for warning in summary["warnings"]:
+        if warning["kind"] not in ("unfinished", *FAILURES):  # the other nodes may still be at work
+            print(printable(f"warning: {warning['text']}"), flush=True)
+    return _raise_failure(run, summary, verdict(summary))
 
 
 @cli.command()
@@ -238,7 +257,7 @@ def agent() -> None:
 
 @cli.command()
 @run_argument
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def status(run: "RunFolder", as_json: bool) -> None:
     """Show each node's state, round, role, score, trusted peers and traffic, and what it waits for."""
     from covey.node.status import format_status, run_status
@@ -279,12 +298,13 @@ def compare(
     out: Path,
     assignments: tuple[str, ...],
     **options: Any,
-) -> None:
+) -> int:
     """Run methods by settings by seeds, and tabulate them. Runs that are already in the folder are not done again."""
     from covey.evaluation import comparison
 
     rows = comparison.compare(file, _given(assignments, options), methods, seeds, varied, out, hold_out)
-    print(comparison.format_comparison(rows))
+    print(comparison.format_comparison(rows), flush=True)
+    return comparison.exit_status_of(rows)
 
 
 @cli.command()
@@ -308,11 +328,11 @@ def report(folders: tuple[Path, ...], out: Path | None, table: Path | None, logs
 @run_argument
 @click.option("--data", required=True, metavar="PATH", help="Labelled data of the kind that the run learned from.")
 @model_options
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def evaluate(
     run: "RunFolder", data: str, name: str | None, device: str, assignments: tuple[str, ...], as_json: bool
 ) -> None:
-    """Score a finished run's model on new data."""
+    """Score a run's newest model on new data."""
     import msgspec
 
     from covey.evaluation.trained import Trained
@@ -320,9 +340,10 @@ def evaluate(
 
     trained = Trained.load(run, name, device, _given(assignments, {}))
     scores = trained.evaluate(data)
-    print(
-        msgspec.json.encode(scores).decode() if as_json else printable(f"node {trained.node}: {format_metrics(scores)}")
-    )
+    if as_json:
+        print(msgspec.json.encode({"round": trained.round} | scores).decode())
+    else:
+        print(printable(f"node {trained.node}: {format_metrics(scores)}  (the model of round {trained.round})"))
 
 
 @cli.command()
@@ -330,14 +351,20 @@ def evaluate(
 @click.argument("source", metavar="INPUT")
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="Where to write the predictions.")
 @model_options
+@json_option
 def predict(
-    run: "RunFolder", source: str, out: Path, name: str | None, device: str, assignments: tuple[str, ...]
+    run: "RunFolder", source: str, out: Path, name: str | None, device: str, assignments: tuple[str, ...], as_json: bool
 ) -> None:
-    """Put a finished run's model to work on new inputs."""
+    """Put a run's newest model to work on new inputs."""
     from covey.evaluation.trained import Trained
 
     trained = Trained.load(run, name, device, _given(assignments, {}))
-    print(printable(f"wrote {trained.predict(source, out)} predictions of node {trained.node}'s model to {out}"))
+    written = trained.predict(source, out)
+    if as_json:
+        print(json.dumps({"node": trained.node, "round": trained.round, "predictions": written, "out": str(out)}))
+    else:
+        whose = f"node {trained.node}'s model of round {trained.round}"
+        print(printable(f"wrote {written} predictions of {whose} to {out}"))
 
 
 @cli.command()
@@ -394,13 +421,17 @@ def topology_set(run: "RunFolder", graph: str) -> None:
     print(printable(f"the topology is {graph} from round {roster.eras[-1].first_round} ({_told(answers)})"))
 
 
-def _dispatch() -> int:
+def _command_line() -> int:
+    return int(cli.main(prog_name="covey", standalone_mode=False) or 0)
+
+
+def _dispatch(work: Callable[[], int]) -> int:
     try:
-        return int(cli.main(prog_name="covey", standalone_mode=False) or 0)
+        return work()
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         return 130
     except CoveyError as error:
         print(printable(f"covey: {error}", keep="\n"), file=sys.stderr)
@@ -410,8 +441,8 @@ def _dispatch() -> int:
         return CoveyError.exit_status
 
 
-def main() -> None:
-    status = _dispatch()
+def main(work: Callable[[], int] = _command_line) -> None:
+    status = _dispatch(work)
     sys.stdout.flush()
     # Unloading torch takes half a second, and a stopped daemon's worker thread may still be inside it.
     os._exit(status)

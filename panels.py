@@ -66,10 +66,10 @@ class RunView(Protocol):
         """Each honest node's `round` events, in order."""
 
     def finished_node(self) -> str:
-        """The first honest node whose final model is at hand."""
+        """The honest node with the newest model; of several, the first."""
 
     def model(self, node: str) -> "nn.Module":
-        """The node's final model, on the CPU and in evaluation mode."""
+        """The node's newest model, on the CPU and in evaluation mode."""
 
     def data(self, node: str) -> "Parts":
         """The node's data, read again from where the run had it."""

@@ -11,27 +11,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import stdev
 from typing import Any
 
 from ..errors import CoveyError, InputError
 from ..node import operating, runs
 from ..node.cluster import remote
-from ..node.config import Config
+from ..node.config import SECTIONS, Config
 from ..node.config_file import load_config, locating, parse_assignments, settings_of
 from ..node.files import read_file, read_json, write_file, write_json
 from ..node.naming import first_graph
-from ..node.progress import format_metrics
+from ..node.progress import format_metrics, format_score, mean_of
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
 from ..tasks.plugins import blame_user_code
 from ..text import cell, columns, printable
 from ..topology.graph import Graph, listed
 from . import unseen
-from .curves import NodeLog, converged_at, lower_is_better, mean_curve
-from .summary import Summary, exit_status, summarise, write_summary
+from .curves import NodeLog, converged_at, declared_direction, guessed_direction, mean_curve
+from .diagnosis import Doubt, doubt, failure_in
+from .summary import Summary, exit_status, has_finished, summarise, verdict, write_summary
 
-FORMAT = 1
+FORMAT = 2
+MIGRATIONS = {1: lambda rows: [row | {"warnings": []} for row in rows]}
 INDEX = "comparison.json"
 MAX_RUNS = 10_000
 
@@ -67,11 +69,14 @@ def parse_axes(varied: Sequence[str]) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
     for axis in varied:
         key, equals, values = axis.partition("=")
-        section, dot, name = key.strip().lower().rpartition(".")
-        key = section + dot + name.replace("-", "_")
+        section, dot, name = key.strip().partition(".")
+        if dot and section.lower() not in SECTIONS:  # a method's or task's own setting keeps its spelling
+            key = f"{section.lower()}.{name}"
+        else:
+            key = key.strip().lower().replace("-", "_")
         if not equals or key in ("method", "seed"):
             raise InputError(f"--vary {axis}: write it as key=value,value; methods and seeds have their own options")
-        axes.setdefault(key, []).extend(map(str.strip, re.split(r",(?![^\[]*\])", values)))
+        axes.setdefault(key, []).extend(map(str.strip, re.split(r",(?![^\[{]*[\]}])", values)))
     return {key: list(dict.fromkeys(values)) for key, values in axes.items()}
 
 
@@ -93,8 +98,8 @@ def plan_trials(
 
 
 def _see_through(trial: Trial, run: RunFolder) -> Summary:
-    if run.summary_file.exists() and exit_status(summary := json.loads(read_file(run.summary_file)), False) == 0:
-        return dict(summary)
+    if run.summary_file.exists() and has_finished(stored := json.loads(read_file(run.summary_file))):
+        return dict(stored if "warnings" in stored else stored | summarise(run))
     if run.roster_file.exists() and (roster := run.roster().roster).is_over_ssh:
         operating.stop(run)  # its daemons outlived the interruption
         _, lost = remote.halt(run, roster.members)
@@ -110,36 +115,51 @@ def _see_through(trial: Trial, run: RunFolder) -> Summary:
     else:
         _, interrupted = runs.start(trial.config, run.path, quiet=True, graph=trial.graph)
     summary = write_summary(run)
-    if (status := exit_status(summary, interrupted)) == 130:
+    if exit_status(summary, interrupted) == 130:
         raise KeyboardInterrupt
-    if status:
+    if not has_finished(summary):
         raise CoveyError(f"{run.path} did not finish; give the same command again to redo it and go on")
     return summary
 
 
-def _measure(run: RunFolder, summary: Summary) -> Row:
-    metric = next(iter(summary["metrics"]))
+def _measure(run: RunFolder, summary: Summary) -> tuple[Row, list[Doubt]]:
+    """A run's figures, and the reasons to doubt them. One that learned nothing has no scores."""
+    if not summary["metrics"]:
+        raise InputError(f"{run.path} has no honest node with a score, so there is nothing to compare")
+    metric, warnings = next(iter(summary["metrics"])), list(summary["warnings"])
     logs = [NodeLog.read(run, name) for name in summary["counted"]]
-    scores = [summary["nodes"][name]["metrics"][metric] for name in summary["counted"]]
-    return {
+    if (higher := declared_direction(logs[0].start, metric)) is None:
+        higher = guessed_direction(metric)
+        guess = f"`worst node` and `rounds to converge` guess from its name that {'higher' if higher else 'lower'} is"
+        unsaid = f"the task's `higher_is_better` does not say which way {metric} is better"
+        warnings.append(doubt("direction", f"{unsaid}; {guess}"))
+    scores = [summary["nodes"][name]["metrics"].get(metric) for name in summary["counted"]]
+    numbers = [score for score in scores if score is not None]
+    worst_is_blank = None in scores and any(warning["kind"] == "diverged" for warning in warnings)
+    figures = {
         **summary["metrics"],
         **{f"privacy.{key}": value for key, value in summary.get("privacy", {}).items() if isinstance(value, float)},
-        "worst node": None if None in scores else (max if lower_is_better(metric) else min)(scores),
+        "worst node": None if worst_is_blank else (min if higher else max)(numbers, default=None),
         "node spread": summary["spread"].get(metric),
-        "rounds to converge": converged_at(mean_curve(logs, metric), metric),
+        "rounds to converge": converged_at(mean_curve(logs, metric), metric, higher),
+    }
+    costs = {
         "bytes": sum(node["bytes_sent"] for node in summary["nodes"].values()),
         "seconds": max(log.seconds for log in logs),
     }
+    return (dict.fromkeys(figures) if failure_in(warnings) else figures) | costs, warnings
 
 
-def _tabulate(labels: dict[str, str], measured: Mapping[str, Row]) -> Row:
-    series = {key: [row.get(key) for row in measured.values()] for key in next(iter(measured.values()))}
+def _tabulate(labels: dict[str, str], measured: Mapping[str, Row], warnings: list[Row]) -> Row:
+    keys = dict.fromkeys(key for row in measured.values() for key in row)
+    series = {key: [row.get(key) for row in measured.values()] for key in keys}
     whole: dict[str, Any] = {key: values for key, values in series.items() if None not in values}
     return {
         "labels": labels,
         "runs": list(measured),
-        "mean": {key: fmean(whole[key]) if key in whole else None for key in series},
+        "mean": {key: mean_of(whole[key]) if key in whole else None for key in series},
         "sd": {key: stdev(whole[key]) if key in whole and len(measured) > 1 else None for key in series},
+        "warnings": warnings,
     }
 
 
@@ -190,16 +210,17 @@ def compare(
         _save(out, rows)
     done = itertools.count(1)
     for labels, group in itertools.groupby(trials, lambda trial: trial.labels):
-        measured = {}
+        measured, warnings = {}, list[Row]()
         for trial in group:
             run = RunFolder(out / trial.folder)
             summary = _see_through(trial, run)
             if trial.held_out is not None:
                 summary = unseen.scored_on(trial.held_out, run, summary)
-            measured[trial.folder] = _measure(run, summary)
+            measured[trial.folder], doubts = _measure(run, summary)
+            warnings += [{**each, "seed": trial.config.seed} for each in doubts]
             about = f"{' '.join(labels.values())} seed {trial.config.seed}: {format_metrics(summary['metrics'])}"
             print(printable(f"{next(done)}/{len(trials)} {about}"), file=sys.stderr, flush=True)
-        rows.append(_tabulate(labels, measured))
+        rows.append(_tabulate(labels, measured, warnings))
         _save(out, rows)
     return rows
 
@@ -210,6 +231,7 @@ def _save(out: Path, rows: list[Row]) -> None:
         {key: cell(label) for key, label in row["labels"].items()}
         | {"seeds": len(row["runs"])}
         | {cell(key + suffix): row[part][key] for key in row["mean"] for part, suffix in (("mean", ""), ("sd", " sd"))}
+        | {"warnings": cell(" ".join(dict.fromkeys(warning["kind"] for warning in row["warnings"])))}
         for row in rows
     ]
     table = io.StringIO()
@@ -220,7 +242,7 @@ def _save(out: Path, rows: list[Row]) -> None:
 
 
 def read_comparison(folder: Path) -> list[Row]:
-    return list(read_json(folder / INDEX, FORMAT, "rows"))
+    return list(read_json(folder / INDEX, FORMAT, "rows", migrations=MIGRATIONS))
 
 
 def table_of(rows: Sequence[Row]) -> list[list[str]]:
@@ -235,7 +257,7 @@ def table_of(rows: Sequence[Row]) -> list[list[str]]:
             return "-"
         if key in ("bytes", "seconds", "rounds to converge"):
             return format_bytes(mean) if key == "bytes" else f"{mean:.1f}"
-        return f"{mean:.4f}" + (f" ± {sd:.4f}" if sd is not None and key in (headline, *privacy) else "")
+        return format_score(mean) + (f" ± {format_score(sd)}" if sd is not None and key in (headline, *privacy) else "")
 
     return [
         [*rows[0]["labels"], *keys],
@@ -243,5 +265,20 @@ def table_of(rows: Sequence[Row]) -> list[list[str]]:
     ]
 
 
+def warnings_of(rows: Sequence[Row]) -> list[str]:
+    """Each warning once, after the runs that it is about, unless it is about them all."""
+    places: dict[str, list[str]] = {}
+    for row in rows:
+        for warning in row["warnings"]:
+            places.setdefault(warning["text"], []).append(f"{' '.join(row['labels'].values())} seed {warning['seed']}")
+    runs = sum(len(row["runs"]) for row in rows)
+    return [text if len(where) == runs else f"{', '.join(where)}: {text}" for text, where in places.items()]
+
+
 def format_comparison(rows: Sequence[Row]) -> str:
-    return columns(table_of(rows))
+    return "\n".join([columns(table_of(rows)), *(printable(f"warning: {text}") for text in warnings_of(rows))])
+
+
+def exit_status_of(rows: Sequence[Row]) -> int:
+    """The status that the worst of the runs would have given by itself."""
+    return verdict({"warnings": [warning for row in rows for warning in row["warnings"]]})

@@ -4,17 +4,28 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
 
 from ..node.events import Event, EventReader
+from ..node.progress import mean_of
 from ..node.run_folder import RunFolder
 
 SHARES = re.compile(r"accuracy|map|rank\d+")
 CLOSE_ENOUGH = 0.01
+BUILT_IN_HIGHER = re.compile(r"accuracy|map|rank\d+|(bicubic_)?(psnr|psnr_y|ssim|ssim_y|vmaf)")
+BUILT_IN_LOWER = re.compile(r"loss|(bicubic_)?lpips")
+SOUNDS_LOWER = re.compile(r"(^|_)(loss|error|mae|mse|rmse|mape|lpips|perplexity)($|_)")
 
 
-def lower_is_better(metric: str) -> bool:
-    return bool(re.search(r"(^|_)(loss|error|mae|mse|rmse|mape|lpips|perplexity)($|_)", metric))
+def declared_direction(start: Event, metric: str) -> bool | None:
+    """Whether higher is better, by a node's `start` event or for a built-in score. None if neither says."""
+    built_in = True if BUILT_IN_HIGHER.fullmatch(metric) else False if BUILT_IN_LOWER.fullmatch(metric) else None
+    declared: bool | None = start.get("higher_is_better", {}).get(metric, built_in)
+    return declared
+
+
+def guessed_direction(metric: str) -> bool:
+    """Whether higher is better, by the name alone. Whoever ranks by it must say that it is a guess."""
+    return not SOUNDS_LOWER.search(metric)
 
 
 @dataclass(frozen=True)
@@ -25,12 +36,16 @@ class NodeLog:
 
     @classmethod
     def read(cls, run: RunFolder, name: str) -> "NodeLog":
-        events = list(EventReader(run.node(name).events).new())
+        return cls.of(list(EventReader(run.node(name).events).new()))
+
+    @classmethod
+    def of(cls, events: list[Event]) -> "NodeLog":
         return cls(events, dict(sorted({e["round"]: e for e in events if e["event"] == "round"}.items())))
 
     @property
     def start(self) -> Event:
-        return next((event for event in self.events if event["event"] == "start"), {})
+        """The newest `start` event."""
+        return next((event for event in reversed(self.events) if event["event"] == "start"), {})
 
     @property
     def bytes_sent(self) -> int:
@@ -46,19 +61,19 @@ class NodeLog:
 
 
 def mean_curve(logs: Sequence[NodeLog], metric: str) -> dict[int, float]:
-    """By round, the mean over the nodes that were scored in it."""
-    values: dict[int, list[float | None]] = {}
+    """By round, the mean over the nodes whose score in it was a number."""
+    values: dict[int, list[float]] = {}
     for log in logs:
         for round, event in log.rounds.items():
-            if metric in event["metrics"]:
-                values.setdefault(round, []).append(event["metrics"][metric])
-    return {round: fmean(found) for round, found in sorted(values.items()) if None not in found}  # type: ignore[arg-type]
+            if (value := event["metrics"].get(metric)) is not None:
+                values.setdefault(round, []).append(value)
+    return {round: mean_of(found) for round, found in sorted(values.items())}
 
 
-def converged_at(curve: dict[int, float], metric: str) -> int | None:
+def converged_at(curve: dict[int, float], metric: str, higher_is_better: bool) -> int | None:
     """The first round within a point of the run's best, or within 1% for a score that is not a share."""
     if not curve:
         return None
-    best = (min if lower_is_better(metric) else max)(curve.values())
+    best = (max if higher_is_better else min)(curve.values())
     margin = CLOSE_ENOUGH * (1 if SHARES.fullmatch(metric) else abs(best))
     return next(round for round, value in curve.items() if abs(value - best) <= margin)

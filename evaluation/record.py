@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from ..node.events import Event
 from ..node.run_folder import RunFolder
 from ..text import natural_key
+from .choosing import choose_model
 from .curves import NodeLog, mean_curve
 from .summary import summarise
 
@@ -60,9 +61,7 @@ class Record:
         return task_of(self.run, self.config, self.run.encoding() or {})
 
     def finished_node(self) -> str:
-        from .trained import choose_node
-
-        return choose_node(self.run, None)
+        return choose_model(self.run, None)[0]
 
     def model(self, node: str) -> "nn.Module":
         from .trained import Trained

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -12,6 +11,7 @@ from markupsafe import Markup
 
 from ..errors import InputError
 from ..node.files import make_folder, write_file
+from ..node.progress import mean_of
 from ..node.run_folder import RunFolder
 from ..node.status import format_bytes
 from ..panels import Bars, Figure, Lines, Panel, Table
@@ -37,7 +37,8 @@ class Brief:
     def of(cls, record: Record) -> "Brief":
         config, rounds = record.config, f"{record.last_round} of {record.config.rounds}"
         about = [record.label, Path(config.method).name, config.seed, len(record.roster.names), progress_of(record)]
-        costs = [rounds, format_bytes(record.bytes_sent), f"{record.seconds:.1f}"]
+        kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in record.summary["warnings"]))
+        costs = [rounds, format_bytes(record.bytes_sent), f"{record.seconds:.1f}", kinds]
         return cls([*about, *costs], record.summary["metrics"], {key: record.mean(key) for key in record.metrics})
 
 
@@ -66,7 +67,9 @@ def _curves(groups: Mapping[str, Sequence[Brief]]) -> Iterator[Lines]:
         series = {}
         for label, group in groups.items():
             first, *rest = curves = [brief.curves.get(key, {}) for brief in group]
-            series[label] = {round: fmean(curve[round] for curve in curves) for round in set(first).intersection(*rest)}
+            series[label] = {
+                round: mean_of([curve[round] for curve in curves]) for round in set(first).intersection(*rest)
+            }
         yield Lines(f"Held-out {key}, mean over honest nodes", series)
 
 
@@ -83,7 +86,9 @@ def _comparison(folder: Path, rows: Sequence[comparison.Row], briefs: Mapping[Pa
         label: group for label, runs in places.items() if (group := [briefs[run] for run in runs if run in briefs])
     }
     headline = next(iter(rows[0]["mean"]))
-    figures: list[Figure] = [Table("", header, lines), *_curves(groups)]
+    warnings = [[text] for text in comparison.warnings_of(rows)]
+    figures: list[Figure] = [Table("", header, lines), *[Table("", ["warnings"], warnings)] * bool(warnings)]
+    figures += _curves(groups)
     for name, key in ((f"Final {headline}", headline), (f"The worst node's {headline}", "worst node")):
         figures.append(Bars(name, {label: row["mean"].get(key) for label, row in labelled.items()}))
     note = f"Means over {len(rows[0]['runs'])} seeds, ± the standard deviation, of honest nodes on held-out data."
@@ -92,7 +97,7 @@ def _comparison(folder: Path, rows: Sequence[comparison.Row], briefs: Mapping[Pa
 
 def _overview(briefs: Sequence[Brief], chapters: int, with_curves: bool) -> Section:
     metrics = _metrics_of(briefs)
-    header = ["run", "method", "seed", "nodes", "state", "rounds", "sent", "seconds", *metrics]
+    header = ["run", "method", "seed", "nodes", "state", "rounds", "sent", "seconds", "warnings", *metrics]
     table = Table("", header, [[*brief.row, *map(brief.metrics.get, metrics)] for brief in briefs])
     curves = _curves({brief.row[0]: [brief] for brief in briefs}) if with_curves else ()
     note = f"{chapters} of them are shown in full below; give another's folder to covey report for its own page."

@@ -16,12 +16,15 @@ from ..panels import Lines, Panel, Table, values_by_round
 from ..tasks.plugins import blame_user_code, only_familiar_code
 from . import privacy
 from .axes import Axis, shown
+from .curves import declared_direction
+from .diagnosis import failure_in
 from .drawings import Drawing, Folded, Section, Span, Strip, line_plot, section, sheet, strip_plot
 from .record import Record
 from .report_timeline import timeline_section
 from .report_trust import trust_section
 
 MOST_CHARTS = 12
+COUNTS = {"model_round": "saved model's round", "rounds_alone": "rounds alone", "missed_rounds": "missed rounds"}
 STEPS = {"train": "training", "combine": "combining", "score": "scoring", "wait": "waiting and sending"}
 
 
@@ -31,11 +34,14 @@ class Chapter:
     about: str
     tiles: list[tuple[str, str]]
     """The headline figures: meaning and value."""
+    warnings: list[str]
     sections: list[Section]
 
 
 def progress_of(record: Record) -> str:
     states = [record.state(name) for name in record.roster.names]
+    if failure_in(record.summary["warnings"]) and "running" not in states:
+        return "failed"
     if (finished := states.count("finished")) == len(states):
         return "finished"
     if "running" in states:
@@ -55,15 +61,25 @@ def _scores(record: Record) -> Section:
         latest = {key: value for event in log.rounds.values() for key, value in event["metrics"].items()}
         sizes = [log.start.get("samples", {}).get(part) for part in ("train", "test")]
         state = record.state(name) + ", faulty" * (name in record.faulty)
-        rows.append([name, state, max(log.rounds, default=0), *sizes, *map(latest.get, record.metrics)])
-    table = sheet(Table("", ["node", "state", "round", "training samples", "test samples", *record.metrics], rows))
+        counts = map(record.summary["nodes"].get(name, {}).get, COUNTS)
+        rows.append([name, state, max(log.rounds, default=0), *counts, *sizes, *map(latest.get, record.metrics)])
+    header = ["node", "state", "round", *COUNTS.values(), "training samples", "test samples", *record.metrics]
+    table = sheet(Table("", header, rows))
     if not record.last_round:
         return Section("Scores", "No round has finished yet.", [table])
     details = Folded(
-        "Each node's latest scores, and the training loss", [table, *chart("Training loss", "training", "loss")]
+        "Each node's rounds and latest scores, and the training loss",
+        [table, *chart("Training loss", "training", "loss")],
     )
-    note = "On each node's own test data. The mean is over honest nodes, and a gap is a score that was not finite."
-    return Section("Scores", note, [*drawings, details])
+    note = "On each node's own test data. A gap is a score that was not finite; the mean is over other honest nodes."
+    return Section("Scores", note + _directions(record), [*drawings, details])
+
+
+def _directions(record: Record) -> str:
+    start = next(log.start for log in record.logs.values() if log.rounds)
+    ways = {True: "Higher is better for", False: "Lower is better for", None: "The task gives no direction for"}
+    scores = {way: [key for key in record.metrics if declared_direction(start, key) is way] for way in ways}
+    return "".join(f" {ways[way]} {', '.join(keys)}." for way, keys in scores.items() if keys)
 
 
 def _costs(record: Record) -> Section:
@@ -148,4 +164,5 @@ def chapter(record: Record) -> Chapter:
     sections = [_scores(record), *_added_sections(record), trust_section(record), timeline_section(record)]
     if record.last_round:
         sections.append(_costs(record))
-    return Chapter(record.label, about, tiles, [*sections, _settings(record)])
+    warnings = [warning["text"] for warning in record.summary["warnings"]]
+    return Chapter(record.label, about, tiles, warnings, [*sections, _settings(record)])

@@ -1,16 +1,21 @@
 """What a run came to: `summary.json`, the exit status and the closing lines."""
 
 import json
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from statistics import pstdev
 from typing import Any
 
+from ..node.events import EventReader
 from ..node.files import write_file
-from ..node.progress import format_metrics, mean_metrics
+from ..node.history import History
+from ..node.progress import format_metrics, format_score, mean_metrics
 from ..node.run_folder import RunFolder
+from ..node.saved_models import newest_model
 from ..text import counted, printable
 from ..topology.graph import listed
+from .curves import NodeLog
+from .diagnosis import Diagnosis, Doubt, doubt, failure_in
+from .tally import tally
 
 FORMAT = 1
 
@@ -20,20 +25,36 @@ Summary = dict[str, Any]
 def over_nodes(scores: Collection[dict[str, float | None]]) -> Summary:
     """The `metrics` and `spread` of a summary: each score's mean and population standard deviation."""
     metrics = mean_metrics(scores)
-    found: dict[str, list[Any]] = {key: [own[key] for own in scores if key in own] for key in metrics}
+    found: dict[str, list[Any]] = {key: [own[key] for own in scores if own.get(key) is not None] for key in metrics}
     return {"metrics": metrics, "spread": {key: pstdev(found[key]) for key in metrics if metrics[key] is not None}}
+
+
+def _unfinished(nodes: Mapping[str, Mapping[str, Any]]) -> Iterator[Doubt]:
+    for state in ("failed", "dead", "not started", "stopped"):
+        if names := [name for name, node in nodes.items() if node["state"] == state]:
+            yield doubt("unfinished", f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
+    if names := [name for name, node in nodes.items() if node["state"] == "unknown"]:
+        yield doubt("unfinished", f"there is no log of {listed(names)} here, so the scores leave them out")
 
 
 def summarise(run: RunFolder) -> Summary:
     """`metrics` is the mean over the honest nodes that finished or, until one has, over all the honest nodes."""
-    rounds = run.config().rounds
+    config, roster = run.config(), run.roster().roster
     nodes: dict[str, dict[str, Any]] = {}
-    for name in run.roster().roster.names:
-        history = run.node(name).history()
+    rounds, tallies = config.rounds, {}
+    logs_stay_at_sites = not (roster.is_local or roster.is_over_ssh or roster.is_allocated)
+    for name in roster.names:
+        folder = run.node(name)
+        history = History(EventReader(folder.events))
+        tallies[name] = tally(name, NodeLog.of(history.refresh()))
+        state = history.state(history.exit is None and folder.pid() is not None, rounds)
+        saved = newest_model(folder, history, rounds)
         nodes[name] = {
-            "state": history.state(history.exit is None and run.node(name).pid() is not None, rounds),
+            "state": "unknown" if state == "not started" and logs_stay_at_sites else state,
             "round": history.round,
-            "missed_rounds": history.missed,
+            "model_round": saved and saved.round,
+            "missed_rounds": tallies[name].missed,
+            "rounds_alone": tallies[name].rounds_alone,
             "honest": history.honest,
             "metrics": history.metrics,
             "samples": history.start.get("samples"),
@@ -43,7 +64,8 @@ def summarise(run: RunFolder) -> Summary:
     honest = {name: node for name, node in nodes.items() if node["honest"] and node["metrics"]}
     kept = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
     scores = over_nodes([node["metrics"] for node in kept.values()])
-    return {"format": FORMAT, "rounds": rounds, **scores, "counted": list(kept), "nodes": nodes}
+    warnings = [*Diagnosis(config, tallies, list(kept)).warnings(), *_unfinished(nodes)]
+    return {"format": FORMAT, "rounds": rounds, **scores, "counted": list(kept), "warnings": warnings, "nodes": nodes}
 
 
 def write_summary(run: RunFolder) -> Summary:
@@ -56,35 +78,49 @@ def write_summary(run: RunFolder) -> Summary:
     return summary
 
 
+def has_finished(summary: Summary) -> bool:
+    """Whether every node did all its rounds, whatever came of them."""
+    return all(node["state"] == "finished" for node in summary["nodes"].values())
+
+
+def verdict(summary: Summary) -> int:
+    """The exit status that the rounds themselves earn: 1 if nothing was learned, 3 if a node heard nobody, or 0."""
+    warnings = summary.get("warnings", ())
+    return 1 if failure_in(warnings) else 3 if any(warning["kind"] == "unheard" for warning in warnings) else 0
+
+
 def exit_status(summary: Summary, interrupted: bool) -> int:
+    if has_finished(summary):
+        return verdict(summary)
     states = {node["state"] for node in summary["nodes"].values()}
-    if states == {"finished"}:
-        return 0
     if interrupted or ("stopped" in states and "finished" not in states):
         return 130
-    return 3 if "finished" in states else 1
+    return 3 if "finished" in states and verdict(summary) != 1 else 1
 
 
-def describe(run: RunFolder, summary: Summary, status: int) -> str:
+def describe_warnings(summary: Summary) -> list[str]:
+    """A line for each warning but the cause of a failure, which is shown as an error."""
+    failure = failure_in(summary["warnings"])
+    return [f"warning: {warning['text']}" for warning in summary["warnings"] if warning["text"] != failure]
+
+
+def describe(run: RunFolder, summary: Summary) -> str:
     nodes, lines = summary["nodes"], []
     if summary["metrics"]:
         among = counted(len(summary["counted"]), "node")
         headline = next(iter(summary["metrics"]))
-        values = [nodes[name]["metrics"].get(headline) for name in summary["counted"]]
-        extent = f"; {headline} from {min(values):.4f} to {max(values):.4f}" if None not in values else ""
+        values = [value for name in summary["counted"] if (value := nodes[name]["metrics"].get(headline)) is not None]
+        extent = f"; {headline} from {format_score(min(values))} to {format_score(max(values))}" if values else ""
         lines.append(f"held-out {format_metrics(summary['metrics'])}  (mean of {among}{extent})")
     if "privacy" in summary:
         from .privacy import describe_audit
 
         lines += describe_audit(summary["privacy"])
-    dropped = sum((Counter(node["dropped"]) for node in nodes.values()), Counter[str]())
-    if honest := [name for name in dropped if name in nodes and nodes[name]["honest"]]:
-        lines.append(f"updates from {listed(honest)} were dropped as unusable; if training diverged, lower --lr")
-    if missed := [name for name, node in nodes.items() if node["missed_rounds"]]:
-        most = max(nodes[name]["missed_rounds"] for name in missed)
-        lines.append(f"{listed(missed)} missed up to {most} of the {summary['rounds']} rounds")
-    for state in ("failed", "dead", "not started", "stopped"):
-        if names := [name for name, node in nodes.items() if node["state"] == state]:
-            lines.append(f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
-    lines.append(f"finished: {run.path}" if status == 0 else f"go on with: {run.resuming()}")
+    lines += describe_warnings(summary)
+    states = {node["state"] for node in nodes.values()}
+    if not failure_in(summary["warnings"]):  # or going on would not help
+        if states - {"finished", "unknown"}:
+            lines.append(f"go on with: {run.resuming()}")
+        elif has_finished(summary):
+            lines.append(f"finished: {run.path}")
     return "\n".join(map(printable, lines))

@@ -1,4 +1,4 @@
-"""A finished run's model, put to use."""
+"""A run's newest model, put to use."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,27 +10,31 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..methods.base import Method
-from ..node.checkpoints import load_model
+from ..methods.weights import Layout
+from ..node.checkpoints import Checkpoints, load_model, model_in
 from ..node.config import Config
 from ..node.experiment import build_method, build_task, check_device
 from ..node.progress import announce
-from ..node.run_folder import RunFolder
+from ..node.run_folder import NodeFolder, RunFolder
 from ..settings import SettingError
 from ..tasks.base import Json, Task
 from ..tasks.plugins import blame_user_code, find_class, section_of
 from ..text import counted
-from ..topology.graph import quoted
+from .choosing import choose_model
 
 MOVABLE = ("model", "task", "method")
 
 
-def choose_node(run: RunFolder, name: str | None) -> str:
-    names = run.roster(name).roster.names
-    for each in names if name is None else [name]:
-        if run.node(each).model.exists() and (name is not None or run.node(each).history().honest):
-            return each
-    whose = "no node has a" if name is None else f"node {quoted(name)} has no"
-    raise InputError(f"{run.path}: {whose} final model yet; finish the run with `covey resume`")
+def _from_checkpoint(folder: NodeFolder, model: nn.Module, method: Method) -> tuple[int, dict[str, Tensor]]:
+    """The round and the model of the newest checkpoint that is whole."""
+
+    def damaged(path: Path, reason: str) -> None:
+        announce([f"{path} is damaged ({reason})"])
+
+    checkpoint = Checkpoints(folder, Layout(model, method.shares, method.extras(model)), "cpu").load(damaged)
+    if checkpoint is None:
+        raise InputError(f"{folder.path} has neither a newer model file nor a checkpoint that is whole")
+    return checkpoint.round, model_in(checkpoint.learner)
 
 
 def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
@@ -65,6 +69,7 @@ def _load_weights(model: nn.Module, state: Mapping[str, Tensor], file: Path) -> 
 @dataclass(frozen=True)
 class Trained:
     node: str
+    round: int
     task: Task
     method: Method
     model: nn.Module
@@ -75,14 +80,21 @@ class Trained:
         cls, run: RunFolder, name: str | None = None, device: str = "cpu", overrides: Mapping[str, Any] | None = None
     ) -> "Trained":
         """Needs none of the training data. `overrides`, by dotted key, set the task's options or name a moved file."""
-        name, config = choose_node(run, name), _overridden(run, overrides or {})
+        (name, saved), config = choose_model(run, name), _overridden(run, overrides or {})
         check_device(device)
-        about, state = load_model(run.node(name).model)
-        task = task_of(run, config, about["encoding"])
+        folder, method = run.node(name), build_method(config)
+        about: Json = {}
+        state = None
+        if saved.path == folder.model:
+            about, state = load_model(saved.path)
+        encoding = about["encoding"] if about else run.encoding() or {}
+        task, round = task_of(run, config, encoding), about.get("round", saved.round)
         with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
             model = task.blank_model()
-            _load_weights(model, state, run.node(name).model)
-        return cls(name, task, build_method(config), model.to(device).eval(), torch.device(device))
+            if state is None:
+                round, state = _from_checkpoint(folder, model, method)
+            _load_weights(model, state, saved.path)
+        return cls(name, round, task, method, model.to(device).eval(), torch.device(device))
 
     def evaluate(self, data: str) -> dict[str, float]:
         with blame_user_code(f"scoring the model on {data}"):

@@ -13,6 +13,7 @@ from ..node.naming import first_graph
 from ..node.run_folder import RunFolder
 from ..topology.graph import Graph, listed, quoted
 from ..topology.load import is_shape, load_graph
+from .diagnosis import Doubt, left_out
 from .summary import Summary, over_nodes
 
 FORMAT = 1
@@ -51,7 +52,6 @@ def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, f
     import torch
     import xxhash
 
-    from ..node.checkpoints import load_model
     from ..node.process import cores
     from .trained import Trained
 
@@ -59,11 +59,11 @@ def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, f
     torch.set_num_threads(config.threads or cores())
     by_model, scores = {}, {}
     for name in nodes:
-        digest = xxhash.xxh3_128()
-        for _, tensor in sorted(load_model(run.node(name).model)[1].items()):
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest, trained = xxhash.xxh3_128(), Trained.load(run, name, config.device)
+        for _, tensor in sorted(trained.model.state_dict().items()):
+            digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
         if (key := digest.digest()) not in by_model:  # under a leader, all have the same one
-            by_model[key] = Trained.load(run, name, config.device).evaluate(data_of(config, site))
+            by_model[key] = trained.evaluate(data_of(config, site))
         scores[name] = {metric: value if math.isfinite(value) else None for metric, value in by_model[key].items()}
     return scores
 
@@ -81,4 +81,5 @@ def scored_on(site: str, run: RunFolder, summary: Summary) -> Summary:
         write_json(file, FORMAT, site=site, nodes=scores)
     scores = read_json(file, FORMAT, "nodes")
     nodes = {name: node | {"metrics": scores.get(name, {})} for name, node in summary["nodes"].items()}
-    return summary | {"nodes": nodes} | over_nodes(scores.values())
+    blanks = [Doubt(kind=each["kind"], text=f"on {quoted(site)}, {each['text']}") for each in left_out(scores)]
+    return summary | {"nodes": nodes, "warnings": summary["warnings"] + blanks} | over_nodes(scores.values())

@@ -5,10 +5,9 @@ A checkpoint is a safetensors file. The structure round its tensors is JSON in t
 
 import base64
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +19,37 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import CoveyError, InputError
-from ..methods.weights import Layout, Weights
+from ..methods.weights import Kind, Layout, Weights
 from ..protocol.effects import Blob, RecordVote
 from ..protocol.messages import Offer
 from ..protocol.rules import Saved
 from .files import check_format, read_json, replacing, write_json
 from .learner import Snapshot
 from .run_folder import NodeFolder
+from .saved_models import DAMAGE, checkpoint_files
 
 FORMAT = 1
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
+"""Format 2 states the model's round."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     learner: Snapshot
     protocol: Saved
+
+    @property
+    def round(self) -> int:
+        """The last round that the node had finished."""
+        return self.protocol.adopted.offer.round
+
+
+def model_in(snapshot: Snapshot) -> dict[str, Tensor]:
+    """The `state_dict` of the model that the learner last adopted, on the CPU."""
+    weights = snapshot.start
+    shared = (name for slot in weights.layout.slots if slot.kind != Kind.EXTRA for name in slot.names)
+    private = {name: tensor.cpu() for name, tensor in snapshot.private["tensors"].items()}
+    return {name: weights.tensors[name] for name in shared} | private
 
 
 class _Packer:
@@ -130,14 +144,11 @@ def _opened(path: Path, newest: int) -> Iterator[tuple[dict[str, Any], dict[str,
         yield metadata, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
-_DAMAGE = (SafetensorError, OSError, ValueError, KeyError, TypeError)
-
-
 def load_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with _opened(path, MODEL_FORMAT) as (about, tensors):
             return about, {name: tensor.clone() for name, tensor in tensors.items()}
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InputError(f"{path} cannot be read as a model: {error}") from None
 
 
@@ -152,16 +163,20 @@ def _blob(flat: list[Any]) -> Blob:
 class Checkpoints:
     """Keeps the newest checkpoint and the good one before it."""
 
-    def __init__(self, folder: NodeFolder, layout: Layout, device: str) -> None:
+    def __init__(
+        self,
+        folder: NodeFolder,
+        layout: Layout,
+        device: str,
+        rounds: float = float("inf"),
+        on_load: Callable[[Checkpoint], None] = lambda checkpoint: None,
+    ) -> None:
         self._folder, self._layout, self._device = folder.path, layout, device
+        self._rounds, self._on_load = rounds, on_load
         self._shape = xxhash.xxh3_128_hexdigest(json.dumps(layout.describe()).encode())
         self._vote_file = folder.path / "vote.json"
         self._outcome_file = folder.path / "outcome.safetensors"
         self._good: Path | None = None
-
-    def _files(self) -> dict[int, Path]:
-        matches = ((re.fullmatch(r"checkpoint-(\d+)\.safetensors", path.name), path) for path in self._folder.iterdir())
-        return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
     def _write(self, path: Path, state: Any) -> None:
         packer = _Packer(self._layout)
@@ -192,7 +207,7 @@ class Checkpoints:
             "held_term": saved.held_term,
             "base": saved.base and _flatten(saved.base),
         }
-        older = self._files()
+        older = checkpoint_files(self._folder)
         path = self._folder / f"checkpoint-{max(older, default=0) + 1:06}.safetensors"
         self._write(path, state)
         self._outcome_file.unlink(missing_ok=True)
@@ -213,14 +228,15 @@ class Checkpoints:
 
     def load(self, on_damage: Callable[[Path, str], None]) -> Checkpoint | None:
         """The newest checkpoint that is whole. Before the first one comes the start of the run."""
-        files = self._files()
+        files = checkpoint_files(self._folder)
         for path in files.values():
             try:
                 checkpoint = self._read(path)
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 on_damage(path, str(error))
             else:
                 self._good = path
+                self._on_load(checkpoint)
                 return checkpoint
         if files and 1 not in files:
             raise CoveyError(f"every checkpoint in {self._folder} is damaged; delete them to start this node afresh")
@@ -231,13 +247,14 @@ class Checkpoints:
         self._write(self._outcome_file, [_flatten(outcome), term])
 
     def with_outcome(self, saved: Saved, on_damage: Callable[[Path, str], None]) -> Saved:
+        """Add the stored outcome. One past the run's total is left out: the total was lowered before it was adopted."""
         try:
             if self._outcome_file.exists():
                 flat, term = self._read_state(self._outcome_file)
-                return saved.holding(_blob(flat), term)
-        except _DAMAGE as error:
+                saved = saved.holding(_blob(flat), term)
+        except DAMAGE as error:
             on_damage(self._outcome_file, str(error))
-        return saved
+        return replace(saved, held=None) if saved.held and saved.held.offer.round > self._rounds else saved
 
     def save_vote(self, vote: RecordVote) -> None:
         write_json(self._vote_file, FORMAT, vote=[vote.term, vote.voted_for])

@@ -14,8 +14,8 @@ class History:
     exit: Event | None = None
     """None while the node runs, and after it was killed."""
     bytes_sent: int = 0
-    missed: int = 0
-    """How many rounds it skipped, to catch up with the others."""
+    finished_at: int = 0
+    """The round in which it last finished the run, whose total may have been raised since."""
     dropped: Counter[str] = field(default_factory=Counter)
     """How many updates it refused, by sender."""
 
@@ -27,10 +27,10 @@ class History:
                 case "start":
                     self.start, self.exit = event, None
                 case "round":
-                    self.missed += max(0, event["round"] - self.round - 1)
                     self.last_round = event
                 case "exit":
                     self.exit = event
+                    self.finished_at = self.round if event["state"] == "finished" else self.finished_at
                 case "dropped":
                     self.dropped[event["sender"]] += 1
         return events

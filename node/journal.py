@@ -1,43 +1,40 @@
-"""What a daemon writes as it goes: its events, and its checkpoints in a thread of their own."""
+"""What a daemon writes as it goes: its events, and through the writer its checkpoints and its model."""
 
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from ..methods.weights import Weights
 from ..protocol.effects import Store
-from .checkpoints import Checkpoint, Checkpoints, save_model
+from .checkpoints import Checkpoint, Checkpoints, model_in
 from .events import Event, EventLog
 from .experiment import Experiment
 from .run_folder import NodeFolder
-from .threads import JobThread
+from .writer import Writer
 
-WRITING_SHARE = 0.05
-"""Of a daemon's time, the most that routine checkpoints may take."""
-ASSUMED_BYTES_PER_SECOND = 200e6
+MAX_HELD_EVENTS = 3
 MAX_REFUSALS_A_MINUTE = 60
 
 
 class Journal:
     def __init__(self, folder: NodeFolder, experiment: Experiment, events: EventLog) -> None:
-        self._folder, self._experiment, self.log = folder, experiment, events.write
-        self.checkpoints = Checkpoints(folder, experiment.first.layout, experiment.config.device)
-        self._writer = JobThread("checkpoints")
-        self._every = experiment.config.checkpoint.every
-        self._pace(experiment.first.layout.size / ASSUMED_BYTES_PER_SECOND)
+        self._task, self._rounds, self.log = experiment.task, experiment.config.rounds, events.write
+        layout, device = experiment.first.layout, experiment.config.device
+        self.checkpoints = Checkpoints(folder, layout, device, self._rounds, on_load=self._restored)
+        self._writer = Writer(folder, experiment, self.checkpoints)
         self._unwritten: deque[tuple[Event, Checkpoint | None]] = deque()
         self._sent_by_round: Counter[int] = Counter()
         self.bytes_sent = 0
         self._refusals: set[tuple[str, str]] = set()
         self._refusals_since = time.monotonic()
 
-    def _pace(self, writing_time: float) -> None:
-        self._checkpoint_due = time.monotonic() + (self._every and max(self._every, writing_time / WRITING_SHARE))
+    def _restored(self, checkpoint: Checkpoint) -> None:
+        self._writer.restore_model(checkpoint.round, partial(model_in, checkpoint.learner), self._rounds)
 
     def refuse(self, sender: str, reason: str) -> None:
         """Logs each refusal once a minute, so that a flood cannot fill the disk."""
@@ -59,45 +56,38 @@ class Journal:
 
     def end_round(self, event: Event, checkpoint: Checkpoint) -> None:
         """The event is held back until the peers have fetched that round's model, so that its bytes are all in."""
-        is_due = time.monotonic() >= self._checkpoint_due and event["round"] < self._experiment.config.rounds
-        if is_due and self._every:
-            self._checkpoint_due = float("inf")
+        is_last = event["round"] == self._rounds
+        if not is_last:
+            self._writer.set_model(event["round"], partial(model_in, checkpoint.learner))
         # Updates kept for peers matter only to an exact resume, which follows a stop and not a crash.
         routine = Checkpoint(checkpoint.learner, replace(checkpoint.protocol, updates=()))
-        self._unwritten.append((event, routine if is_due else None))
+        is_due = not is_last and self._writer.claim_checkpoint()
+        self._unwritten.append((event | {"baseline": self._task.baseline}, routine if is_due else None))
+        self.flush(lambda round: len(self._unwritten) <= MAX_HELD_EVENTS)
 
     def flush(self, owes: Callable[[int], bool]) -> None:
         while self._unwritten and not owes(self._unwritten[0][0]["round"]):
             event, checkpoint = self._unwritten.popleft()
             self.log("round", **event, bytes_sent=self.take_bytes(event["round"]))
             if checkpoint:
-                self._write(checkpoint, self._pace)
-
-    def _write(self, checkpoint: Checkpoint, then: Callable[[float], object]) -> None:
-        def write() -> float:
-            began = time.monotonic()
-            self.checkpoints.save(checkpoint)
-            return time.monotonic() - began
-
-        self._writer.submit(write, then)
+                self._writer.save_routine(checkpoint)
+        self._writer.save_model_if_due()
 
     def save(self, checkpoint: Checkpoint, then: Callable[[], object]) -> None:
         self.flush(lambda round: False)  # no checkpoint is ever ahead of the log, or behind an earlier one
-        self._write(checkpoint, lambda _: then())
+        self._writer.save_last(checkpoint, then)
 
     def store(self, job: Store, then: Callable[[], object]) -> None:
         self.flush(lambda round: False)  # so that every later checkpoint holds this outcome or a newer one
-        self._writer.submit(lambda: self.checkpoints.save_outcome(job.outcome, job.term), lambda _: then())
+        self._writer.submit(lambda: self.checkpoints.save_outcome(job.outcome, job.term), then)
 
     def save_upload(self, round: int, sent: memoryview, start: Weights) -> None:
-        def write() -> None:
-            versions = {"sent": Weights(start.layout, sent), "start": start}
-            state = {f"{kind}/{name}": t for kind, weights in versions.items() for name, t in weights.tensors.items()}
-            self._folder.upload(round).parent.mkdir(exist_ok=True)
-            save_model(self._folder.upload(round), state, {})
+        self._writer.save_upload(round, sent, start)
 
-        self._writer.submit(write, lambda _: None)
+    def wait_for_room(self) -> None:
+        """Hold the training thread back while the disk is behind with the audit's uploads."""
+        self._writer.wait_for_room()
 
     def save_model(self, state: dict[str, Tensor]) -> None:
-        about: dict[str, Any] = {"encoding": self._experiment.task.encoding}
-        self._writer.submit(lambda: save_model(self._folder.model, state, about), lambda _: None)
+        """Write the last round's model at once."""
+        self._writer.set_model(self._rounds, lambda: state, at_once=True)

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
@@ -20,19 +20,36 @@ MAX_ROWS = 30
 MAX_NAMED = 3
 
 
-def mean_metrics(rows: Iterable[dict[str, float | None]]) -> dict[str, float | None]:
-    """The mean of each metric. It is null if any node's is, rather than a flattering mean of the rest."""
-    columns: dict[str, list[float | None]] = {}
+def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """The mean of each metric over the nodes at which it is a number. Whoever shows it must note the others."""
+    columns: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
-            columns.setdefault(name, []).append(value)
-    return {name: None if None in values else fmean(values) for name, values in columns.items()}  # type: ignore[arg-type]
+            columns.setdefault(name, []).extend([] if value is None else [value])
+    return {name: mean_of(values) if values else None for name, values in columns.items()}
+
+
+def mean_of(values: Sequence[float]) -> float:
+    """The mean. A diverged run's losses can be so large that their plain sum overflows."""
+    return fmean(values) if max(map(abs, values)) < 1e300 else sum(value / len(values) for value in values)
+
+
+def format_means(rows: Collection[Mapping[str, float | None]]) -> str:
+    """The means of the nodes' metrics, each with a count of the nodes that it leaves out."""
+
+    def shown(name: str, mean: float | None) -> str:
+        left_out = sum(row.get(name, 0) is None for row in rows)
+        return format_metrics({name: mean}) + f" (NaN at {left_out})" * (0 < left_out < len(rows))
+
+    return "  ".join(shown(name, mean) for name, mean in mean_metrics(rows).items())
+
+
+def format_score(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
 
 
 def format_metrics(metrics: Mapping[str, float | None]) -> str:
-    return printable(
-        "  ".join(f"{name} {'NaN' if value is None else f'{value:.4f}'}" for name, value in metrics.items())
-    )
+    return printable("  ".join(f"{name} {format_score(value)}" for name, value in metrics.items()))
 
 
 def announce(notices: Iterable[str]) -> None:
@@ -134,7 +151,7 @@ class Progress:
         for round in sorted(round for round in self._scores if round <= min(going, default=round)):
             scores = self._scores.pop(round)
             if not self._quiet and not sys.stdout.isatty():
-                means = format_metrics(mean_metrics(scores.values()))
+                means = format_means(scores.values())
                 print(f"round {round}/{self._rounds}  {means}  ({counted(len(scores), 'node')})", flush=True)
         if not self._quiet and sys.stdout.isatty() and self._drawn_without != frozenset(self.gone):
             self._drawn_without = frozenset(self.gone)
@@ -167,6 +184,6 @@ class Progress:
                 f"{len(used.keys() - {name})} peers" if used else "",
                 " ".join(notes),
             )
-        means = format_metrics(mean_metrics(history.metrics for history in self.histories.values() if history.honest))
+        means = format_means([history.metrics for history in self.histories.values() if history.honest])
         table.add_row(f"all {len(self.histories)}", "", "", Text(means), style="bold")
         return table

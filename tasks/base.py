@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
+from .baseline import Baseline, baseline_of
 from .partition import COPIES_APART, divide_rows
 from .plugins import load_object
 from .predictions import class_columns, number_columns, write_columns
@@ -83,13 +84,23 @@ class Task:
     classifies: ClassVar[bool] = False
     """Whether the model returns logits and the targets are class numbers."""
 
+    higher_is_better: ClassVar[dict[str, bool]] = {}
+    """Which way each of the task's scores is better, by name. `loss` and `accuracy` need no entry."""
+
     def __init__(self, setup: Setup, options: Settings) -> None:
+        directions = self.higher_is_better
+        if not isinstance(directions, dict) or not all(isinstance(value, bool) for value in directions.values()):
+            raise InputError(
+                f'{type(self).__name__}.higher_is_better should give True or False by score, as in {{"mae": False}}'
+            )
         self.setup = setup
         self.options = options
         self.encoding: Json = {}
         self.notices: list[str] = []
         """Lines to show the user before training, such as a count of empty cells."""
         self.warnings: list[dict[str, str]] = []
+        self.baseline: Baseline | None = None
+        """How the model that `score` last saw compares with guessing. It is logged with the round."""
 
     def warn(self, kind: str, text: str) -> None:
         """Give a reason to doubt the run's scores. It is shown before training, at the end and in the summary."""
@@ -155,7 +166,12 @@ class Task:
     def score(self, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
         outputs, targets = self.outputs(model, samples, device)
         scores = {name: float(value) for name, value in self.metrics(outputs, targets).items()}
-        return scores | {"loss": float(self.loss(outputs.to(device), targets.to(device)))}
+
+        def loss_of(outputs: Tensor) -> float:
+            return float(self.loss(outputs.to(device), targets.to(device)))
+
+        self.baseline = baseline_of(outputs, targets, loss_of, self.classifies)
+        return scores | {"loss": loss_of(outputs)}
 
     def read(self, path: str) -> Samples:
         """New samples, for `evaluate` and `predict`. Where targets are not known, `predict` is content with zeros."""

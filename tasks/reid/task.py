@@ -19,6 +19,7 @@ from .losses import IdentityLoss, triplet_loss
 from .models import Embedder, build_model, describe_backbone
 from .options import ReidOptions
 from .people import People
+from .ranking import RANKS
 from .regions import find_regions
 from .searching import check_answerable, score, write_rankings
 from .splits import SPLITS, Shots, deal, sample, with_queries
@@ -37,6 +38,7 @@ class Reid(Task):
         "optimiser.weight_decay": 5e-4,
         "optimiser.schedule": "cosine",
     }
+    higher_is_better: ClassVar[dict[str, bool]] = dict.fromkeys(["map", *(f"rank{rank}" for rank in RANKS)], True)
 
     def __init__(self, setup: Setup, options: ReidOptions) -> None:
         super().__init__(setup, options)

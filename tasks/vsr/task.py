@@ -35,6 +35,11 @@ class Vsr(Task):
         "optimiser.schedule": "cosine",
         "optimiser.fresh": True,
     }
+    higher_is_better: ClassVar[dict[str, bool]] = {
+        prefix + score: score != "lpips"
+        for prefix in ("", "bicubic_")
+        for score in ("psnr", "psnr_y", "ssim", "ssim_y", "vmaf", "lpips")
+    }
 
     def __init__(self, setup: Setup, options: VsrOptions) -> None:
         super().__init__(setup, options)

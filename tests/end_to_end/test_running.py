@@ -81,6 +81,8 @@ def test_the_run_folder_holds_what_scripts_rely_on(workplace):
     accuracies = [node["metrics"]["accuracy"] for node in summary["nodes"].values()]
     assert summary["metrics"]["accuracy"] == pytest.approx(sum(accuracies) / 3)
     assert summary["metrics"]["accuracy"] > 0.6
+    assert summary["warnings"] == []
+    assert [summary["nodes"]["1"][key] for key in ("model_round", "rounds_alone", "missed_rounds")] == [6, 0, 0]
     model_size = sum(tensor.nbytes for tensor in load(workplace.models()["1"]).values())
     assert [event["bytes_sent"] for event in events] == pytest.approx([2 * model_size] * 6, rel=0.02)
     assert "round 6/6  accuracy" in command.out
@@ -120,11 +122,20 @@ def test_a_non_finite_update_is_dropped_with_its_sender_and_the_run_goes_on(work
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
-def test_when_every_update_is_refused_the_previous_model_is_kept(workplace, mode):
-    workplace.toy(f'--mode {mode} --rounds 2 --set toy.poisoned=["0","1","2"]').wait()
+def test_when_every_update_is_refused_the_run_fails_and_the_previous_model_is_kept(workplace, mode):
+    command = workplace.toy(f'--mode {mode} --rounds 2 --set toy.poisoned=["0","1","2"]').wait(1)
+    assert "learned nothing: every update was dropped" in command.err
+    assert "finished" not in command.out and "covey resume" not in command.out + command.err
+    assert "every update was dropped" in workplace("resume run", status=1).err
     first = prepare(Config(task=f"{TOY}:Gated"), ["0"], ["0"]).model.state_dict()
     for stored in workplace.models().values():
         torch.testing.assert_close(load(stored), dict(first), rtol=0, atol=0)
+
+
+def test_a_node_started_by_hand_fails_when_its_run_learned_nothing(workplace):
+    init(workplace, 2, '--rounds 2 --set toy.poisoned=["0","1"]')
+    for node in [workplace.start(f"node run --name {name}") for name in "01"]:
+        assert "every update was dropped" in node.wait(1).err
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
@@ -209,6 +220,7 @@ def test_names_stay_text_in_paths_and_on_a_terminal(workplace):
 def test_a_single_node_runs(workplace, mode):
     workplace.toy(f"--nodes 1 --mode {mode}").wait()
     assert workplace.events(0)[-1]["used"] == {"0": 1.0}
+    assert workplace.summary()["nodes"]["0"]["rounds_alone"] == 6 and not workplace.summary()["warnings"]
 
 
 def test_an_existing_folder_is_never_overwritten(workplace):

@@ -87,9 +87,41 @@ def test_an_axis_may_hold_lists():
     assert parse_axes(["leader.voters=[0,1], [2]", "leader.voters=none"]) == {"leader.voters": ["[0,1]", "[2]", "none"]}
 
 
+def test_an_axis_keeps_the_spelling_of_a_methods_own_setting_and_may_hold_tables():
+    axes = parse_axes(["Mine.H=1,2", "mine.w={a = 1, b = 2},{a = 3}", "Network.Give-Up=9"])
+    assert axes == {"mine.H": ["1", "2"], "mine.w": ["{a = 1, b = 2}", "{a = 3}"], "network.give_up": ["9"]}
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_the_worst_node_follows_the_declared_direction_and_a_guess_is_admitted(workplace, declared):
+    (workplace.folder / "task.py").write_text(
+        "from support.gated_task import Gated\n"
+        "class Misses(Gated):\n"
+        f"    higher_is_better = { ({'misses': False} if declared else {}) }\n"
+        "    def metrics(self, outputs, targets):\n"
+        "        return {'misses': len(targets)}\n"
+    )
+    table = workplace(f"{COMMAND} --methods fedavg --seeds 1 --task task.py:Misses").out
+    (row,) = read_comparison(workplace.folder / "bench")
+    assert row["mean"]["worst node"] == (14 if declared else 12)
+    assert ("does not say which way misses is better" in table) != declared
+
+
+def test_a_run_that_learned_nothing_has_no_scores_and_fails_the_comparison_but_not_its_other_runs(workplace):
+    command = f'{COMMAND} --methods fedavg --seeds 1 --vary toy.poisoned=["0","1"],none'
+    table = workplace(command, status=1).out
+    failed, sound = read_comparison(workplace.folder / "bench")
+    assert failed["mean"]["accuracy"] is None and sound["mean"]["accuracy"] is not None
+    assert [warning["kind"] for warning in failed["warnings"]] == ["all-dropped"]
+    assert "fedavg seed 0: every update was dropped" in table
+    assert workplace(command, status=1).out == table
+    workplace("report bench")
+    assert "every update was dropped" in (workplace.folder / "bench" / "report.html").read_text()
+
+
 def test_convergence_is_the_first_round_near_the_best():
-    assert converged_at({1: 0.5, 2: 0.895, 3: 0.9, 4: 0.8}, "accuracy") == 2
-    assert converged_at({1: 9.0, 2: 2.1, 3: 2.01, 4: 2.0}, "test_mae") == 3
+    assert converged_at({1: 0.5, 2: 0.895, 3: 0.9, 4: 0.8}, "accuracy", True) == 2
+    assert converged_at({1: 9.0, 2: 2.1, 3: 2.01, 4: 2.0}, "test_mae", False) == 3
 
 
 def test_none_unsets_what_the_file_sets(tmp_path):

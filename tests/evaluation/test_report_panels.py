@@ -45,7 +45,7 @@ def test_every_kind_of_figure_is_drawn_with_its_text_as_text(page_with):
 @pytest.mark.parametrize(
     ("figure", "why"),
     [
-        (lambda run: run.model(run.finished_node()), "no node has a final model yet"),
+        (lambda run: run.model(run.finished_node()), "no honest node has a model"),
         (lambda run: run.data("a"), "gone.npz"),
         (lambda run: Pictures("", {"crop": b"<svg/>"}), "Pictures of PNG bytes"),
         (lambda run: Table("short", ["x", "y"], [[1]]), "should have 2 cells"),

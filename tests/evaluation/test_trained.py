@@ -50,13 +50,14 @@ def place(tmp_path_factory):
 
 def test_evaluate_on_the_test_rows_gives_the_reported_scores(place):
     scores = json.loads(place("evaluate run --data test.csv --node =1+1 --json").out)
-    assert scores == pytest.approx(place.summary()["nodes"]["=1+1"]["metrics"])
+    assert scores == pytest.approx({"round": 3} | place.summary()["nodes"]["=1+1"]["metrics"])
 
 
 def test_predict_on_the_test_rows_gives_the_reported_accuracy_with_names_and_uncertainties(place):
     rows = read_rows(place.folder / "test.csv")
     write_rows(place.folder / "unlabelled.csv", [{"y": row["y"], "x": row["x"]} for row in rows])
-    place("predict run unlabelled.csv --node =1+1 --out predictions.csv")
+    said = json.loads(place("predict run unlabelled.csv --node =1+1 --out predictions.csv --json").out)
+    assert said == {"node": "=1+1", "round": 3, "predictions": len(rows), "out": "predictions.csv"}
     predicted = read_rows(place.folder / "predictions.csv")
     assert list(predicted[0]) == ["row", "class", "probability", "epistemic", "aleatoric"]
     assert {row["class"] for row in predicted} == {SCRIPT, "'=1+1", "plain"}
@@ -73,6 +74,7 @@ def test_names_stay_text_in_the_page_the_terminal_and_the_csv(place):
     assert {row["node"] for row in read_rows(place.folder / "rounds.csv")} == {NODES[0], "'=1+1", NODES[2]}
     evaluated = place("evaluate run --data test.csv --node", NODES[2])
     assert evaluated.out.startswith(r"node red\x1b[31m: accuracy")
+    assert evaluated.out.endswith("(the model of round 3)\n")
     assert "\x1b" not in place.trained.out + place.trained.err + place("status run").out
 
 

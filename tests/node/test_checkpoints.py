@@ -1,15 +1,22 @@
+import asyncio
 import copy
 import resource
+import threading
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 
 from covey.errors import CoveyError, InputError
 from covey.methods.base import Update
-from covey.node.checkpoints import Checkpoint, Checkpoints
+from covey.node.checkpoints import Checkpoint, Checkpoints, model_in
+from covey.node.config import Config
 from covey.node.events import EventLog, EventReader
+from covey.node.journal import Journal
 from covey.node.learner import Learner, fault_in
 from covey.node.run_folder import NodeFolder, file_name
+from covey.node.saved_models import stated_round
 from covey.protocol.effects import Blob, RecordVote
 from covey.protocol.messages import Offer
 from covey.protocol.rules import Saved
@@ -113,6 +120,71 @@ def test_a_stored_outcome_is_held_after_a_crash_until_a_checkpoint_takes_its_pla
     assert (saved.held.data, saved.held.notes) == (newer.protocol.held.data, newer.protocol.held.notes)
     store.save(newer)
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001.safetensors"]
+
+
+def test_an_outcome_past_a_lowered_total_is_not_held(tmp_path, learner):
+    store_for(tmp_path, learner).save_outcome(checkpoint(learner, 3).protocol.held, 4)
+    store = Checkpoints(NodeFolder("0", tmp_path), learner.site.start.layout, "cpu", rounds=2)
+    assert store.with_outcome(checkpoint(learner, 2).protocol, pytest.fail).held is None
+
+
+def test_a_snapshot_holds_the_whole_model(learner):
+    torch.testing.assert_close(model_in(learner.snapshot()), learner.state_dict(), rtol=0, atol=0)
+
+
+def test_on_a_slow_disk_few_checkpoints_wait_and_the_newest_is_written(tmp_path):
+    group, gate, written = federation(), threading.Event(), []
+    config = Config.parse(group.experiment.config.model_dump() | {"rounds": 99, "checkpoint": {"every": 0}})
+
+    def slow_save(checkpoint):
+        gate.wait()
+        written.append(checkpoint.round)
+
+    async def play():
+        folder, alive = NodeFolder("0", tmp_path), weakref.WeakSet()
+        journal = Journal(folder, replace(group.experiment, config=config), EventLog(folder.events))
+        journal.checkpoints.save = slow_save
+        for round in range(1, 51):
+            made = checkpoint(group.learners["0"], round)
+            alive.add(made.learner.private["optimiser"]["state"][0]["exp_avg"])
+            journal.end_round({"round": round}, made)
+            journal.flush(owes=lambda round: True)
+        held = len(alive)
+        gate.set()
+        ended = asyncio.Event()
+        journal.save(made, ended.set)
+        await ended.wait()
+        return held
+
+    assert asyncio.run(play()) <= 7
+    assert written == sorted(written) and written[-1] == stated_round(tmp_path / "model.safetensors") == 50
+    assert [event["round"] for event in EventReader(tmp_path / "events.jsonl").new()] == [*range(1, 51)]
+
+
+def test_on_a_slow_disk_training_waits_for_the_audits_uploads_and_none_is_lost(tmp_path, monkeypatch):
+    group, sent, ahead = federation(), [], []
+    start, both_wait = group.learners["0"].site.start, threading.Event()
+
+    def slow_save(path, state, about):
+        both_wait.wait()
+        ahead.append(len(sent) - int(path.stem))
+
+    async def play():
+        folder = NodeFolder("0", tmp_path)
+        journal = Journal(folder, group.experiment, EventLog(folder.events))
+        for round in range(1, 21):
+            await asyncio.to_thread(journal.wait_for_room)
+            sent.append(round)
+            journal.save_upload(round, start.buffer, start)
+            if round == 2:
+                both_wait.set()
+        ended = asyncio.Event()
+        journal.save(checkpoint(group.learners["0"]), ended.set)
+        await ended.wait()
+
+    monkeypatch.setattr("covey.node.writer.save_model", slow_save)
+    asyncio.run(play())
+    assert len(ahead) == 20 and max(ahead) == 1
 
 
 def test_a_vote_is_remembered(tmp_path, learner):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.utils.data import TensorDataset
@@ -30,6 +32,30 @@ def test_own_classifier_predicts_classes_with_the_explanation(tmp_path):
     out = tmp_path / "out.csv"
     Classifier(Setup(("0",)), Settings()).predict(torch.nn.Identity(), "new", out, CPU, explain)
     assert out.read_text().splitlines() == ["row,class,probability,epistemic", "1,0,0.75,1.5", "2,1,1.0,3.0"]
+
+
+def test_scoring_notes_how_the_model_compares_with_guessing():
+    class Classifier(Task):
+        classifies, loss = True, staticmethod(torch.nn.functional.cross_entropy)
+
+    task = Classifier(Setup(("0",)), Settings())
+    task.score(torch.nn.Identity(), TensorDataset(torch.eye(4)[[0, 0, 1, 2, 0]], torch.tensor([0, 0, 0, 2, -100])), CPU)
+    expected = {"zero_loss": math.log(4), "commonest": 0.75, "accuracy": 0.75, "balanced_accuracy": 5 / 6, "classes": 3}
+    assert task.baseline == pytest.approx(expected)
+
+
+def test_a_loss_that_refuses_zeros_is_still_scored():
+    class Spread(Task):
+        def loss(self, outputs, targets):
+            return -torch.distributions.Normal(0, outputs).log_prob(targets).mean()
+
+    scores = Spread(Setup(("0",)), Settings()).score(torch.nn.Identity(), TensorDataset(*torch.ones(2, 3)), CPU)
+    assert scores == pytest.approx({"loss": (1 + math.log(2 * math.pi)) / 2})
+
+
+def test_a_direction_that_is_not_true_or_false_is_refused():
+    with pytest.raises(InputError, match="higher_is_better should give True or False"):
+        type("Mine", (Task,), {"higher_is_better": {"mae": "lower"}})(Setup(("0",)), Settings())
 
 
 def test_a_task_without_read_is_told_to_add_it(tmp_path):

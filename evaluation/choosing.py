@@ -1,0 +1,30 @@
+"""Chooses whose model a command uses. It does not import torch."""
+
+from ..errors import InputError
+from ..node.run_folder import RunFolder
+from ..node.saved_models import SavedModel, newest_model
+from ..topology.graph import quoted
+
+
+def choose_model(run: RunFolder, name: str | None) -> tuple[str, SavedModel]:
+    """That node's newest model or, without a name, that of the first honest node among those that got furthest."""
+    names, rounds = run.roster(name).roster.names, run.config().rounds
+    found, reached = {}, 0
+    for each in names if name is None else [name]:
+        history = run.node(each).history()
+        if history.honest or name is not None:
+            reached = max(reached, history.round)
+            if saved := newest_model(run.node(each), history, rounds):
+                found[each] = saved
+    if found:
+        return max(found.items(), key=lambda item: item[1].round)
+    whose = "no honest node has a model" if name is None else f"node {quoted(name)} has no model"
+    roster = run.roster().roster
+    if roster.is_over_ssh:
+        raise InputError(f"{run.path}: {whose} here; fetch the hosts' models with `covey gather`")
+    if not roster.is_local and not roster.is_allocated:
+        raise InputError(f"{run.path}: {whose} here; copy a site's nodes/NAME/model.safetensors into this folder")
+    if name is None and not any(run.node(each).history().honest for each in names):
+        raise InputError(f"{run.path}: every node is faulty; choose one with --node")
+    why = ", nor a checkpoint to take it from; train it again" if reached else " yet; go on"
+    raise InputError(f"{run.path}: {whose}{why} with `{run.resuming()}`")

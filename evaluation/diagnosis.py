@@ -1,0 +1,242 @@
+"""Finds the reasons to doubt a run in its nodes' tallies. Faulty nodes are not judged."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Literal, TypedDict
+
+from ..node.config import Config
+from ..node.progress import format_score
+from ..text import counted
+from ..topology.graph import listed
+from .tally import Tally
+
+ABSURD = 20
+"""How many times the loss of all-zero outputs counts as diverged. A model that only overfits stays well below."""
+ABSURD_AT_ONCE = 1e4
+"""The same for a loss that has not grown, and so may only be on a scale of its own."""
+ABSURD_UNSCALED = 1e12
+"""The loss that counts as diverged where the log has nothing to measure it by."""
+SOME_SKILL = 0.2
+"""How far balanced accuracy must get, on the way from chance to 1, to show that the model tells classes apart."""
+
+Kind = Literal[
+    "no-steps",
+    "all-dropped",
+    "idle",
+    "dropped",
+    "diverged",
+    "guessing",
+    "not-a-number",
+    "alone",
+    "unheard",
+    "missed",
+    "unfinished",
+    "direction",
+]
+FAILURES = ("no-steps", "all-dropped")
+
+
+class Doubt(TypedDict):
+    """An entry of `warnings`. A task may add kinds of its own."""
+
+    kind: str
+    text: str
+
+
+def doubt(kind: Kind, text: str) -> Doubt:
+    return {"kind": kind, "text": text}
+
+
+def failure_in(warnings: Iterable[Doubt]) -> str | None:
+    """Why the run learned nothing at all, if it did not."""
+    return next((warning["text"] for warning in warnings if warning["kind"] in FAILURES), None)
+
+
+def left_out(scores: Mapping[str, Mapping[str, float | None]]) -> Iterator[Doubt]:
+    """A note for each metric whose mean over these nodes leaves some of them out."""
+    blanks: dict[str, list[str]] = {}
+    for name, metrics in scores.items():
+        for metric in (metric for metric, value in metrics.items() if value is None):
+            blanks.setdefault(metric, []).append(name)
+    for metric, names in blanks.items():
+        others = len(scores) - len(names)
+        where = f"{listed(names)}, so its mean is that of the {counted(others, 'other node')}" if others else "any node"
+        yield doubt("not-a-number", f"{metric} is not a number at {where}")
+
+
+def _has_absurd_loss(node: Tally) -> bool:
+    """Whether its last held-out loss shows that training diverged."""
+    if not node.losses:
+        return False
+    first, last, baseline = node.losses[0], node.losses[-1], node.last.get("baseline") or {}
+    if last is None:  # one that was never a number, though training was sound, may be so from the test data alone
+        return any(loss is not None for loss in node.losses) or bool(node.not_finite)
+    usual = abs(baseline.get("zero_loss") or 0)
+    if usual and "classes" in baseline:  # logits have a scale of their own
+        return last > ABSURD * usual
+    if not usual:
+        return last > ABSURD_UNSCALED or (first is not None and last > ABSURD * max(abs(first), 1))
+    has_grown = first is not None and last > first
+    return last > (ABSURD * usual if has_grown else ABSURD_AT_ONCE * max(usual, 1))
+
+
+def _had_absurd_loss(node: Tally) -> bool:
+    """Whether a classifier's loss did so in any round. It can fall again with the model in ruins, as ReLUs die."""
+    usual = abs((node.last.get("baseline") or {}).get("zero_loss") or math.inf)
+    return any(loss is None or loss > ABSURD * usual for loss in node.losses)
+
+
+def _never_changed(node: Tally) -> bool:
+    """Whether its model stayed as it was, but for rounding."""
+    return all(math.isclose(loss or 0, node.losses[0] or 0, rel_tol=1e-4) for loss in node.losses)
+
+
+class Diagnosis:
+    def __init__(self, config: Config, tallies: Mapping[str, Tally], scored: Sequence[str]) -> None:
+        """`tallies` has every node of the roster, and `scored` names those whose scores make the run's."""
+        self._config, self._all, self._scored = config, tallies, {name: tallies[name] for name in scored}
+        self._honest = {name: node for name, node in tallies.items() if node.rounds and not node.start.get("faulty")}
+        self._trained = {name: node for name, node in self._honest.items() if node.trained}
+        self._void = {round for node in tallies.values() for round in node.void}
+        self._reasons: dict[str, dict[int, str]] = {name: {} for name in tallies}
+        for name, node in tallies.items():
+            for (sender, round), reason in node.drops.items():
+                # In async gossip the round is the receiver's, so a node's verdict on its own update is taken.
+                if sender in tallies and (sender == name or config.mode == "leader"):
+                    self._reasons[sender][round] = reason
+        self._lost = {
+            name: [round for round in node.trained if self._is_lost(name, round)]
+            for name, node in self._trained.items()
+        }
+        has_attackers = any(node.start.get("faulty") for node in tallies.values())
+        self._remedy = (
+            "the faulty nodes may have caused it"
+            if has_attackers
+            else f"start a new run with a lower --lr than {config.lr:g}"
+        )
+
+    def _is_lost(self, name: str, round: int) -> bool:
+        return round in self._void or round in self._reasons[name] or round in self._all[name].not_finite
+
+    def _reason(self, names: Iterable[str]) -> str:
+        """Why the first update of any of these nodes was dropped."""
+        found = [(round, reason) for name in names for round, reason in self._reasons[name].items()]
+        return min(found, key=lambda each: each[0])[1] if found else "its loss is not finite"
+
+    def _dropping(self, names: Sequence[str]) -> str:
+        """Why these nodes' updates were dropped, and what may help."""
+        if self._config.leader.quorum > 1 and self._void:
+            bad = [name for name, node in self._all.items() if node.not_finite] or list(self._all)
+            return f" ({self._reason(bad)}), and a round needs {self._config.leader.quorum} (leader.quorum)"
+        if not self._config.epochs:
+            return f" ({self._reason(names)})"
+        return f" ({self._reason(names)}); check the data and the loss for NaN or, if training diverged, {self._remedy}"
+
+    def _failure(self, idle: Sequence[str]) -> Doubt | None:
+        wasted = [name for name, lost in self._lost.items() if lost == self._trained[name].trained]
+        # A site has only its own log, but its scores show whether the others' training reached it.
+        sees_all = all(node.rounds for node in self._all.values())
+        if not self._trained or self._trained.keys() - {*idle, *wasted}:
+            return None
+        if not sees_all and not all(map(_never_changed, self._honest.values())):
+            return None
+        if wasted:
+            return doubt("all-dropped", f"every update was dropped as unusable{self._dropping(wasted)}")
+        return doubt("no-steps", f"no training step was taken{self._why_idle(idle)}")
+
+    def _why_idle(self, idle: Sequence[str]) -> str:
+        size, most = self._config.batch_size, max(self._all[name].start["samples"]["train"] for name in idle)
+        if most < size:
+            return (
+                f": --batch-size is {size}, and there are at most {counted(most, 'training sample')} a node; "
+                "start a new run with a smaller one, or keep the last, short batch"
+            )
+        return ": the task's `batches` gave none that could be trained on, or the method's `train` reported 0 steps"
+
+    def _training(self) -> Iterator[Doubt]:
+        idle = [name for name, node in self._trained.items() if not node.stepped and self._config.epochs]
+        if failure := self._failure(idle):
+            yield failure
+            return
+        if idle:
+            yield doubt("idle", f"{listed(idle)} took no training step{self._why_idle(idle)}")
+        absurd = [name for name, node in self._honest.items() if _has_absurd_loss(node)]
+        if self._scored and all(node.losses and node.losses[-1] is None for node in self._scored.values()):
+            absurd = list({*absurd, *self._scored})
+        guessing = list(self._guessing())
+        if guessing and not absurd:
+            absurd = [name for name, node in self._scored.items() if _had_absurd_loss(node)]
+        since = {name: round for name in self._trained if (round := self._lost_since(name))}
+        if absurd and self._config.epochs:
+            losses = [loss for name in absurd for loss in self._honest[name].losses]
+            worst = "was not finite" if None in losses else f"reached {format_score(max(filter(None, losses)))}"
+            yield doubt("diverged", f"training diverged at {listed(absurd)}: the held-out loss {worst}; {self._remedy}")
+        elif since:
+            late = f"every update from round {max(since.values())} on was dropped ({self._reason(since)})"
+            yield doubt("diverged", f"training diverged at {listed(since)}: {late}; {self._remedy}")
+        refused = {sender for node in self._honest.values() for sender, _ in node.drops if not node.void}
+        dropped = [name for name in self._honest if self._lost.get(name) or name in refused]
+        if dropped := [name for name in dropped if name not in (absurd or since)]:
+            yield doubt("dropped", f"updates from {listed(dropped)} were dropped as unusable{self._dropping(dropped)}")
+        yield from guessing
+
+    def _lost_since(self, name: str) -> int | None:
+        """The round from which all the node's updates were unusable, if it began with a sound one."""
+        node = self._trained[name]
+        # A round that fell short of the quorum is no fault of a node whose own update was sound.
+        lost = node.not_finite if self._config.leader.quorum > 1 else set(self._lost[name])
+        trained = node.trained
+        last_sound = max((round for round in trained if round not in lost), default=None)
+        return next((round for round in trained if last_sound and round > last_sound), None)
+
+    def _guessing(self) -> Iterator[Doubt]:
+        """Under label skew a good shared model can lose to each node's own commonest class, so recall is asked too."""
+        nodes = [node for node in self._scored.values() if "classes" in (node.last.get("baseline") or {})]
+        if not nodes or not self._config.epochs:
+            return
+        baselines = [node.last["baseline"] for node in nodes]
+        accuracy, commonest, recall = (
+            fmean(each[key] for each in baselines) for key in ("accuracy", "commonest", "balanced_accuracy")
+        )
+        chance = 1 / max(2, *(each["classes"] for each in baselines))
+        error = math.sqrt(commonest * (1 - commonest) / sum(node.start["samples"]["test"] for node in nodes))
+        if accuracy <= commonest + error and recall - chance < SOME_SKILL * (1 - chance):
+            yield doubt(
+                "guessing",
+                f"the model does no better than always guessing the commonest class: "
+                f"its held-out accuracy is {accuracy:.4f}, and guessing gives {commonest:.4f}",
+            )
+
+    def _alone(self) -> Iterator[Doubt]:
+        if len(self._all) == 1 or self._config.method == "local":
+            return
+        alone = {
+            name: node
+            for name, node in self._honest.items()
+            if node.start.get("shares", True) and 2 * node.rounds_alone > node.rounds
+        }
+        unheard = [name for name, node in alone.items() if 2 * node.alone["unheard"] >= node.rounds_alone]
+
+        def extent(names: Sequence[str]) -> str:
+            most = max((alone[name] for name in names), key=lambda node: node.rounds_alone)
+            rounds = f"{'up to ' * (len(names) > 1)}{most.rounds_alone} of {counted(most.rounds, 'round')}"
+            return f"{listed(names)} trained alone in {rounds}"
+
+        if unheard:
+            yield doubt("unheard", f"{extent(unheard)}, since no usable model arrived from any other node")
+        if others := [name for name in alone if name not in unheard]:
+            is_known = not any(alone[name].alone["unknown"] for name in others)
+            yield doubt("alone", extent(others) + ", since the method left the other nodes' models out" * is_known)
+
+    def warnings(self) -> list[Doubt]:
+        found = list(self._training())
+        if not failure_in(found):
+            found += [*left_out({name: node.last["metrics"] for name, node in self._scored.items()}), *self._alone()]
+        if missed := {name: node.missed for name, node in self._all.items() if node.missed}:
+            extent = f"up to {max(missed.values())} of the {self._config.rounds} rounds"
+            found.append(doubt("missed", f"{listed(missed)} missed {extent}"))
+        of_task = dict.fromkeys(
+            (w["kind"], w["text"]) for node in self._all.values() for w in node.start.get("warnings", ())
+        )
+        return [*(Doubt(kind=kind, text=text) for kind, text in of_task), *found]

@@ -1,0 +1,68 @@
+"""Finds a node's newest model on disk, and its round, from the files' headers alone. It does not import torch."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from .history import History
+from .run_folder import NodeFolder
+
+DAMAGE = (SafetensorError, OSError, ValueError, LookupError, TypeError)
+"""What reading a missing or damaged file can raise."""
+
+
+class SavedModel(NamedTuple):
+    round: int
+    path: Path
+    """The node's model file, or a checkpoint that holds a newer model."""
+
+
+def checkpoint_files(folder: Path) -> dict[int, Path]:
+    """The checkpoints by number, newest first."""
+    matches = (
+        (re.fullmatch(r"checkpoint-(\d+)\.safetensors", path.name), path) for path in folder.glob("checkpoint-*")
+    )
+    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
+
+
+def _header(path: Path) -> dict[str, Any]:
+    with safe_open(path, "numpy") as file:
+        return dict(json.loads(file.metadata()["covey"]))
+
+
+def stated_round(path: Path) -> int | None:
+    """The round that a model file states. None if the file is missing, damaged or of format 1."""
+    with suppress(*DAMAGE):
+        return int(_header(path)["round"])
+    return None
+
+
+def _in_model_file(folder: NodeFolder, history: History, rounds: int) -> SavedModel | None:
+    try:
+        header = _header(folder.model)
+    except DAMAGE:
+        return None
+    # Format 1 states no round, and was written only at the end of a run, which may have been extended since.
+    ended_at = history.finished_at if 0 < history.round < rounds else rounds
+    return SavedModel(header.get("round", ended_at), folder.model)
+
+
+def _in_checkpoint(folder: NodeFolder) -> SavedModel | None:
+    for path in checkpoint_files(folder.path).values():
+        with suppress(*DAMAGE):
+            _, state = json.loads(_header(path)["structure"])
+            _, round, *_ = dict(state["map"])["adopted"][0]["tuple"]
+            return SavedModel(round, path) if round else None
+    return None
+
+
+def newest_model(folder: NodeFolder, history: History, rounds: int) -> SavedModel | None:
+    """The node's newest model, or None if it has saved none. A checkpoint stands in for a lost or older model file."""
+    saved = _in_model_file(folder, history, rounds)
+    if saved and saved.round >= history.round:
+        return saved
+    return max(filter(None, (saved, _in_checkpoint(folder))), key=lambda each: each.round, default=None)
