@@ -8,16 +8,19 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import CoveyError, InputError
+from .evaluation.choosing import choose_model
 from .evaluation.curves import NodeLog
 from .evaluation.summary import summarise
 from .node.config import OPTIONS
 from .node.founding import choose_folder
+from .node.progress import announce
 from .node.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -37,26 +40,40 @@ class NodeResult:
     metrics: dict[str, float | None]
     rounds: list[dict[str, Any]] = field(repr=False)
     """The node's `round` events, in order."""
+    model_round: int | None = None
+    """The round of the node's newest saved model, or None if it has none."""
+    rounds_alone: int = 0
+    missed_rounds: int = 0
 
 
 @dataclass(frozen=True)
 class Result:
-    """Where a `node` is not named, the first honest one's model is used. `settings` are those of `--set`."""
+    """Where a `node` is not named, the newest honest model is used. `settings` are those of `--set`."""
 
     path: Path
     metrics: dict[str, float | None]
-    """Held-out scores, as the mean over honest nodes. One that was not finite is None."""
+    """Held-out scores, as the mean over honest nodes. One that was finite at no node is None."""
     nodes: dict[str, NodeResult] = field(repr=False)
+    warnings: list[dict[str, str]] = field(default_factory=list)
+    """The reasons to doubt the run, each with a `kind` and a `text`."""
 
     def _trained(self, node: str | int | None, device: str, settings: Mapping[str, Any] | None) -> "Trained":
         from .evaluation.trained import Trained
 
-        return Trained.load(RunFolder(self.path), None if node is None else str(node), device, settings)
+        run = RunFolder(self.path)
+        trained = Trained.load(run, None if node is None else str(node), device, _settings(settings or {}))
+        if trained.round != (rounds := run.config().rounds):
+            announce([f"the model of node {trained.node} is that of round {trained.round} of {rounds}"])
+        return trained
+
+    def model_round(self, node: str | int | None = None) -> int:
+        """The round of the model that `model`, `evaluate` and `predict` use. Raises `InputError` if there is none."""
+        return choose_model(RunFolder(self.path), None if node is None else str(node))[1].round
 
     def model(
         self, node: str | int | None = None, *, device: str = "cpu", settings: Mapping[str, Any] | None = None
     ) -> "nn.Module":
-        """A node's final model, in evaluation mode."""
+        """A node's newest model, in evaluation mode."""
         return self._trained(node, device, settings).model
 
     def evaluate(
@@ -67,7 +84,7 @@ class Result:
         device: str = "cpu",
         settings: Mapping[str, Any] | None = None,
     ) -> dict[str, float]:
-        """A final model's scores on labelled data."""
+        """A node's newest model's scores on labelled data."""
         return self._trained(node, device, settings).evaluate(str(data))
 
     def predict(
@@ -79,7 +96,7 @@ class Result:
         device: str = "cpu",
         settings: Mapping[str, Any] | None = None,
     ) -> int:
-        """Write a final model's predictions to `out`, and return how many there are."""
+        """Write a node's newest model's predictions to `out`, and return how many there are."""
         return self._trained(node, device, settings).predict(str(source), Path(out))
 
     def report(self, out: str | Path | None = None) -> Path:
@@ -94,45 +111,66 @@ def load(path: str | Path) -> Result:
     folder = RunFolder.open(Path(path).absolute())
     summary = summarise(folder)
     nodes = {
-        name: NodeResult(node["state"], node["honest"], node["metrics"], [*NodeLog.read(folder, name).rounds.values()])
+        name: NodeResult(
+            rounds=[*NodeLog.read(folder, name).rounds.values()],
+            **{
+                key: node[key] for key in ("state", "honest", "metrics", "model_round", "rounds_alone", "missed_rounds")
+            },
+        )
         for name, node in summary["nodes"].items()
     }
-    return Result(folder.path, summary["metrics"], nodes)
+    return Result(folder.path, summary["metrics"], nodes, summary["warnings"])
 
 
 def _plain(value: Any) -> Any:
-    """What JSON has no spelling for: a path, or a number or array from NumPy or torch."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if not hasattr(value, "tolist"):
+    """The value as a config file could hold it: of text, numbers, flags, lists, and tables with text for keys."""
+    match value:
+        case Enum():
+            return _plain(value.value)
+        case str() | int() | float():
+            return value
+        case os.PathLike() | bytes():
+            return os.fsdecode(value)
+        case Mapping():
+            return {str(_plain(key)): _plain(item) for key, item in value.items() if item is not None}
+        case set() | frozenset():
+            return sorted(map(_plain, value), key=str)
+        case Sequence() | KeysView() | ValuesView():
+            return [_plain(item) for item in value]
+        case None:
+            raise InputError("a list in the settings cannot hold None, as a config file has no way to write it")
+    if not hasattr(value, "tolist"):  # as NumPy's and torch's numbers and arrays have
         raise InputError(f"a {type(value).__name__} cannot be a setting; put code in a file, and give 'file.py:name'")
-    return value.tolist()
+    return _plain(value.tolist())
 
 
-def _assignments(settings: Mapping[str, Any], table: str = "") -> Iterator[str]:
-    """As `--set` takes them: an option's text as it is, and anything else in TOML, which spells values as JSON does."""
-    for name, value in settings.items():
-        key = table + name
-        if isinstance(value, Mapping):
-            yield from _assignments(value, f"{key}.")
-        elif value is not None:
-            text = json.dumps(value, default=_plain, ensure_ascii=False)
-            yield f"--set={key}={json.loads(text) if key.replace('-', '_') in OPTIONS else text}"
+def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings by dotted key, as the command line would give them: a plain option's value is text."""
+    settings = {}
+    for key, value in _plain(given).items():
+        if key.replace("-", "_") in OPTIONS:
+            settings[key] = value if isinstance(value, list | dict) else str(value)
+        elif isinstance(value, dict) and "." not in key:
+            settings |= {f"{key}.{name}": item for name, item in value.items()}
+        else:
+            settings[key] = value
+    return settings
 
 
-def _command(arguments: list[str], quiet: bool) -> tuple[int, str]:
-    """Run `covey` in a fresh interpreter, and return its exit status and last lines. It has ended when this does."""
+def _launch(request: dict[str, Any], quiet: bool) -> tuple[int, str]:
+    """Start a run from a fresh interpreter, and return its exit status and last lines. It has ended when this does."""
     lines: deque[str] = deque(maxlen=_LINES_KEPT)
     with subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", __name__, *arguments],
+        [sys.executable, "-P", "-u", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
     ) as launcher:
-        assert launcher.stdout
+        assert launcher.stdin and launcher.stdout
         try:
+            print(json.dumps(request), file=launcher.stdin, flush=True)
             for line in launcher.stdout:
                 lines.append(line)
                 if not quiet:
@@ -159,9 +197,8 @@ def run(
     The daemons are started from a fresh interpreter, so it is safe to have used torch in this one.
     """
     folder = choose_folder(out).path
-    arguments = ["run", f"--out={folder}", *_assignments({**(settings or {}), **options})]
-    arguments += ["--", os.fspath(config)] if config else []
-    status, output = _command(arguments, quiet)
+    given = _settings(settings or {}) | _settings(options)
+    status, output = _launch({"file": config and os.fspath(config), "given": given, "out": str(folder)}, quiet)
     if status in (0, 3):
         return load(folder)
     message = f"\n{output}".rpartition("\ncovey: ")[2].strip() or f"the run in {folder} ended with status {status}"
@@ -183,7 +220,8 @@ def _stop_with_the_caller() -> None:
 
 
 if __name__ == "__main__":
-    from .launch import main
+    from .launch import main, start_run
 
+    file, given, out = json.loads(sys.stdin.readline() or sys.exit(1)).values()
     _stop_with_the_caller()
-    main()
+    main(lambda: start_run(Path(file) if file else None, given, out))

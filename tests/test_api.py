@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from covey import api
+from covey.node.run_folder import RunFolder
 from support.processes import TOY, is_gone, wait_for
 
 SMALL = {"task": f"{TOY}:Gated", "method": "fedavg", "nodes": 2, "epochs": 1}
@@ -37,6 +38,35 @@ def test_a_run_finishes_after_threaded_torch_work_and_gives_its_results(tmp_path
     assert torch.equal(random_state, torch.get_rng_state())
     assert isinstance(model[1], torch.nn.Identity) and not model.training
     assert torch.equal(model[0].weight, result.model(0)[0].weight)
+
+
+def test_lists_tables_paths_and_text_reach_the_config_as_they_were_given(tmp_path):
+    (tmp_path / "method.py").write_text(
+        "from covey.methods.base import Method\n"
+        "class Mine(Method):\n"
+        "    name = 'mine'\n"
+        "    note: str = ''\n    where: str = ''\n    sites: list[dict[str, float]] = []\n    many: list[int] = []\n"
+    )
+    own = {"note": '1 "a"\n\x7f\U0001f426', "where": tmp_path, "sites": [{"Site-A.x": 1.5}], "many": range(30_000)}
+    options = SMALL | {"method": f"{tmp_path}/method.py:Mine", "rounds": 1}
+    result = api.run(out=tmp_path / "run", settings={"mine": own, "toy.raises": {"x"}}, quiet=True, **options)
+    tables = RunFolder(result.path).config().tables
+    assert tables["mine"] == own | {"where": str(tmp_path), "many": [*range(30_000)]}
+    assert tables["toy"]["raises"] == ["x"]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_hosts_may_be_a_list(tmp_path, kind):
+    """The two are read as hosts, and their count is what is found wrong before any is called."""
+    with pytest.raises(api.InputError, match=r"\b2\b") as raised:
+        api.run(hosts=kind(["a=127.0.0.1", "b=127.0.0.1"]), nodes=3, out=tmp_path / "run", quiet=True)
+    assert "[" not in str(raised.value)
+
+
+def test_a_run_that_learned_nothing_raises_with_the_cause_and_can_still_be_loaded(tmp_path):
+    with pytest.raises(api.CoveyError, match="every update was dropped"):
+        api.run(out=tmp_path / "run", rounds=1, settings={"toy.poisoned": ["0", "1"]}, quiet=True, **SMALL)
+    assert [warning["kind"] for warning in api.load(tmp_path / "run").warnings] == ["all-dropped"]
 
 
 def test_bad_input_raises_with_the_commands_message(tmp_path):
