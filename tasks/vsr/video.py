@@ -3,12 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import InputError, missing_extra
@@ -18,6 +20,8 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
     *(".wmv", ".flv", ".3gp", ".ogv", ".y4m", ".gif", ".mxf", ".h264", ".hevc"),
 )
+RGB, BT709, UNTAGGED, RESERVED, BT601 = 0, 1, 2, 3, 6
+"""FFmpeg's numbers for colour spaces."""
 
 
 def import_av(purpose: object, extra: str = "video") -> Any:
@@ -26,6 +30,35 @@ def import_av(purpose: object, extra: str = "video") -> Any:
     except ImportError:
         raise missing_extra(purpose, extra) from None
     return av
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """What makes a stored frame the one that a player shows: one of four turns, which may be mirrored."""
+
+    transposed: bool = False
+    flipped: tuple[int, ...] = ()
+    """The axes to reverse after that: 0 for rows and 1 for columns."""
+
+    @classmethod
+    def of(cls, frame: Any) -> "Orientation":
+        """The display matrix takes the point (x, y) to (ax + cy, bx + dy). Other angles go to the nearest turn."""
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return cls()
+        (a, b, _), (c, d, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
+        transposed = abs(b) + abs(c) > abs(a) + abs(d)
+        return cls(transposed, tuple(axis for axis, sign in enumerate((b, c) if transposed else (d, a)) if sign < 0))
+
+    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.flipped)
+
+
+def _colorspace(frame: Any) -> int:
+    """The frame's own matrix between YUV and RGB. Without one, players go by the size, and FFmpeg takes BT.601."""
+    if frame.colorspace not in (RGB, UNTAGGED, RESERVED):
+        return int(frame.colorspace)
+    shorter, longer = sorted((frame.height, frame.width))
+    return BT709 if longer >= 1280 or shorter > 576 else BT601
 
 
 class VideoFile(Clip):
@@ -45,10 +78,9 @@ class VideoFile(Clip):
             first = next(container.decode(stream), None)
             if first is None:
                 raise self._damaged("it holds no frame")
-            self.turns: int = round(first.rotation / 90) % 4
-            """Quarter turns anticlockwise that set a stored frame upright."""
+            self.orientation, self.colorspace = Orientation.of(first), _colorspace(first)
             self._stored = check_size(path, (first.height, first.width))
-        self.size = self._stored[::-1] if self.turns % 2 else self._stored
+        self.size = self._stored[::-1] if self.orientation.transposed else self._stored
         shown = [stamp for stamp, _, hidden in packets if not hidden]
         self.stamps: list[int] = sorted(stamp for stamp in shown if stamp >= (first.pts or 0)) if timed else []
         self.length = len(self.stamps if timed else shown)
@@ -130,5 +162,6 @@ class VideoFile(Clip):
             )
         if frame.is_corrupt:
             raise self._damaged(f"frame {number + 1} is corrupt")
-        pixels = np.rot90(frame.to_ndarray(format="rgb24", interpolation=conversion, threads=1), self.turns)
+        frame.colorspace = _colorspace(frame)
+        pixels = self.orientation.apply(frame.to_ndarray(format="rgb24", interpolation=conversion, threads=1))
         return torch.from_numpy(pixels.copy()).permute(2, 0, 1)

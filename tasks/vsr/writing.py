@@ -26,7 +26,7 @@ from .video import VideoFile, import_av
 H264, VP9 = ("libx264", "aac"), ("libvpx-vp9", "libopus")
 CODECS = {".mp4": H264, ".m4v": H264, ".mov": H264, ".mkv": H264, ".avi": H264, ".ts": H264, ".webm": VP9}
 """For the picture, and for sound that the container cannot take as it is."""
-UNTAGGED, BT601, LIMITED_RANGE = 2, 6, 1
+LIMITED_RANGE = 1
 SECONDS_BETWEEN_LINES = 5
 
 
@@ -114,9 +114,8 @@ def _add_picture(target: Any, codec: str, clip: VideoFile, source: Any, crf: int
     made, given = stream.codec_context, source.codec_context
     made.time_base = source.time_base if clip.stamps and target.format.name != "avi" else 1 / clip.rate
     if shape := source.sample_aspect_ratio:
-        made.sample_aspect_ratio = 1 / shape if clip.turns % 2 else shape
-    # Untagged video was read as BT.601. Players would guess BT.709 from the new size, and shift the colours.
-    made.colorspace = BT601 if given.colorspace in (0, UNTAGGED) else given.colorspace
+        made.sample_aspect_ratio = 1 / shape if clip.orientation.transposed else shape
+    made.colorspace = clip.colorspace  # always tagged, as players would guess from the new size
     made.color_primaries, made.color_trc, made.color_range = given.color_primaries, given.color_trc, LIMITED_RANGE
     return stream
 

@@ -39,6 +39,7 @@ def save_frames(folder, frames, name="{:08d}.png", mode="RGB"):
 
 
 def save_video(path, frames, codec="libx264", pixels="yuv420p", rate=25, stamps=None, sound=None, turn=0, **muxing):
+    """`turn` is in degrees anticlockwise, or is a whole display matrix."""
     import av  # tests on frames alone run without it
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +47,9 @@ def save_video(path, frames, codec="libx264", pixels="yuv420p", rate=25, stamps=
         options = {"g": "8", "bf": "2", "crf": "10", "qmax": "2" if "mpeg" in codec else "20", "sc_threshold": "0"}
         stream = file.add_stream(codec, rate, options, height=frames.shape[2], width=frames.shape[3], pix_fmt=pixels)
         stream.codec_context.thread_count = 1
-        if turn:
+        if isinstance(turn, list):
+            stream.set_display_matrix(turn)
+        elif turn:
             stream.set_display_rotation(turn)
         if sound:
             track = file.add_stream(sound, 48000, layout="mono")
@@ -58,6 +61,23 @@ def save_video(path, frames, codec="libx264", pixels="yuv420p", rate=25, stamps=
             frame = av.VideoFrame.from_ndarray(content.permute(1, 2, 0).contiguous().numpy(), "rgb24")
             frame.pts, frame.time_base = stamp, 1 / Fraction(rate)
             file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+    return path
+
+
+def save_flat_colour(path, colour, size, matrix, tag=2):
+    """Two frames whose YUV is worked out here, with BT.601's or BT.709's matrix. Tag 2 is none."""
+    import av
+
+    (red, green, blue), (kr, kb) = np.array(colour) / 255, {601: (0.299, 0.114), 709: (0.2126, 0.0722)}[matrix]
+    luma = kr * red + (1 - kr - kb) * green + kb * blue
+    levels = [16 + 219 * luma, 128 + 112 * (blue - luma) / (1 - kb), 128 + 112 * (red - luma) / (1 - kr)]
+    planes = np.round(levels).astype(np.uint8).repeat(size[0] * size[1] // np.array([1, 4, 4])).reshape(-1, size[1])
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("libx264", 25, {"qp": "0", "preset": "ultrafast"}, height=size[0], width=size[1])
+        stream.codec_context.thread_count, stream.codec_context.colorspace = 1, tag
+        for _ in range(2):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
         file.mux(stream.encode(None))
     return path
 

@@ -11,7 +11,7 @@ from covey.tasks.vsr.models import build_model
 from covey.tasks.vsr.options import VsrOptions
 from covey.tasks.vsr.scaling import bicubic, to_bytes, to_floats
 from covey.tasks.vsr.streaming import upscale
-from support.footage import CPU, counting, numbers_of, save_frames, save_video, scene, vsr_task
+from support.footage import CPU, counting, numbers_of, save_flat_colour, save_frames, save_video, scene, vsr_task
 
 
 def upscaled(model, frames, **options):
@@ -95,6 +95,16 @@ def test_a_phone_video_keeps_its_rate_sound_and_colours_and_comes_out_upright(tm
     assert result.shape == (20, 3, 96, 64) and result[5, :, 9, 9].tolist() == pytest.approx([200, 40, 90], abs=4)
     assert find_clips(str(out))[0].rate == Fraction(30000, 1001) and times_of(out) == pytest.approx(times_of(source))
     assert sound_of(out) == sound_of(source) != b""
+
+
+@pytest.mark.parametrize(("size", "matrix", "tag"), [((16, 1280), 709, 1), ((16, 320), 601, 6)])
+def test_untagged_video_is_written_back_in_its_own_colours_and_tagged(tmp_path, size, matrix, tag):
+    source = save_flat_colour(tmp_path / "in.mp4", (200, 40, 90), size, matrix)
+    predict(source, tmp_path / "out.mp4")
+    with av.open(str(source)) as given, av.open(str(tmp_path / "out.mp4")) as made:
+        before, after = (next(file.decode(video=0)) for file in (given, made))
+    assert after.colorspace == tag
+    assert [bytes(plane)[0] for plane in after.planes] == pytest.approx([bytes(p)[0] for p in before.planes], abs=2)
 
 
 def test_a_varying_frame_rate_is_kept(tmp_path):

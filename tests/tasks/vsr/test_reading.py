@@ -9,7 +9,7 @@ from PIL import Image
 from covey.errors import InputError
 from covey.tasks.vsr.library import find_clips, find_footage
 from covey.tasks.vsr.scaling import degrade, to_floats
-from support.footage import counting, numbers_of, save_frames, save_video, scene
+from support.footage import counting, numbers_of, save_flat_colour, save_frames, save_video, scene
 
 
 def whole(path):
@@ -42,6 +42,33 @@ def test_a_late_frame_is_reached_from_its_key_frame(tmp_path):
 def test_phone_video_is_set_upright(tmp_path, turn):
     plain = whole(save_video(tmp_path / "plain.mp4", scene(3)))
     assert torch.equal(whole(save_video(tmp_path / "phone.mp4", scene(3), turn=turn)), plain.rot90(turn // 90, (2, 3)))
+
+
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+@pytest.mark.parametrize("axes", [[0, 1], [1, 0]])
+def test_each_pixel_goes_where_the_display_matrix_takes_it(tmp_path, axes, signs):
+    matrix = (np.eye(2, dtype=int) * signs)[axes]
+    (a, b), (c, d) = (matrix << 16).tolist()
+    plain = whole(save_video(tmp_path / "plain.mp4", scene(2)))
+    shown = whole(save_video(tmp_path / "phone.mp4", scene(2), turn=[a, b, 0, c, d, 0, 0, 0, 1 << 30]))
+    y, x = np.indices(plain.shape[2:]).reshape(2, -1)
+    moved = np.column_stack([x, y]) @ matrix
+    new_x, new_y = (moved - moved.min(0)).T
+    assert torch.equal(shown[..., new_y, new_x], plain[..., y, x])
+
+
+@pytest.mark.parametrize(
+    ("size", "matrix", "tag"),
+    [
+        *((size, 709, 2) for size in [(720, 1280), (1280, 720), (536, 1280), (720, 960)]),
+        *((size, 601, 2) for size in [(576, 720), (480, 854), (640, 360)]),
+        ((720, 1280), 601, 6),
+        ((48, 64), 709, 1),
+    ],
+)
+def test_colours_follow_the_tag_and_without_one_the_size(tmp_path, size, matrix, tag):
+    frames = whole(save_flat_colour(tmp_path / "clip.mp4", (200, 40, 90), size, matrix, tag))
+    assert frames[1, :, 9, 9].tolist() == pytest.approx([200, 40, 90], abs=3)
 
 
 @pytest.mark.parametrize("pixels", ["gray", "bgra", "yuv444p10le"])
