@@ -112,6 +112,9 @@ _SETS = [
         "by:subject",
         model="ppg-dalia-mlp",
         standardise=True,
+        checksums={
+            f"{UCI}/495/ppg+dalia.zip": "sha256:5772387956e34e2e2dc4c2ddbeb98cb70569d5112fa4c13ee98a17680b84a1f3"
+        },
     ),
     KnownSet(
         "mnist",

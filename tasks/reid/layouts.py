@@ -129,17 +129,25 @@ def _by_folders(folder: Path, names: Sequence[str]) -> list[Shot]:
     return shots
 
 
-def _with_listed_queries(folder: Path, shots: list[Shot]) -> list[Shot]:
-    """MSMT17 keeps its queries among the gallery, and lists them in a file."""
-    listing = folder / place_of(shots[0].name)[0] / "list_query.txt"
+def _listed(folder: Path, shots: list[Shot], file: str, part: Part) -> set[Shot]:
+    """The images of that part that one of MSMT17's lists names."""
+    listing = folder / place_of(shots[0].name)[0] / file
     if not listing.exists():
-        return shots
+        return set()
     lines = listing.read_text(encoding="utf-8-sig", errors="replace").lower()
-    listed = set(re.findall(r"[^\s/\\\",;]+\.(?:jpe?g|png)", lines))
-    return [
-        replace(shot, part="query") if shot.part == "gallery" and Path(shot.name).name.lower() in listed else shot
-        for shot in shots
-    ]
+    names = set(re.findall(r"[^\s/\\\",;]+\.(?:jpe?g|png)", lines))
+    return {shot for shot in shots if shot.part == part and Path(shot.name).name.lower() in names}
+
+
+def _as_listed(folder: Path, shots: list[Shot], notices: list[str], with_list_val: bool) -> list[Shot]:
+    """MSMT17 keeps its queries among the gallery, and its validation images among those for training.
+
+    Its protocol does not train on the latter. They show the people who are trained on, so they validate nothing here.
+    """
+    queries = _listed(folder, shots, "list_query.txt", "gallery")
+    if spare := set() if with_list_val else _listed(folder, shots, "list_val.txt", "train"):
+        notices.append(f"{folder}: the {len(spare)} images of list_val.txt are not trained on")
+    return [replace(shot, part="query") if shot in queries else shot for shot in shots if shot not in spare]
 
 
 def _check_parts(folder: Path, shots: Sequence[Shot], notices: list[str], renumbers: bool) -> None:
@@ -153,8 +161,11 @@ def _check_parts(folder: Path, shots: Sequence[Shot], notices: list[str], renumb
         notices.append(f"{folder}: {len(both)} numbers are in both training and test; they are taken as other people")
 
 
-def read_site(folder: Path, notices: list[str]) -> list[Shot]:
-    """Every image but the junk, in the order of their paths. Either all have a part, or none has."""
+def read_site(folder: Path, notices: list[str], with_list_val: bool = False) -> list[Shot]:
+    """Every image but the junk, in the order of their paths. Either all have a part, or none has.
+
+    `with_list_val` is for runs that began by training on MSMT17's validation images, and must go on doing so.
+    """
     names = images_in(folder)
     readings = ((naming, _by_naming(folder, names, naming)) for naming in NAMINGS)
     naming, shots = next((reading for reading in readings if reading[1]), None) or (None, _by_folders(folder, names))
@@ -169,7 +180,7 @@ def read_site(folder: Path, notices: list[str]) -> list[Shot]:
                 "them away, or give each site's own folder, as in 'sites/{node}'"
             )
         notices.append(f"{folder}: passed over {len(strays)} images that do not fit the layout, such as {strays[0]}")
-    shots = [shot for shot in _with_listed_queries(folder, shots) if shot.person not in JUNK]
+    shots = [shot for shot in _as_listed(folder, shots, notices, with_list_val) if shot.person not in JUNK]
     _check_parts(folder, shots, notices, renumbers=naming is MSMT17)
     if any(shot.camera is None for shot in shots):
         notices.append(f"{folder}: not every path names a camera, so matches from the query's own camera count too")

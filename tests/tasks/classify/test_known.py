@@ -137,7 +137,7 @@ def test_pamap2_fills_gaps_and_drops_activity_zero(load, tmp_path):
     assert widths(run.model) == [4000, 512, 256, 128]
 
 
-def test_ppg_dalia_brings_its_signals_to_one_rate(load, tmp_path):
+def dalia_record():
     activity = np.repeat([0.0, 1, 8], 400)[:, None]
     wrist = {
         "ACC": activity.repeat(8, 0).repeat(3, 1),
@@ -145,11 +145,28 @@ def test_ppg_dalia_brings_its_signals_to_one_rate(load, tmp_path):
         "EDA": activity,
         "TEMP": activity,
     }
-    write(tmp_path / "S1/S1.pkl", pickle.dumps({"signal": {"wrist": wrist}, "activity": activity}, 2))
+    return {"signal": {"wrist": wrist}, "activity": activity}
+
+
+def test_ppg_dalia_brings_its_signals_to_one_rate(load, tmp_path):
+    write(tmp_path / "S1/S1.pkl", pickle.dumps(dalia_record(), 2))
     run = load(f"ppg-dalia:{tmp_path}", nodes=1, scale=False)
     inputs, targets = run.data["0"].train.tensors
     assert torch.equal(inputs - 1, targets[:, None, None].float().expand(-1, 6, 32))
     assert widths(run.model) == [192, 256, 128, 64]
+
+
+def test_ppg_dalia_is_downloaded_and_read_from_the_zip_in_its_zip(load, tmp_path, monkeypatch):
+    write(tmp_path / "set/PPG_FieldStudy/S1/S1.pkl", pickle.dumps(dalia_record(), 2))
+    with zipfile.ZipFile(tmp_path / "outer.zip", "w") as outer:
+        outer.write(shutil.make_archive(tmp_path / "data", "zip", tmp_path / "set"), "data.zip")
+
+    def retrieve(url, checksum, name, folder):
+        assert url.endswith("/495/ppg+dalia.zip") and checksum.startswith("sha256:57723879")
+        write(folder / name, (tmp_path / "outer.zip").read_bytes())
+
+    monkeypatch.setattr("pooch.retrieve", retrieve)
+    assert load("ppg-dalia", nodes=1).task.encoding["shape"] == [6, 32]
 
 
 def test_a_pickle_that_calls_anything_else_is_refused(load, tmp_path):

@@ -83,6 +83,17 @@ def test_msmt17s_queries_come_from_its_list_and_its_test_people_are_others(tmp_p
     assert not notices
 
 
+def test_msmt17s_validation_images_are_not_trained_on(tmp_path):
+    name, site = "{person:04}/{person:04}_{count:03}_{camera:02}_0113noon_0015_0.jpg", tmp_path / "MSMT17_V2"
+    crowd(crowd(site, range(4), f"mask_train_v2/{name}"), range(3), f"mask_test_v2/{name}")
+    listed = [name.format(person=person, count=2, camera=1) for person in range(4)]
+    (site / "list_val.txt").write_text("".join(f"{file} 0\n" for file in listed))
+    shots = read_site(tmp_path, [])
+    assert Counter(shot.part for shot in shots) == {"train": 12, "gallery": 12}
+    assert not [shot for shot in shots if shot.part == "train" and shot.name.endswith(tuple(listed))]
+    assert len(read_site(tmp_path, [], with_list_val=True)) == 28
+
+
 def two_sets(folder):
     market(folder / "detected"), market(folder / "labeled")
 
