@@ -7,6 +7,7 @@ import msgspec
 
 from ..protocol import wire
 from ..protocol.messages import Count, Report
+from .descriptors import Budget
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class _State(msgspec.Struct):
     bytes_received: Count = 0
     leader: str | None = None
     term: Count | None = None
+    links: Count = 0
+    budget: Budget | None = None
 
 
 def read_answer(header: bytes) -> Report | Silence:

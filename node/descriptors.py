@@ -3,8 +3,9 @@
 import os
 import resource
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 from ..protocol.messages import MAX_CHUNK
@@ -40,16 +41,19 @@ def _in_use() -> int:
     return len(os.listdir("/dev/fd"))  # noqa: PTH208
 
 
-def spare() -> int:
-    """Raise the limit, and return how many more descriptors a command may use for connections."""
-    return raise_limit() - _in_use() - COMMAND_RESERVE
-
-
-def shortage(who: str, needed: int) -> InputError:
+def _shortage(who: str, needed: int, limit: int) -> InputError:
     return InputError(
-        f"{who} needs {needed} file descriptors, and the limit on open files is {raise_limit()}; "
-        f"raise it with `ulimit -n {needed}`, or LimitNOFILE under systemd"
+        f"{who} needs {needed} file descriptors, and its limit on open files is {limit}; "
+        f"start it after `ulimit -n {needed}`, which may take a higher hard limit (LimitNOFILE under systemd)"
     )
+
+
+def require_spare(who: str, least: int) -> int:
+    """Raise the limit, and return how many descriptors a command may use for connections; at least `least`."""
+    limit, taken = raise_limit(), _in_use() + COMMAND_RESERVE
+    if limit - taken < least:
+        raise _shortage(who, taken + least, limit)
+    return limit - taken
 
 
 def has_fast_lanes(encrypted: bool, model_size: int) -> bool:
@@ -57,9 +61,22 @@ def has_fast_lanes(encrypted: bool, model_size: int) -> bool:
     return encrypted and model_size > MAX_CHUNK
 
 
-def per_peer(fast_lanes: bool) -> int:
-    """A socket, its connection to the peer, and the peer's connection back."""
-    return (PER_SOCKET + 2) * (2 if fast_lanes else 1)
+@dataclass(frozen=True)
+class Budget:
+    """A daemon's descriptors."""
+
+    limit: int
+    per_peer: int
+
+    @classmethod
+    def of_this_process(cls, fast_lanes: bool) -> "Budget":
+        """A peer takes a socket, its connection, and the peer's connection back."""
+        return cls(raise_limit(), (PER_SOCKET + 2) * (2 if fast_lanes else 1))
+
+    def check(self, who: str, peers: int, inherited: int = 0) -> None:
+        """Raise an InputError with the number needed, unless there are enough for so many peers."""
+        if (needed := inherited + DAEMON_RESERVE + peers * self.per_peer) > self.limit:
+            raise _shortage(f"{who}, with {counted(peers, 'peer')},", needed, self.limit)
 
 
 def peer_count(config: Config, graphs: Sequence[Graph], name: str) -> int:
@@ -81,9 +98,8 @@ def check_descriptors(experiment: "Experiment", graphs: Sequence[Graph]) -> None
     """
     config = experiment.config
     peers, name = max((peer_count(config, graphs, name), name) for name in experiment.data)
-    each = per_peer(has_fast_lanes(config.transport == "tcp", experiment.first.layout.size))
-    if raise_limit() < (needed := _in_use() + DAEMON_RESERVE + peers * each):
-        raise shortage(f"node {quoted(name)}, with {counted(peers, 'peer')},", needed)
+    budget = Budget.of_this_process(has_fast_lanes(config.transport == "tcp", experiment.first.layout.size))
+    budget.check(f"node {quoted(name)}", peers, _in_use())
 
 
 def check_descriptors_in(run: RunFolder, experiment: "Experiment") -> None:
@@ -91,3 +107,12 @@ def check_descriptors_in(run: RunFolder, experiment: "Experiment") -> None:
     roster = run.roster(next(iter(experiment.data))).roster
     done = min(run.node(name).history().round for name in experiment.data)
     check_descriptors(experiment, roster.graphs_from(done + 1))
+
+
+def check_change(config: Config, old: Graph, new: Graph, states: Mapping[str, Mapping[str, Any]]) -> None:
+    """Raise unless each daemon that reported one of these states can take the new graph. It keeps its old links."""
+    for name, state in states.items():
+        if state["budget"] is not None:
+            gained = peer_count(config, [old, new], name) - peer_count(config, [old], name)
+            peers = max(peer_count(config, [new], name), min(len(new.names) - 1, state["links"] + gained))
+            state["budget"].check(f"after this change node {quoted(name)}", peers)

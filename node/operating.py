@@ -13,6 +13,7 @@ from ..topology.load import is_shape, load_graph
 from ..topology.roster import Era, Member, Roster
 from .addresses import address_of, endpoint
 from .answers import Answers, reports_in
+from .descriptors import check_change
 from .files import write_file
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
@@ -37,6 +38,12 @@ def link_to(run: RunFolder, members: Iterable[Member], patience: float = ANSWER_
     }
     with closing(OperatorLink(run.operator_key(), contacts, patience)) as link:
         yield link
+
+
+def query(run: RunFolder, members: Iterable[Member]) -> Answers:
+    """Ask these members how they are."""
+    with link_to(run, members) as link:
+        return link.ask(Query())
 
 
 def await_exit(running: Callable[[], list[str]]) -> None:
@@ -64,8 +71,7 @@ def stop(run: RunFolder) -> list[str]:
 def _still_running(run: RunFolder, roster: Roster, names: set[str]) -> list[str]:
     if (held := [name for name in names if run.node(name).pid()]) or roster.is_local:
         return held
-    with link_to(run, [member for member in roster.members if member.name in names]) as link:
-        return list(reports_in(link.ask(Query())))
+    return list(reports_in(query(run, [member for member in roster.members if member.name in names])))
 
 
 class _Voters:
@@ -108,13 +114,15 @@ def amend(run: RunFolder, change: Callable[[Roster], Change]) -> tuple[Roster, A
 
     The graph holds from the first round that no node has begun. Nodes that are down get it from their peers.
     """
-    operator, voters = run.operator_key(), _Voters(run)
+    operator, config, voters = run.operator_key(), run.config(), _Voters(run)
     with run.locked():
         old = run.roster().roster
         graph, source, members = change(old)
         with link_to(run, old.members, ORDER_TIME) as link:
             answers = link.ask(Query())
             staying = {name: report for name, report in reports_in(answers).items() if name in graph.neighbours}
+            if len(members) >= len(old.members):  # no member's word may keep a key from being revoked
+                check_change(config, old.newest_graph, graph, {name: each.state for name, each in staying.items()})
             begun = [report.state["round"] + 1 for report in staying.values()]
             first_round = max(begun or [run.node(name).history().round for name in old.names]) + 1
             signed = SignedRoster.sign(old.amended(Era.of(graph, source, first_round), members), operator)

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from ..protocol.messages import Query, Report
-from ..text import columns
+from ..protocol.messages import Report
+from ..text import columns, printable
+from ..topology.graph import quoted
 from ..topology.roster import Member, Roster
+from . import by_hand
 from .addresses import Address, address_of
-from .answers import Silence, reports_in
-from .operating import link_to
+from .answers import Answers, Silence, reports_in
+from .history import History
+from .operating import query
 from .progress import describe_waiting, format_metrics
 from .run_folder import RunFolder
 
@@ -15,23 +18,31 @@ NodeStatus = dict[str, Any]
 
 MAY_DIFFER = ("running", "failed", "unreachable")
 """A node that all refuse soon gives up, but its peers still know why."""
+FINISHED = "it has finished"
+NOT_ASKED = Silence("unreachable", "only the operator can ask it")
 
 
 def _from_report(name: str, state: dict[str, Any], roster: Roster, rounds: int) -> NodeStatus:
-    status = {key: value for key, value in state.items() if key not in ("name", "run", "used")}
+    status = {key: value for key, value in state.items() if key not in ("name", "run", "used", "links", "budget")}
     status |= {"state": "running", "trusted": [peer for peer in state["used"] if peer != name], "detail": ""}
     if (state["run"], state["name"]) != (roster.run, name):
         return status | {"state": "another run", "detail": f"node {state['name']} of run {state['run']} listens there"}
     return status | ({"state": "finished"} if state["round"] >= rounds else {})
 
 
-def _from_files(run: RunFolder, member: Member, silence: Silence, rounds: int, running: bool | None) -> NodeStatus:
+def _from_files(
+    run: RunFolder, member: Member, history: History, silence: Silence, rounds: int, running: bool | None
+) -> NodeStatus:
     """`running` is what the node's machine says, if it can be asked."""
-    history, address = run.node(member.name).history(), address_of(run, member)
+    address = address_of(run, member)
     state, detail = silence.kind, silence.detail + (f" ({address})" if address else "")
     if running is False or (running is None and silence.kind == "unreachable" and history.exit):
         if silence.kind == "unreachable" or member.address is None:
             state, detail = history.state(False, rounds), (history.exit or {}).get("reason", "").rpartition("\n")[2]
+    elif running and silence is NOT_ASKED:
+        state, detail = "running", ""
+    elif silence is NOT_ASKED:
+        state, detail = history.state(False, rounds), silence.detail
     elif running and silence.kind == "unreachable":
         if address is None or Address.parse(address).is_loopback:
             state, detail = "starting", ""
@@ -47,6 +58,15 @@ def _from_files(run: RunFolder, member: Member, silence: Silence, rounds: int, r
         "bytes_sent": history.bytes_sent,
         "waiting": {},
     }
+
+
+def _mark_unknown(node: NodeStatus, name: str, reports: dict[str, Report], sighting: str | None, rounds: int) -> None:
+    """Silence says nothing of a node whose log is elsewhere, as it exits once it has finished. Its peers may know."""
+    node["round"] = node["round"] or None
+    if witnesses := [peer for peer, report in reports.items() if report.state["absent"].get(name) == FINISHED]:
+        node |= {"state": "finished", "round": rounds, "detail": f"as it told node {quoted(witnesses[0])}"}
+    elif not any(name in report.state["absent"] or name in report.state["waiting"] for report in reports.values()):
+        node |= {"state": by_hand.UNKNOWN, "detail": "; ".join(filter(None, [sighting, node["detail"]]))}
 
 
 def _mark_mismatches(nodes: dict[str, NodeStatus], reports: dict[str, Report]) -> None:
@@ -74,19 +94,31 @@ def _ask_machines(run: RunFolder, roster: Roster, names: list[str]) -> dict[str,
     return {name: is_held for name, is_held in held.items() if is_held or roster.is_local}
 
 
+def _ask_nodes(run: RunFolder, roster: Roster) -> Answers:
+    if roster.is_by_hand and not run.operator_key_file.exists():  # a site's folder
+        return dict.fromkeys(roster.names, NOT_ASKED)
+    return query(run, roster.members)
+
+
 def run_status(run: RunFolder) -> dict[str, Any]:
+    """Each node's state. A `round` is None where it is not known, and `advice` then says how to find out."""
     roster, rounds = run.roster().roster, run.config().rounds
-    with link_to(run, roster.members) as link:
-        answers = link.ask(Query())
-    running = _ask_machines(run, roster, [name for name, answer in answers.items() if isinstance(answer, Silence)])
-    nodes = {
-        member.name: _from_report(member.name, answer.state, roster, rounds)
-        if isinstance(answer := answers[member.name], Report)
-        else _from_files(run, member, answer, rounds, running.get(member.name))
-        for member in roster.members
-    }
-    _mark_mismatches(nodes, reports_in(answers))
-    return {"rounds": rounds, "topology": roster.eras[-1].source, "nodes": nodes}
+    answers = _ask_nodes(run, roster)
+    reports, silent = reports_in(answers), [name for name, answer in answers.items() if isinstance(answer, Silence)]
+    running = _ask_machines(run, roster, silent)
+    histories = {name: run.node(name).history() for name in silent}
+    sightings, nodes = by_hand.sightings(histories, rounds), {}
+    for member in roster.members:
+        if isinstance(answer := answers[name := member.name], Report):
+            nodes[name] = _from_report(name, answer.state, roster, rounds)
+            continue
+        nodes[name] = _from_files(run, member, histories[name], answer, rounds, running.get(name))
+        if answer.kind == "unreachable" and by_hand.is_unknown(run, roster, name, histories[name]):
+            _mark_unknown(nodes[name], name, reports, sightings.get(name), rounds)
+    _mark_mismatches(nodes, reports)
+    unknown = [name for name, node in nodes.items() if node["state"] == by_hand.UNKNOWN]
+    advice = by_hand.advice(run, unknown) if unknown else None
+    return {"rounds": rounds, "topology": roster.eras[-1].source, "nodes": nodes, "advice": advice}
 
 
 def format_bytes(count: float) -> str:
@@ -105,12 +137,12 @@ def format_status(status: dict[str, Any]) -> str:
             [
                 name,
                 node["state"],
-                f"{node['round']}/{status['rounds']}",
+                f"{'?' if node['round'] is None else node['round']}/{status['rounds']}",
                 node["role"] or "",
                 format_metrics(dict(list(node["metrics"].items())[:1])),
                 ", ".join(trusted) if len(trusted) < 10 else f"{len(trusted)} peers",
-                format_bytes(node["bytes_sent"]),
+                "" if node["round"] is None else format_bytes(node["bytes_sent"]),
                 node["detail"] or describe_waiting(node["waiting"]),
             ]
         )
-    return columns(rows)
+    return columns(rows) + (f"\n{printable(status['advice'])}" if status["advice"] else "")

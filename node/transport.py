@@ -5,10 +5,10 @@ are let in, and the sender's name comes from its key.
 """
 
 import asyncio
+import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 import zmq
@@ -19,6 +19,7 @@ from ..errors import CoveyError
 from ..protocol import wire
 from ..protocol.messages import MAX_CHUNK, OPERATOR, Decree, Envelope, Message, Report, Want
 from ..topology.roster import Member, Roster
+from . import descriptors
 from .allowance import Allowance
 from .answers import Answers, Silence, read_answer
 from .keys import SecretKey
@@ -34,6 +35,8 @@ BATCH_HEADER_BYTES = 1 << 16
 GOODBYE_MS = 500
 REDIAL_TIMEOUTS = 2
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+GROUP_SIZE = 64
+HOUR_MS = 3_600_000
 
 # Plain integers, as arithmetic on pyzmq's enums costs more than a send.
 _NOW, _NOW_AND_MORE, _READABLE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
@@ -77,12 +80,10 @@ def _socket(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
     return socket
 
 
-def _dealer(context: zmq.Context[Socket], key: SecretKey, contact: Contact, timeout: float) -> Socket:
-    socket = _socket(context, zmq.DEALER, timeout)
+def _secure(socket: Socket, key: SecretKey, contact: Contact) -> None:
     if contact.encrypted:
         socket.curve_secretkey, socket.curve_publickey = key.secret.encode(), key.public.encode()
         socket.curve_serverkey = contact.key.encode()
-    return socket
 
 
 def _connect(socket: Socket, contact: Contact) -> None:
@@ -110,7 +111,8 @@ class Transport:
         self._names: dict[str, str] = {}
         self._dealers: dict[str, Socket] = {}
         self._fast_lanes: dict[str, Socket] = {}
-        self._needs_fast_lanes = self._encrypted and model_size > MAX_CHUNK
+        self._needs_fast_lanes = descriptors.has_fast_lanes(self._encrypted, model_size)
+        self._budget = descriptors.Budget.of_this_process(self._needs_fast_lanes)
         self._blocked_since: dict[str, float] = {}
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
         self._context = _context(CURVE_THREADS if self._encrypted else 1)
@@ -239,7 +241,10 @@ class Transport:
     def _dial(self, name: str, sockets: dict[str, Socket], queues: bool = False) -> Socket:
         member = self._members[name]
         contact = Contact(self._locate(member), member.key)
-        sockets[name] = dealer = _dealer(self._context, self._key, contact, self._timeout)
+        if name not in self._dealers:  # a new roster may ask for more than was checked at the start
+            self._budget.check("this node", len(self._dealers) + 1)
+        sockets[name] = dealer = _socket(self._context, zmq.DEALER, self._timeout)
+        _secure(dealer, self._key, contact)
         dealer.immediate, dealer.rcvhwm = not queues, 1
         _connect(dealer, contact)
         return dealer
@@ -262,6 +267,8 @@ class Transport:
         return [name for name, dealer in self._dealers.items() if dealer not in ready]
 
     def reply(self, route: bytes, report: Report) -> None:
+        """Send the operator a report, to which is added what it needs to know of this node's descriptors."""
+        report = Report(report.state | {"links": len(self._dealers), "budget": vars(self._budget)})
         self._router.send_multipart([route, wire.encode(Envelope(OPERATOR, 0, 0, 0, report))], _NOW)
         self._loop.call_soon(self._read)  # sending may have swallowed the descriptor's signal
 
@@ -273,58 +280,121 @@ class Transport:
 
 
 _WRONG_KEY = Silence("another run", "what listens there does not have this node's key")
-_HANDSHAKE_VERDICTS = {
-    zmq.EVENT_CONNECTED: Silence("not answering", "the connection opens, but nothing comes back"),
+_NO_ANSWER = Silence("unreachable", "the host does not answer")
+_CONNECTED = Silence("not answering", "the connection opens, but nothing comes back")
+_FINAL_VERDICTS = {
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: Silence("key refused", "it does not accept this operator's key"),
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: _WRONG_KEY,
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _WRONG_KEY,
     zmq.EVENT_CONNECT_RETRIED: Silence("unreachable", "nothing listens there, or the host is unknown"),
+    zmq.EVENT_DISCONNECTED: Silence("unreachable", "it closed the connection"),
 }
 
 
-class OperatorLink:
-    """The operator's connections to some daemons. One without a contact has no address yet."""
+class _Group:
+    """The operator's connections to a few daemons. They share a socket, so each takes a single descriptor.
 
-    def __init__(self, key: SecretKey, places: Mapping[str, Contact | None], timeout: float) -> None:
-        self._timeout, self._names = timeout, list(places)
-        contacts = {name: contact for name, contact in places.items() if contact}
-        self._context = _context()
-        self._dealers = {name: _dealer(self._context, key, contact, timeout) for name, contact in contacts.items()}
-        events = sum(_HANDSHAKE_VERDICTS)
-        self._monitors = {name: dealer.get_monitor_socket(events) for name, dealer in self._dealers.items()}
-        self._silences = dict.fromkeys(places.keys() - contacts, Silence("not started", "no job has placed it yet"))
-        for name, dealer in self._dealers.items():
-            _connect(dealer, contacts[name])
+    It has its own context, because only ending one is sure to have freed its descriptors.
+    """
+
+    OVERHEAD = 2 + 6 * descriptors.PER_SOCKET
+    """The descriptors of the context's two threads, the socket and its monitor."""
+
+    def __init__(self, key: SecretKey, contacts: Mapping[str, Contact], timeout: float) -> None:
+        self._context, self._timeout = _context(), timeout
+        self._names = {contact.endpoint: name for name, contact in contacts.items()}
+        self._routes = {str(index).encode(): name for index, name in enumerate(contacts)}
+        self._socket = socket = _socket(self._context, zmq.ROUTER, timeout)
+        socket.reconnect_ivl, socket.reconnect_ivl_max = HOUR_MS, 0  # the first failure is the verdict
+        self._monitor = socket.get_monitor_socket(zmq.EVENT_CONNECTED + sum(_FINAL_VERDICTS))
+        self.sockets = socket, self._monitor
+        self.waiting: dict[str, Silence] = {}
+        """Those who owe an answer, with the verdict if none comes by the `deadline`."""
+        self.deadline = 0.0
+        for route, name in self._routes.items():
+            socket.connect_routing_id = route  # this and the keys hold for the next connection
+            _secure(socket, key, contacts[name])
+            _connect(socket, contacts[name])
+
+    def send(self, frames: list[bytes], skipped: Container[str]) -> None:
+        self.deadline = time.monotonic() + self._timeout
+        for route, name in self._routes.items():
+            if name not in skipped:
+                self.waiting[name] = _NO_ANSWER
+                self._socket.send_multipart([route, *frames], _NOW)
+
+    def collect(self) -> Answers:
+        """The answers and verdicts that are new."""
+        found: Answers = {}
+        while self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)
+            name = self._names.get(os.fsdecode(event["endpoint"]))
+            if name in self.waiting and event["event"] == zmq.EVENT_CONNECTED:
+                self.waiting[name] = _CONNECTED
+            elif name in self.waiting:
+                found.setdefault(name, _FINAL_VERDICTS[zmq.Event(event["event"])])
+        for _ in range(2 * len(self._routes)):  # after the events, as a daemon may answer and then exit
+            if not self._socket.poll(0):
+                break
+            route, header, *_ = self._socket.recv_multipart()
+            if (name := self._routes[route]) in self.waiting:
+                found[name] = read_answer(header)
+        if time.monotonic() > self.deadline:
+            found = self.waiting | found
+        self.waiting = {name: silence for name, silence in self.waiting.items() if name not in found}
+        return found
 
     def close(self) -> None:
         self._context.destroy(0)
 
+
+class OperatorLink:
+    """The operator's connections to some daemons. One without a contact has no address yet.
+
+    As many stay open as the limit on descriptors allows. The other daemons are reached as soon as those have answered.
+    """
+
+    def __init__(self, key: SecretKey, places: Mapping[str, Contact | None], timeout: float) -> None:
+        self._key, self._timeout, self._names = key, timeout, list(places)
+        self._contacts = {name: contact for name, contact in places.items() if contact}
+        unplaced = places.keys() - self._contacts
+        self._silences = dict.fromkeys(unplaced, Silence("not started", "no job has placed it yet"))
+        spare = descriptors.require_spare("this command", _Group.OVERHEAD + 1)
+        size, names = min(GROUP_SIZE, spare - _Group.OVERHEAD), tuple(self._contacts)
+        self._most_open = spare // (size + _Group.OVERHEAD)
+        self._batches = [names[start : start + size] for start in range(0, len(names), size)]
+        self._open: dict[tuple[str, ...], _Group] = {}
+
+    def close(self) -> None:
+        for group in self._open.values():
+            group.close()
+
+    def _connect_to(self, batch: tuple[str, ...]) -> _Group | None:
+        """None while every place is taken by a group that waits for answers."""
+        if len(self._open) == self._most_open:
+            if (idle := next((names for names, group in self._open.items() if not group.waiting), None)) is None:
+                return None
+            self._open.pop(idle).close()
+        contacts = {name: self._contacts[name] for name in batch if name not in self._silences}
+        self._open[batch] = _Group(self._key, contacts, self._timeout)
+        return self._open[batch]
+
     def ask(self, message: Message, data: bytes | None = None) -> Answers:
         """Send it to every daemon that has not been found silent, and wait for the reports."""
         answers: Answers = dict(self._silences)
-        waiting = {name: Silence("unreachable", "the host does not answer") for name in self._dealers.keys() - answers}
         frames = [wire.encode(Envelope(OPERATOR, 0, 0, 0, message)), *([] if data is None else [data])]
-        poller, owners = zmq.Poller(), {}
-        for name in waiting:
-            with suppress(zmq.Again):  # its handshake has failed already, which the monitor will tell
-                self._dealers[name].send_multipart(frames, _NOW)
-            for socket in (self._dealers[name], self._monitors[name]):
-                poller.register(socket, zmq.POLLIN)
-                owners[socket] = name
-        deadline = time.monotonic() + self._timeout
-        while waiting and (left := deadline - time.monotonic()) > 0:
-            for socket, _ in sorted(poller.poll(int(1000 * left) + 1), key=lambda ready: ready[0].type != zmq.DEALER):
-                name = owners[socket]
-                if name not in waiting:
-                    poller.unregister(socket)
-                elif socket is self._dealers[name]:
-                    answers[name] = read_answer(socket.recv_multipart()[0])
-                    del waiting[name]
-                elif (event := recv_monitor_message(socket)["event"]) == zmq.EVENT_CONNECTED:
-                    waiting[name] = _HANDSHAKE_VERDICTS[zmq.EVENT_CONNECTED]
-                else:
-                    answers[name] = _HANDSHAKE_VERDICTS[zmq.Event(event)]
-                    del waiting[name]
-        answers |= waiting
+        for connected in self._open.values():
+            connected.send(frames, self._silences)
+        unsent = [batch for batch in self._batches if batch not in self._open and not answers.keys() >= set(batch)]
+        while len(answers) < len(self._names):
+            while unsent and (group := self._connect_to(unsent[0])):
+                group.send(frames, self._silences)
+                del unsent[0]
+            busy = [group for group in self._open.values() if group.waiting]
+            left = min(group.deadline for group in busy) - time.monotonic()
+            sockets = [(socket, zmq.POLLIN) for group in busy for socket in group.sockets]
+            zmq.zmq_poll(sockets, max(0, int(1000 * left) + 1))
+            for group in busy:
+                answers |= group.collect()
         self._silences = {name: answer for name, answer in answers.items() if isinstance(answer, Silence)}
         return {name: answers[name] for name in self._names}

@@ -100,6 +100,11 @@ class Roster(Struct, frozen=True):
     def is_allocated(self) -> bool:
         return self.members[0].address == ALLOCATED
 
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether each site starts its own node, perhaps from a folder that no other can see."""
+        return not (self.is_local or self.is_over_ssh or self.is_allocated)
+
     def member(self, name: str) -> Member:
         return self.members[self.names.index(name)]
 

@@ -5,6 +5,7 @@ The daemons are in sessions of their own, so they outlive it.
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -26,6 +27,17 @@ from .surveys import source_digest, survey
 
 if TYPE_CHECKING:
     from ..experiment import Experiment
+
+_DATA_HASH = re.compile(rb'(?<=\},)"data":"[0-9a-f]{16}",(?="panels":)')
+"""In the `start` events that Covey 0.1.0 wrote. Whoever has it can test guesses at the site's rows."""
+_MARGIN = 64
+
+
+def _log_piece(log: Path, offset: int, size: int) -> bytes:
+    """With spaces in place of any hash of the site's data, so that the copy keeps the log's offsets."""
+    before = min(offset, _MARGIN)
+    around = read_piece(log, offset - before, before + size + _MARGIN)
+    return _DATA_HASH.sub(lambda found: b" " * len(found[0]), around)[before : before + size]
 
 
 class Agent:
@@ -99,9 +111,9 @@ class Agent:
         for name, (size, tail) in copies.items():
             folder = self._run.node(name)
             is_running = folder.pid() is not None  # before the log is read, so that none ends unseen
-            goes_on = not folder.events.exists() or read_piece(folder.events, size - len(tail), len(tail)) == tail
+            goes_on = not folder.events.exists() or _log_piece(folder.events, size - len(tail), len(tail)) == tail
             offset = size if goes_on else 0
-            found[name] = is_running, offset, read_piece(folder.events, offset, MAX_PIECE)
+            found[name] = is_running, offset, _log_piece(folder.events, offset, MAX_PIECE)
         return found
 
     def model(self, name: str, offset: int) -> bytes:

@@ -1,18 +1,20 @@
 """The hosts of a run that was started over SSH, and the operator's copies of their logs and models."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ...errors import CoveyError
+from ...text import counted
 from ...topology.roster import Member
+from ..descriptors import require_spare
 from ..files import make_folder, read_piece, replacing
 from ..run_folder import RunFolder, file_name
 from .sites import site_files
-from .ssh import MAX_PIECE, Connection, HostLost
+from .ssh import DESCRIPTORS_HELD, DESCRIPTORS_TO_START, MAX_PIECE, Connection, HostLost
 
 AT_ONCE = 64
 TAIL = 256
@@ -35,6 +37,19 @@ def _write_piece(log: Path, offset: int, piece: bytes, afresh: bool) -> None:
             file.write(piece)
     except OSError as error:
         raise CoveyError(f"cannot write {log}: {error.strerror}") from None
+
+
+def _descriptors_for(logins: int) -> int:
+    return DESCRIPTORS_HELD * logins + DESCRIPTORS_TO_START * min(logins, AT_ONCE)
+
+
+def in_batches(members: Sequence[Member]) -> Iterator[list[Member]]:
+    """As many hosts' members at a time as the limit on descriptors lets a command be connected to."""
+    logins, spare = list(dict.fromkeys(each.login for each in members)), require_spare("ssh", _descriptors_for(1))
+    size = max((count for count in range(1, len(logins) + 1) if _descriptors_for(count) <= spare), default=1)
+    for start in range(0, len(logins), size):
+        batch = set(logins[start : start + size])
+        yield [member for member in members if member.login in batch]
 
 
 class Machine:
@@ -128,6 +143,7 @@ class Fleet:
     def connect(self, members: Iterable[Member], prompts: bool = True) -> Self:
         """All at once, and then one by one to those that may want a password or have a new host key."""
         self.place(members)
+        require_spare(f"connecting to {counted(len(self.machines), 'host')}", _descriptors_for(len(self.machines)))
         self.each(Machine.connect)
         for login in list(self.lost) if prompts and sys.stdin.isatty() else []:
             with suppress(HostLost):

@@ -4,16 +4,17 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ...errors import InputError
+from ...errors import CoveyError, InputError
 from ...topology.graph import listed
-from ...topology.roster import Member
-from .. import operating
+from ...topology.roster import Member, Roster
+from .. import by_hand, operating
+from ..answers import reports_in
 from ..config import Config
 from ..progress import announce
 from ..run_folder import RunFolder
 from ..runs import extend, introduce
 from . import surveys
-from .fleet import Fleet, Machine
+from .fleet import Fleet, Machine, in_batches
 from .following import follow
 from .planning import founding
 
@@ -125,18 +126,25 @@ def starting(run: RunFolder, member: Member) -> Iterator[None]:
         _start(fleet, [member.name])
 
 
+def _halt(fleet: Fleet) -> None:
+    fleet.each(lambda machine: machine.call("halt", machine.names))
+
+    def left() -> list[str]:
+        fleet.each(Machine.look)
+        return fleet.running
+
+    operating.await_exit(left)
+
+
 def halt(run: RunFolder, members: Sequence[Member]) -> tuple[list[str], list[str]]:
     """Stop whichever of these still run. Returns their names, and those on hosts that cannot be reached."""
-    with _looked_at(run, members) as fleet:
-        running = fleet.running
-        fleet.each(lambda machine: machine.call("halt", machine.names))
-
-        def left() -> list[str]:
-            fleet.each(Machine.look)
-            return fleet.running
-
-        operating.await_exit(left)
-        return running, [name for login in fleet.lost for name in fleet.machines[login].names]
+    running, lost = [], []
+    for batch in in_batches(members):
+        with _looked_at(run, batch) as fleet:
+            running += fleet.running
+            _halt(fleet)
+            lost += [name for login in fleet.lost for name in fleet.machines[login].names]
+    return running, lost
 
 
 def stop(run: RunFolder) -> tuple[list[str], list[str]]:
@@ -149,19 +157,36 @@ def stop(run: RunFolder) -> tuple[list[str], list[str]]:
 
 def look(run: RunFolder, members: Sequence[Member]) -> dict[str, bool]:
     """Copy these members' logs. Returns whether each runs, for those whose hosts can be reached."""
-    with _looked_at(run, members, prompts=False) as fleet:
-        return {name: name in machine.running for machine in fleet.reached for name in machine.names}
+    runs: dict[str, bool] = {}
+    for batch in in_batches(members):
+        with _looked_at(run, batch, prompts=False) as fleet:
+            runs |= {name: name in machine.running for machine in fleet.reached for name in machine.names}
+    return runs
+
+
+def _running_by_hand(run: RunFolder, roster: Roster) -> list[str]:
+    """Raises if none runs and nothing is known here of any, as there is then nothing to sum up."""
+    held = [name for name in roster.names if run.node(name).pid()]
+    answering = reports_in(operating.query(run, roster.members)) if run.operator_key_file.exists() else {}
+    running = [name for name in roster.names if name in held or name in answering]
+    if not running and not any(run.node(name).events.exists() for name in roster.names):
+        raise CoveyError(by_hand.advice(run, roster.names))
+    return running
 
 
 def gather(run: RunFolder) -> list[str]:
     """Copy the logs and the final models. Returns the names of the nodes that still run."""
     roster = run.roster().roster
-    if not roster.is_over_ssh:  # they are here already, or are copied by hand
-        if not roster.is_local and (absent := [name for name in roster.names if not run.node(name).events.exists()]):
-            announce([f"there is no log of {listed(absent)} here; copy each site's nodes/NAME into {run.path}/nodes"])
+    if roster.is_by_hand:  # its files are copied by hand too
+        return _running_by_hand(run, roster)
+    if not roster.is_over_ssh:
         return [name for name in roster.names if run.node(name).pid()]
-    with Fleet(run) as fleet:
-        _collect(fleet.connect(roster.members))
-        if not fleet.reached:
-            _require_all(fleet)
-        return fleet.running
+    running, lost = list[str](), list[CoveyError]()
+    for batch in in_batches(roster.members):
+        with Fleet(run) as fleet:
+            _collect(fleet.connect(batch))
+            running += fleet.running
+            lost += fleet.lost.values()
+    if len(lost) == len({member.login for member in roster.members}):
+        raise InputError("\n".join(map(str, lost)))
+    return running

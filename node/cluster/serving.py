@@ -16,7 +16,7 @@ from . import slurm
 
 def _own_name(run: RunFolder) -> str:
     roster = run.roster().roster
-    if slurm.is_task():
+    if roster.is_allocated and slurm.is_task():
         return slurm.own_name(roster)
     keyed = [member.name for member in roster.members if run.key_file(member.name).exists()]
     if run.own_key:
@@ -25,8 +25,11 @@ def _own_name(run: RunFolder) -> str:
     if not keyed:
         holder = f"{run.own_key} is not" if run.own_key else f"{run.path} does not hold"
         raise InputError(f"{holder} the key of one of the run's nodes; give --key the secret file of `covey keygen`")
+    if len(keyed) > 1 and slurm.tasks() == len(keyed):  # any other step is only where a site happens to work
+        return slurm.own_name_among(roster, keyed)
     if len(keyed) > 1:
         hint = "start them with srun" if roster.is_allocated else "say which to be with --name"
+        hint += f", or give srun --ntasks {len(keyed)}" if slurm.is_task() else ""
         raise InputError(f"the nodes of {run.path} are {listed(roster.names, 20)}; {hint}")
     return keyed[0]
 

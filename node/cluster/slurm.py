@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ...errors import CoveyError, InputError
@@ -24,9 +24,13 @@ def _number(variable: str) -> int | None:
     return int(text) if (text := os.environ.get(variable, "")).isdecimal() else None
 
 
+def tasks() -> int | None:
+    """How many this step has. A batch script has a rank too, but no step."""
+    return _number("SLURM_STEP_NUM_TASKS")
+
+
 def is_task() -> bool:
-    """A batch script has a rank too, but no step."""
-    return _number("SLURM_STEP_NUM_TASKS") is not None
+    return tasks() is not None
 
 
 def _step() -> str:
@@ -38,11 +42,17 @@ def cpus() -> int | None:
 
 
 def own_name(roster: Roster) -> str:
-    if (tasks := _number("SLURM_STEP_NUM_TASKS")) != len(roster.names):
-        raise InputError(f"the run has {len(roster.names)} nodes, but srun started {tasks}; give --ntasks to match")
-    if roster.is_allocated or roster.is_local:
-        return roster.names[_number("SLURM_PROCID") or 0]
-    here = [member.name for member in roster.members if Address.parse(member.address or "").is_here]
+    """In a run whose nodes Slurm places."""
+    if tasks() != len(roster.names):
+        raise InputError(f"the run has {len(roster.names)} nodes, but srun started {tasks()}; give --ntasks to match")
+    return roster.names[_number("SLURM_PROCID") or 0]
+
+
+def own_name_among(roster: Roster, names: Sequence[str]) -> str:
+    """In any other run, when the step has a task for each of these nodes."""
+    if roster.is_local:
+        return names[_number("SLURM_PROCID") or 0]
+    here = [name for name in names if Address.parse(roster.member(name).address or "").is_here]
     if (rank := _number("SLURM_LOCALID") or 0) >= len(here):
         raise InputError("this task is not on one of the run's hosts; make the run with `covey init` and no --hosts")
     return here[rank]

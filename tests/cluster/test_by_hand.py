@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from covey.node.addresses import Address
-from support.clusters import GATED, SMALL, addresses, init, start_nodes, write_samples
+from support.clusters import GATED, SMALL, Environment, addresses, init, start_nodes, write_samples
 from support.processes import PATIENCE, wait_for
 
 
@@ -72,6 +72,55 @@ def test_a_stuck_node_names_whom_it_waits_for_and_where(workplace, status):
     nodes = wait_for(lambda: (nodes := status())["0"]["waiting"] and nodes)
     assert address in nodes["0"]["waiting"]["1"]
     assert nodes["1"]["state"] == "unreachable" and address in nodes["1"]["detail"]
+
+
+def test_a_folder_says_only_what_it_knows_of_nodes_that_ran_elsewhere(workplace, status):
+    run = init(workplace, 2)
+    workplace("pack run")
+    workplace.hold(0, 2)
+    nodes = [workplace.start(f"node run/sites/{name}") for name in "01"]
+    workplace.await_hold()
+    wait_for(lambda: "2 nodes still running" in workplace("gather run").out)
+    assert [node["state"] for node in status("run/sites/0").values()] == ["running", "unknown"]
+    log = workplace.run("run/sites/1").node("1").events
+    unfinished = log.read_bytes()
+    workplace.release()
+    for node in nodes:
+        node.wait()
+
+    assert [(node["state"], node["round"]) for node in status().values()] == [("unknown", None)] * 2
+    assert "copy nodes/NAME/events.jsonl from its site into run/nodes/NAME" in workplace("status run").out
+    assert "no log of '0', '1' here" in workplace("gather run", status=1).err and not run.summary_file.exists()
+
+    shutil.copy(workplace.run("run/sites/0").node("0").events, run.node("0").events)
+    run.node("1").events.write_bytes(unfinished)
+    for folder in ("run", "run/sites/0"):
+        known, other = status(folder).values()
+        assert (known["state"], other["state"]) == ("finished", "unknown")
+        assert "counted in round 4 of 4 at node '0'" in other["detail"]
+    shutil.copy(log, run.node("1").events)
+    assert [node["state"] for node in status().values()] == ["finished"] * 2
+
+
+def test_a_node_that_told_a_running_peer_that_it_finished_is_finished(workplace, await_state):
+    (workplace.folder / "line.txt").write_text("0 1\n1 2\n2 3\n")
+    init(workplace, 4, "--topology line.txt")
+    workplace("pack run")
+    workplace.hold(3, 4)  # node 2 waits for it, and node 1 stays for node 2
+    first, *_ = (workplace.start(f"node run/sites/{name}") for name in "0123")
+    first.wait()
+    assert await_state("0", "finished")["detail"] == "as it told node '1'"
+
+
+def test_a_sites_own_node_runs_inside_a_slurm_step(workplace):
+    init(workplace, 2)
+    workplace("pack run")
+    step = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+    one, two = (Environment(step | {"SLURM_STEP_NUM_TASKS": tasks}) for tasks in "12")
+    assert "--name, or give srun --ntasks 2" in workplace("node run", first=one, status=2).err
+    for node in [workplace.start("node run/sites/0", first=one), workplace.start("node run/sites/1", first=two)]:
+        node.wait()
+    assert workplace.events(1, run="run/sites/1")[-1]["used"].keys() == {"0", "1"}
 
 
 def test_a_node_that_cannot_work_says_why_before_it_starts(workplace):

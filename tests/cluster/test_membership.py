@@ -29,6 +29,16 @@ def test_an_untrained_node_joins_a_run_with_adam_and_another_is_removed(workplac
     assert "stopped 3 nodes" in workplace("stop run").out
 
 
+def test_nodes_that_are_added_one_by_one_each_have_an_index_of_their_own(workplace):
+    init(workplace, 2)
+    for command in ("add run z={}", "add run a={}", "remove run --name z", "add run {}", "pack run"):
+        workplace(command.format(*addresses(1)))
+    for name in ("1", "a", "4"):
+        workplace.start(f"node run/sites/{name}")
+    starts = [workplace.until(name, kind="start", run=f"run/sites/{name}") for name in ("1", "a", "4")]
+    assert [sum(start["samples"].values()) for start in starts] == [70, 90, 60]  # the gated task's for 1, 3 and 4
+
+
 def test_a_node_that_was_down_learns_of_a_newcomer_whose_key_it_first_refused(workplace):
     init(workplace, 3, ENDLESS)
     workplace("pack run --name 2")

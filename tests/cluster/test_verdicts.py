@@ -31,7 +31,7 @@ def test_a_daemon_of_another_run_or_operator(workplace, await_state):
     with link_to(run, [roster.member("1")], PATIENCE) as link:
         time.sleep(0.2)  # lets the refusal come before the question
         assert link.ask(Query())["1"].kind == "key refused"
-    await_state("2", "unreachable")
+    await_state("2", "unknown")
 
 
 @pytest.mark.parametrize(

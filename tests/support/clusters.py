@@ -1,6 +1,7 @@
 """Clusters on loopback, and a stand-in for ssh that gives each login a home folder."""
 
 import os
+import resource
 import socket
 from dataclasses import dataclass
 
@@ -26,9 +27,13 @@ class Environment:
     """For a command's `first`."""
 
     variables: dict
+    open_files: int | None = None
+    """Both the soft and the hard limit."""
 
     def __call__(self):
         os.environ.update(self.variables)
+        if self.open_files:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self.open_files, self.open_files))
 
 
 _reserved = []
