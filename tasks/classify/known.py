@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import InputError
-from . import pictures, wearables
+from ..partition import COPIES_APART
+from . import leaf, pictures, wearables
 from .arrays import Arrays
 from .files import cached, download
 from .pool import Array, Pool, Request
@@ -34,6 +35,8 @@ class KnownSet:
     embedded: Path | None = None
     checksums: dict[str, str] = field(default_factory=dict)
     """By URL."""
+    without_repeats: Callable[[dict[str, Array]], dict[str, Array]] = dict
+    """For a set whose files may hold a sample twice."""
 
     def _arrays(self, path: Path | None) -> dict[str, Array]:
         if path is None and self.embedded:
@@ -61,6 +64,8 @@ class KnownSet:
 
     def read(self, path: Path | None, request: Request) -> Pool:
         groups, source = self._arrays(path), str(path or self.name)
+        if not request.encoding.get(COPIES_APART):  # a run that began with the repeats must go on with them
+            groups = self.without_repeats(groups)
         x, y, recordings = groups.pop("x"), groups.pop("y"), groups.pop("recording", None)
         inputs = Arrays(source, x, pixels=x.dtype.kind == "u", standardise=self.standardise and request.options.scale)
         overlap = int(recordings is not None)  # all these sets' windows overlap by half
@@ -130,7 +135,9 @@ _SETS = [
             f"{QMNIST}/qmnist-test-labels-idx2-int.gz": "md5:5b5b05890a5e13444e108efe57b788aa",
         },
     ),
-    KnownSet("femnist", pictures.parse_femnist, pictures.FEMNIST_CLASSES, "by:writer"),
+    KnownSet(
+        "femnist", pictures.parse_femnist, pictures.FEMNIST_CLASSES, "by:writer", without_repeats=leaf.without_repeats
+    ),
     KnownSet(
         "cifar10",
         pictures.parse_cifar10,

@@ -10,6 +10,7 @@ import pickle
 import shutil
 import threading
 import zipfile
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,9 @@ from covey.errors import InputError
 from covey.node.learner import Learner, Result
 from covey.tasks.classify import wearables
 from covey.tasks.classify.known import KNOWN_SETS
+from covey.tasks.classify.options import ClassifyOptions
+from covey.tasks.classify.pool import Request
+from covey.tasks.partition import COPIES_APART
 
 
 def write(path, content):
@@ -210,6 +214,27 @@ def test_femnist_keeps_an_image_once_though_leaf_repeats_it(load, tmp_path):
     run = load(f"femnist:{tmp_path}")
     assert shade_gives_class(run)
     assert (len(run.data["0"].train), len(run.task.encoding["classes"])) == (14, 62)
+
+
+@pytest.mark.parametrize(
+    ("folders", "encoding", "writers"),
+    [
+        (["all_data", "sampled_data", "train"], {}, {"f0_1": 10, "f1_1": 10}),
+        (["sampled_data", "train"], {}, {"0": 6, "1": 6}),
+        (["all_data", "train"], {COPIES_APART: True}, {"f0_1": 10, "f1_1": 10, "0": 5, "1": 5}),
+    ],
+)
+def test_femnist_keeps_an_image_once_though_leafs_iid_renames_its_writer(tmp_path, folders, encoding, writers):
+    shades = {
+        "all_data": {"f0_1": range(10), "f1_1": range(10, 20)},
+        "sampled_data": {"0": range(4, 16, 2), "1": range(5, 17, 2)},
+        "train": {"0": range(4, 14, 2), "1": range(5, 15, 2)},
+    }
+    for folder in folders:
+        users = {user: {"x": [[n / 255] * 784 for n in own], "y": list(own)} for user, own in shades[folder].items()}
+        write(tmp_path / folder / "all_data_0.json", json.dumps({"users": list(users), "user_data": users}).encode())
+    pool = KNOWN_SETS["femnist"].read(tmp_path, Request(ClassifyOptions(), [], encoding=encoding))
+    assert Counter(pool.groups["writer"]) == writers
 
 
 def test_cifar10_is_read_from_batches_or_class_folders(load, tmp_path):
