@@ -117,7 +117,15 @@ class Agent:
         return found
 
     def model(self, name: str, offset: int) -> bytes:
-        return read_piece(self._run.node(name).model, offset, MAX_PIECE)
+        """A piece of the file that was there at offset 0, though a running node may since have replaced it."""
+        if not offset:
+            try:
+                self._model = self._run.node(name).model.open("rb")
+            except FileNotFoundError:
+                return b""
+        if not (piece := os.pread(self._model.fileno(), MAX_PIECE, offset)):
+            self._model.close()
+        return piece
 
     def halt(self, names: list[str]) -> None:
         for name in names:

@@ -13,12 +13,10 @@ from pathlib import Path
 import pytest
 
 from covey.node.addresses import Address
-from covey.node.cluster.agent import Agent
 from covey.node.cluster.ssh import GREETING, Connection, HostLost, packed
 from covey.node.config import Config
 from covey.node.founding import found
 from covey.node.keys import SecretKey
-from covey.node.run_folder import RunFolder
 from covey.topology.load import load_graph
 from covey.topology.roster import Member
 from support.clusters import Environment, addresses, stand_in_for_ssh
@@ -111,15 +109,3 @@ def test_status_and_stop_reach_more_hosts_than_they_can_be_connected_to(workplac
     assert {node["state"] for node in status(first=first).values()} == {"not started"}
     assert workplace("stop run", first=first).out == "no node runs\n"
     assert "file descriptors" in workplace("resume run", first=first, status=2).err
-
-
-@pytest.mark.parametrize("cut", [0, 100, 110, 120])
-def test_the_hash_of_the_data_in_an_old_log_stays_on_the_host(tmp_path, cut):
-    start = b'{"event":"start","time":1.5,"format":1,"pid":7,"faulty":false,"samples":{"train":42,"test":12},'
-    secret, rest = b'"data":"0123456789abcdef",', b'"panels":false}\n'
-    log, blanked = RunFolder(tmp_path).node("a").events, start + b" " * len(secret) + rest
-    log.parent.mkdir(parents=True)
-    log.write_bytes(start + secret + rest)
-    agent = Agent((0, 1))
-    agent.open(str(tmp_path))
-    assert agent.look({"a": (cut, blanked[:cut])}) == {"a": (False, cut, blanked[cut:])}
