@@ -116,6 +116,15 @@ class Method(Settings):
     def check(self, site: Site) -> None:
         """Raise `InputError` if the method cannot serve this task or these settings. Runs before any training."""
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        """The settings that were given but can have no effect, each with the reason. A new run refuses them."""
+        return {}
+
+    def given(self, *settings: str, unused_because: str) -> dict[str, str]:
+        """For `unused_settings`: those of these settings that are not at their defaults, each with the reason."""
+        fields = type(self).model_fields
+        return {name: unused_because for name in settings if getattr(self, name) != fields[name].default}
+
     def shares(self, tensor: str) -> bool:
         """Whether the tensor with this `state_dict` name leaves the node."""
         return True

@@ -102,6 +102,10 @@ class FedAlign(FedAvg):
         with torch.no_grad():
             self.loss(site, take(site.data.train, torch.arange(2)))
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        unused = {} if self.mu else self.given("width", "block", unused_because="mu is 0")
+        return super().unused_settings(site) | unused
+
     def loss(self, site: Site, batch: Batch) -> Tensor:
         block, passes = self._block(site.model), []
         with block.register_forward_hook(lambda _, given, output: passes.append((given, output.detach().clone()))):

@@ -24,6 +24,12 @@ class FedAvg(Method):
             raise ValueError(f"should be a regular expression ({error})") from None
         return pattern
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        names = list(site.model.state_dict())
+        if not self.keep_local or any(re.search(self.keep_local, name) for name in names):
+            return {}
+        return {"keep_local": f"it matches none of the model's tensors, whose names end with {', '.join(names[-4:])}"}
+
     def shares(self, tensor: str) -> bool:
         return not (self.keep_local and re.search(self.keep_local, tensor))
 

@@ -59,6 +59,12 @@ class FedVsr(Method):
                 "method", "fedvsr's wavelet loss needs video as targets; use --task vsr, or fedvsr.wavelet_weight=0"
             )
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        unused = {} if self.wavelet_weight else self.given("wavelet", unused_because="wavelet_weight is 0")
+        if not self.loss_aware:
+            unused |= self.given("threshold", "fade", unused_because="loss_aware is false")
+        return unused
+
     def loss(self, site: Site, batch: Batch) -> Tensor:
         inputs, targets = batch
         outputs = site.model(inputs)

@@ -35,6 +35,11 @@ class Krum(Method):
         if len(site.members) < (needed := 2 * (self.faulty or 0) + 3):
             site.task.notices.append(f"krum needs {needed} nodes, and combines nothing with {len(site.members)}")
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        if self.keep <= (nodes := len(site.members)):
+            return {}
+        return self.given("keep", unused_because=f"there are only {nodes} models to choose among")
+
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         models = {update.name: update.weights for update in updates if update.samples}
         faulty = max(0, (len(models) - 3) // 2) if self.faulty is None else self.faulty

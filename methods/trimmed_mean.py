@@ -24,12 +24,16 @@ def middle_mean(models: Sequence[Weights], cut: int, fallback: Weights) -> Weigh
     return result
 
 
+def _cut(share: float, models: int) -> int:
+    return min(int(share * models + 1e-9), (models - 1) // 2)
+
+
 def trim(site: Site, updates: Iterable[Update], share: float) -> Outcome:
     """Trim this share of the models from each end, but always leave one."""
     models = {update.name: update.weights for update in updates if update.samples}
     if not models:
         return Outcome(site.start, {})
-    cut = min(int(share * len(models) + 1e-9), (len(models) - 1) // 2)
+    cut = _cut(share, len(models))
     return Outcome(middle_mean(list(models.values()), cut, site.start), dict.fromkeys(models, 1 / len(models)))
 
 
@@ -38,6 +42,11 @@ class TrimmedMean(Method):
 
     share: float = Field(0.34, ge=0, le=0.5)
     """The share of the values to drop at each end, rounded down. The default trims one of three, or three of ten."""
+
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        if not self.share or _cut(self.share, nodes := len(site.members)):
+            return {}
+        return self.given("share", unused_because=f"it trims none of {nodes} models")
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         return trim(site, updates, self.share)

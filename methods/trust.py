@@ -75,6 +75,16 @@ class Trust(Method):
         elif self.rule != "fedavg" or self.rule_settings:
             raise SettingError("trust.rule", "is for leader mode; add --mode leader, or remove it and its settings")
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        if site.mode == "leader":
+            in_gossip = "caution", "label_prior", "patience", "longest_pause"
+            of_rule = {f"rule_settings.{name}": why for name, why in self._rule().unused_settings(site).items()}
+            return self.given(*in_gossip, unused_because="it is for gossip, and the mode is leader") | of_rule
+        unused = {} if self.longest_pause else self.given("patience", unused_because="longest_pause is 0")
+        if not site.task.classifies:
+            unused |= self.given("label_prior", unused_because="the task has no classes")
+        return unused
+
     def shares(self, tensor: str) -> bool:
         return self._rule().shares(tensor)
 

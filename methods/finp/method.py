@@ -101,6 +101,24 @@ class FinP(Method):
         # Autograd needs it for a vector-Jacobian product. Imported before the fork, it is shared by the daemons.
         import_module("torch.fx.experimental.symbolic_shapes")
 
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        of_jacobian = "penalty_every", "penalty_records", "power_iterations"
+        unused: dict[str, str] = {}
+        if self.penalty == "rownorm":
+            unused |= self.given(*of_jacobian, unused_because="it is for the jacobian penalty")
+        if not self.beta:
+            unused |= self.given("penalty", *of_jacobian, unused_because="beta is 0")
+        if self.aggregation == "pca":
+            unused |= self.given("discount", unused_because="it is for the adaptive aggregation")
+        if self.part == "server":
+            of_client = "beta", "penalty", "balance", "drift", "average", *of_jacobian
+            unused |= self.given(*of_client, unused_because="with part=server the nodes train as in fedavg")
+        if self.part == "client":
+            unused |= self.given(
+                "aggregation", "discount", unused_because="with part=client it combines as fedavg does"
+            )
+        return unused
+
     def train(self, site: Site) -> dict[str, float]:
         if self.part == "server":
             return super().train(site) | self.curvature(site)._asdict()
