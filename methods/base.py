@@ -21,6 +21,8 @@ from .training import Optimiser, fit, fit_outputs
 from .weights import Binding, Weights
 
 Mode = Literal["gossip", "async", "leader"]
+TALLY = "tally"
+"""The key in `Site.memory` of the counts of a node that has no ledger on disk."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Site:
         """Add to a count that no restart sets back, unlike `memory`, and return all the counts."""
         if self.ledger:
             return self.ledger(key, amount)
-        counts = self.memory.setdefault("tally", {})
+        counts = self.memory.setdefault(TALLY, {})
         counts[key] = counts.get(key, 0) + amount
         return dict(counts)
 
@@ -99,8 +101,8 @@ class Site:
         return torch.Generator().manual_seed(derive_seed(self.seed, self.name, self.round, purpose))
 
     def model_with(self, weights: Weights) -> nn.Module:
-        """The model in evaluation mode, holding these weights until the next call. For use in `combine`."""
-        self.binding.load(weights)
+        """The model in evaluation mode, holding these weights until the next call. No forward pass can change them."""
+        self.binding.show(weights)
         return self.model.eval() if self.model.training else self.model
 
 

@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 
 from ..tasks.base import Batch
 from .dropout import FastDropout, Masks
+from .side_effects import is_untouched
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """From a batch's outputs and targets to its mean loss."""
@@ -25,7 +26,6 @@ Back = Callable[[Tensor], Tensor]
 Link = Callable[[Tensor, float], tuple[Tensor, Back]]
 """Takes the layer's input and the learning rate."""
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEAN, IGNORED = 1, -100  # the defaults of `cross_entropy`, as its kernels spell them
 aten = torch.ops.aten
 _batch_norm_backward: Callable[..., tuple[Tensor, ...]] = aten.native_batch_norm_backward.default
@@ -89,14 +89,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return loss, torch._log_softmax_backward_data(gradient, logs, 1, logs.dtype)
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward` and nothing else."""
-    hooked = any(getattr(module, kind) or getattr(nn.modules.module, "_global" + kind) for kind in HOOKS)
-    return not hooked and "forward" not in vars(module)
-
-
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module) is nn.Sequential and _is_untouched(module):
+    if type(module) is nn.Sequential and is_untouched(module):
         for child in module:
             yield from _layers(child)
     else:
@@ -118,7 +112,7 @@ def _links(layers: list[nn.Module], trained: list[nn.Parameter]) -> Iterator[Lin
         return all(free.pop(own.data_ptr(), None) is own for own in moved if own is not None)
 
     for index, layer in enumerate(layers):
-        if not _is_untouched(layer):
+        if not is_untouched(layer):
             return
         if type(layer) is nn.Linear and claim(layer.weight, layer.bias):
             yield _linear(layer, first=index == 0)

@@ -2,30 +2,30 @@
 
 Each step takes every record with probability q, clips each one's gradient to norm B, adds Gaussian noise of standard
 deviation sigma B to their sum, and divides by the expected batch size.
+
+That sum must be all that a record moves, so what a forward pass does to the model's parameters and buffers is undone.
 """
 
 import math
 import os
-import textwrap
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import missing_extra
 from ..settings import SettingError
-from ..tasks.base import Batch, Task, take
+from ..tasks.base import Task, take
 from .base import Site
 from .fedavg import FedAvg
+from .per_record import check_model, per_record_gradients, unseen_use
+from .side_effects import SavedTensors, only_reads_parameters
 
 ORDERS = (*(1 + tenth / 10 for tenth in range(1, 40)), *range(5, 64), 128, 256, 512)
 """The Renyi orders among which the accountant takes the best."""
-TRIAL_RECORDS = 3
 
 
 def secret_uniform(count: int) -> Tensor:
@@ -53,56 +53,6 @@ def epsilon_spent(tallies: dict[str, int], delta: float) -> float:
         return max(0.0, float(get_privacy_spent(orders=ORDERS, rdp=total, delta=delta)[0]))
 
 
-@contextmanager
-def _per_record_gradients(model: nn.Module) -> Iterator[None]:
-    from opacus import GradSampleModule
-
-    for layer in model.train().modules():
-        if getattr(layer, "inplace", False):  # Opacus's hooks need each layer's output untouched
-            layer.inplace = False  # type: ignore[assignment]
-    hooked = GradSampleModule(model)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook")
-            yield
-    finally:
-        hooked.to_standard_module()
-
-
-def _check_layers(model: nn.Module) -> None:
-    from opacus import GradSampleModule
-    from opacus.validators import ModuleValidator
-
-    for name, layer in model.named_modules():
-        # Opacus overlooks such layers when they have nothing to train.
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
-            raise SettingError(
-                "model",
-                f"layer {name} is a {type(layer).__name__}, whose statistics would escape dpsgd's noise; "
-                "give a --model with GroupNorm or LayerNorm in its place",
-            )
-    if faults := ModuleValidator.validate(model.train()) + GradSampleModule.validate(model):
-        reason = textwrap.shorten(str(faults[0]).partition(". ")[0], 200, placeholder=" ...")
-        raise SettingError("model", f"Opacus cannot train it ({reason}); try opacus.validators.ModuleValidator.fix")
-
-
-def _check_records_stay_apart(site: Site) -> None:
-    """Opacus clips each row of a layer's input, so a record that is spread over several rows would weigh more."""
-    from opacus.layers.dp_rnn import RNNLinear
-
-    inputs, _ = take(site.data.train, torch.arange(TRIAL_RECORDS) % len(site.data.train))
-    with _per_record_gradients(site.model):
-        site.model(inputs)
-    for name, layer in site.model.named_modules():
-        for seen in vars(layer).pop("activations", ()):
-            if len(seen[0]) != TRIAL_RECORDS and not isinstance(layer, RNNLinear):  # which has time first
-                raise SettingError(
-                    "model",
-                    f"layer {name} gets {len(seen[0])} rows for {TRIAL_RECORDS} records, so dpsgd cannot clip each "
-                    "record's gradient; keep the records along the first axis",
-                )
-
-
 class DpSgd(FedAvg):
     name = "dpsgd"
 
@@ -122,8 +72,7 @@ class DpSgd(FedAvg):
             raise SettingError("method", "dpsgd draws its own batches, and this task makes its own; use fedavg")
         if list(site.private.parameters()):
             raise SettingError("method", "this task trains a head of its own, which would escape dpsgd's noise")
-        _check_layers(site.model)
-        _check_records_stay_apart(site)
+        check_model(site, lambda batch: self.loss(site, batch))
         self._clipper(site)  # building an optimiser imports much of torch, which the daemons can then share
 
     def _clipper(self, site: Site) -> Any:
@@ -139,28 +88,46 @@ class DpSgd(FedAvg):
         rate, steps = 1 / steps_an_epoch, site.epochs * steps_an_epoch
         tallies = site.tally(f"dpsgd {self.noise!r} {rate!r}", steps)  # first, so that no crash leaves a step unpaid
         clipper = self._clipper(site)
-        with _per_record_gradients(site.model):
+        may_write = not only_reads_parameters(site.model)
+        with per_record_gradients(site.model):
             for _ in range(steps):
                 chosen = (secret_uniform(records) < rate).nonzero()[:, 0]
-                if len(chosen):
-                    self._clip(site, clipper, [tensor.to(site.device) for tensor in take(site.data.train, chosen)])
-                self._add_noise(clipper.params, rate * records)
+                saved = SavedTensors(site.model) if may_write else None
+                sums = self._clipped_sums(site, clipper, chosen, saved) if len(chosen) else None
+                self._add_noise(clipper.params, sums, rate * records)
                 site.optimiser.step()
                 clipper.zero_grad(set_to_none=True)
         return {"steps": steps, "epsilon": epsilon_spent(tallies, self.delta)}
 
-    def _clip(self, site: Site, clipper: Any, batch: Batch) -> None:
-        self.loss(site, batch).backward()
+    def _clipped_sums(
+        self, site: Site, clipper: Any, chosen: Tensor, saved: SavedTensors | None
+    ) -> list[Tensor] | None:
+        """Return, by parameter, the sum of these records' clipped gradients. One that is not finite adds nothing."""
+        self.loss(site, [tensor.to(site.device) for tensor in take(site.data.train, chosen)]).backward()
         for parameter in clipper.params:
-            if parameter.grad_sample is None:  # the batch did not reach it
-                parameter.grad_sample = parameter.new_zeros(len(batch[0]), *parameter.shape)
+            if parameter.grad_sample is None:
+                if parameter.grad is not None:  # in a branch that the records of the trial did not take
+                    raise unseen_use(next(name for name, own in site.model.named_parameters() if own is parameter))
+                parameter.grad_sample = parameter.new_zeros(len(chosen), *parameter.shape)
         clipper.clip_and_accumulate()
+        sums = [parameter.summed_grad for parameter in clipper.params]
+        clipper.zero_grad(set_to_none=True)
+        has_written = bool(saved and saved.restore())
+        is_finite = bool(torch.stack(torch._foreach_norm(sums)).isfinite().all())
+        if len(chosen) == 1 or (is_finite and not has_written):
+            return sums if is_finite else None
+        # Through what the pass wrote, one record may have changed the others' gradients. So each is taken alone.
+        torch._foreach_zero_(sums)
+        for record in chosen.split(1):
+            if own := self._clipped_sums(site, clipper, record, saved):
+                torch._foreach_add_(sums, own)
+        return sums
 
-    def _add_noise(self, parameters: list[Any], expected_records: float) -> None:
+    def _add_noise(self, parameters: list[Any], sums: list[Tensor] | None, expected_records: float) -> None:
         sizes = [parameter.numel() for parameter in parameters]
         noise = torch.erfinv(2 * secret_uniform(sum(sizes)) - 1).mul_(math.sqrt(2) * self.noise * self.clip)
-        for parameter, piece in zip(parameters, noise.split(sizes), strict=True):
+        for index, (parameter, piece) in enumerate(zip(parameters, noise.split(sizes), strict=True)):
             total = piece.view(parameter.shape).to(parameter.device)
-            if parameter.summed_grad is not None:
-                total = total + parameter.summed_grad
+            if sums:
+                total = total + sums[index]
             parameter.grad = (total / expected_records).to(parameter.dtype)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .side_effects import only_reads_parameters
 
 ALIGNMENT = 64
 SPARE_BUFFERS = 16
@@ -171,9 +172,11 @@ class Weights:
         return blocks[0] if len(blocks) == 1 else torch.cat([torch.empty(0), *blocks])
 
     def clone(self) -> "Weights":
-        twin = self.layout.empty()
-        np.copyto(twin.raw.numpy(), self.raw.numpy())  # memcpy, which beats torch's loop on a large model
-        return twin
+        return self.copy_to(self.layout.empty())
+
+    def copy_to(self, target: "Weights") -> "Weights":
+        np.copyto(target.raw.numpy(), self.raw.numpy())  # memcpy, which beats torch's loop on a large model
+        return target
 
     def fault(self) -> str | None:
         """Why these weights must not be used, if there is a reason."""
@@ -203,9 +206,20 @@ class Binding:
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         self._model = model
         self._names = [name for slot in layout.slots if slot.kind != Kind.EXTRA for name in slot.names]
-        self._live = model.state_dict(keep_vars=True)
+        self._training: Weights | None = None
+        self._copy: Weights | None = None
+        self._inspect()
 
-    def load(self, weights: Weights) -> None:
+    def _inspect(self) -> None:
+        self._live = self._model.state_dict(keep_vars=True)
+        layers = [] if only_reads_parameters(self._model) else list(self._model.modules())
+        self._needs_copy = any(parameter.is_cpu for layer in layers for parameter in layer.parameters(recurse=False))
+        owners = [owner for layer in layers for owner in (layer._parameters, layer._buffers)]
+        self._places = [(owner, key, tensor) for owner in owners for key, tensor in owner.items()]
+
+    def _point_at(self, weights: Weights) -> None:
+        if any(owner.get(key) is not tensor for owner, key, tensor in self._places):
+            self._inspect()  # a forward pass has replaced a tensor
         with torch.no_grad():
             for name in self._names:
                 live, view = self._live[name], weights.tensors[name]
@@ -214,8 +228,21 @@ class Binding:
                 else:
                     live.copy_(view)
 
+    def load(self, weights: Weights) -> None:
+        """Give the model weights to train. It may change them in place, until `store`."""
+        self._training, self._copy = weights, None
+        self._point_at(weights)
+
+    def show(self, weights: Weights) -> None:
+        """Give the model weights that it must not change. One whose forward pass might do so gets a copy."""
+        if self._needs_copy and weights is not self._training:
+            self._copy = self._copy or weights.layout.empty()
+            weights = weights.copy_to(self._copy)
+        self._point_at(weights)
+
     def store(self, weights: Weights) -> None:
-        self._live = self._model.state_dict(keep_vars=True)  # a forward pass may have replaced a buffer
+        self._training = None
+        self._inspect()
         with torch.no_grad():
             for name in self._names:
                 live, view = self._live[name], weights.tensors[name]

@@ -4,18 +4,16 @@ Call `default_rate` only for such a run, once the model is built, and save the r
 resumed run and the other sites are given it. It depends on the model and the optimiser, and on no site's rows.
 """
 
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..methods.side_effects import generators_kept
 from ..tasks.base import Task
 from ..tasks.plugins import is_user_code
 from .config import Config
@@ -41,7 +39,7 @@ def default_rate(config: Config, task: Task, model: nn.Module) -> Rate | None:
     `blame_user_code`. The global random generators are left as they were.
     """
     name, momentum = config.optimiser.name, config.optimiser.momentum
-    with _generators_kept():
+    with generators_kept():
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if trained and (own := task.optimiser(trained, config.lr)):
             if own.param_groups[0]["lr"] != config.lr:
@@ -96,12 +94,3 @@ class _OtherRandomNumbers(TorchFunctionMode):
         kwargs = kwargs or {}
         (kwargs.get("generator") or torch.default_generator).manual_seed(next(self._seeds))
         return function(*args, **kwargs)
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    pythons, numpys = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    random.setstate(pythons)
-    np.random.set_state(numpys)

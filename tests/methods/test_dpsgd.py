@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,100 @@ from covey.tasks.base import Task
 from support.federation import Federation
 from support.toys import Blobs, same_models
 
+
+class Odd(nn.Module):
+    """Linear layers, and whatever else a test has its forward pass do."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.last, self.spare = nn.Linear(12, 12), nn.Linear(12, 4), nn.Linear(12, 12)
+        self.register_buffer("peak", torch.ones(12))
+        self.register_buffer("seen", torch.tensor(0))
+        self.run = forward
+
+    def forward(self, inputs):
+        return self.last(self.run(self, inputs))
+
+
+def running_peak(net, inputs):
+    net.peak.copy_(torch.maximum(net.peak, inputs.abs().amax(0)))
+    return net.first(inputs / net.peak)
+
+
+def replaced_count(net, inputs):
+    net.seen = net.seen + (inputs > 0).sum()
+    return net.first(inputs)
+
+
+def in_evaluation(net, inputs):
+    if not net.training:
+        net.peak.data = inputs[0].clone()
+    return net.first(inputs)
+
+
+def rare_record(net, inputs):
+    if inputs.max() > RARE / 2:
+        net.peak.data.fill_(inputs.max())
+    return net.first(inputs / net.peak)
+
+
+def into_a_weight(net, inputs):
+    net.spare.bias.data += inputs.abs().sum(0)
+    return net.first(inputs)
+
+
+def made_late(net, inputs):
+    if not hasattr(net, "centre"):
+        net.register_buffer("centre", inputs.mean(0))
+    return net.first(inputs - net.centre)
+
+
+def without_gradient(net, inputs):
+    with torch.no_grad():
+        return net.first(inputs)
+
+
+def rare_branch(net, inputs):
+    return net.first(inputs) + (net.spare.bias if inputs.max() > RARE / 2 else 0)
+
+
+class Tokens(nn.Module):
+    def forward(self, inputs):
+        return (inputs > 1).long()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.inner = nn.Parameter(torch.ones(4)), nn.Linear(12, 4)
+
+    def forward(self, inputs):
+        return nn.functional.linear(inputs, self.inner.weight, self.inner.bias) * self.scale
+
+
+RARE = 1e4
+FORWARDS = {
+    "running peak": running_peak,
+    "replaced count": replaced_count,
+    "in evaluation": in_evaluation,
+    "rare record": rare_record,
+    "into a weight": into_a_weight,
+    "made late": made_late,
+    "without gradient": without_gradient,
+    "rare branch": rare_branch,
+    "functional": lambda net, x: nn.functional.linear(x, net.first.weight, net.first.bias),
+    "partly functional": lambda net, x: net.first(x) + 0 * (x @ net.first.weight),
+    "around the hooks": lambda net, x: net.first.forward(x),
+    "detached": lambda net, x: x @ net.first.weight.detach(),
+    "one call in vain": lambda net, x: net.first(net.first(x).detach()),
+    "centred": lambda net, x: net.first(x - x.mean(0)),
+    "called twice": lambda net, x: nn.functional.dropout(net.first(net.first(x).relu()), 0.2, net.training),
+    "unused output": lambda net, x: (net.spare(x), net.first(x))[1],
+}
 MODELS = {
+    **{name: partial(Odd, forward) for name, forward in FORWARDS.items()},
+    "own layer": Scaled,
+    "max norm": lambda: nn.Sequential(Tokens(), nn.Embedding(2, 8, max_norm=0.1), nn.Flatten(), nn.Linear(96, 4)),
     "plain": lambda: nn.Sequential(nn.Linear(12, 64), nn.ReLU(inplace=True), nn.Linear(64, 4)),
     "norm": lambda: nn.Sequential(nn.BatchNorm1d(12, affine=False), nn.Linear(12, 4)),
     "folded": lambda: nn.Sequential(
@@ -107,6 +201,60 @@ def test_rounds_lost_in_a_crash_stay_paid_for(workplace):
 def test_a_model_that_would_void_the_guarantee_is_refused(model, fix):
     with pytest.raises(InputError, match=fix):
         private(model=model)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("functional", "first.weight is used outside"),
+        ("partly functional", "first.weight is used outside"),
+        ("around the hooks", "first.weight is used outside"),
+        ("detached", "first.weight is used without a gradient"),
+        ("without gradient", "first.weight is used without a gradient"),
+        ("one call in vain", "first.weight gets no per-record gradient"),
+        ("centred", "depends on the others in the batch"),
+        ("made late", "centre is made by a forward pass"),
+    ],
+)
+def test_a_model_whose_records_have_no_gradient_of_their_own_is_refused_before_the_start(model, cause):
+    with pytest.raises(InputError, match=cause):
+        private(model=model)
+
+
+@pytest.mark.parametrize("model", ["called twice", "unused output", "own layer"])
+def test_a_model_with_its_own_forward_pass_learns_with_no_notice(model):
+    federation = private({"clip": 2, "noise": 0.1}, model, lr=0.5).run()
+    assert federation.mean() > 0.6 and not federation.experiment.task.notices
+
+
+def with_one_record(value, model, settings=None):
+    """Each step takes every record."""
+    federation = private(settings, model, train=8, batch_size=8, epochs=1, lr=1.0)
+    federation.site("0").data.train.tensors[0][7] = value
+    return federation
+
+
+def test_a_use_outside_the_layer_that_only_a_rare_record_brings_ends_the_training():
+    with pytest.raises(InputError, match=r"spare\.bias is used outside"):
+        with_one_record(RARE, "rare branch").step()
+
+
+@pytest.mark.parametrize(
+    "model", ["running peak", "replaced count", "in evaluation", "rare record", "into a weight", "max norm"]
+)
+def test_nothing_that_is_sent_moves_but_by_the_clipped_gradient_and_its_noise(model):
+    federation = with_one_record(RARE, model, {"clip": 1e-6})
+    first = federation.experiment.first.clone()
+    for update in federation.run().updates.values():
+        torch.testing.assert_close(update.weights.tensors, first.tensors, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("model", "value"), [("rare record", RARE), ("running peak", RARE), ("plain", torch.nan)])
+def test_one_record_changes_a_step_by_no_more_than_its_own_clipped_gradient(model, value):
+    settings = {"noise": 0.01, "clip": 0.5}
+    usual, changed = (movement(with_one_record(each, model, settings)) for each in (0.0, value))
+    noise = 0.01 * (2 * len(usual)) ** 0.5
+    assert (usual - changed).norm() < (2 + noise) * 0.5 / 8
 
 
 def test_a_head_that_would_learn_without_noise_is_refused(monkeypatch):

@@ -22,7 +22,7 @@ class Workers:
         learner = self.federation.learners[name]
         return Worker(learner, self.keys[name], lambda: None, lambda *drop: self.drops.append(drop))
 
-    def _blob(self, product):
+    def blob(self, product):
         return Blob(Offer(next(self._ids), self.round, len(product.data)), product.data, product.notes)
 
     def _combine(self, name, senders, adopters):
@@ -32,13 +32,13 @@ class Workers:
         worker.hand(Close())
         previous = self.outcomes[name].notes if self.outcomes else {}
         keys = {adopter: self.keys[adopter].public for adopter in adopters}
-        return self._blob(worker.combine(Combine(self.round, previous), keys))
+        return self.blob(worker.combine(Combine(self.round, previous), keys))
 
     def step(self, arriving=None):
         """One round, in which only these nodes' updates reach another node or the leader. Returns the events."""
         self.round += 1
         arriving = set(self.names if arriving is None else arriving)
-        self.updates = {name: self._blob(worker.train(Train(self.round))[0]) for name, worker in self.workers.items()}
+        self.updates = {name: self.blob(worker.train(Train(self.round))[0]) for name, worker in self.workers.items()}
         if leader := self.names[0] if self.federation.config.mode == "leader" else None:
             self.outcomes = dict.fromkeys(self.names, self._combine(leader, arriving, self.names))
         else:

@@ -1,0 +1,85 @@
+"""What a forward pass may do besides computing its outputs.
+
+It may write to the model's own tensors, as `Embedding(max_norm=...)` and weight clamping do. A write through `.data`
+leaves no trace, and may happen for one input in a thousand, so no trial can rule it out. Only known layers are trusted.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+PACKAGE = __name__.partition(".")[0]
+KNOWN_LAYERS = ("torch.nn.modules.", f"{PACKAGE}.tasks.", f"{PACKAGE}.methods.")
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward` and nothing else."""
+    hooked = any(getattr(module, kind) or getattr(nn.modules.module, "_global" + kind) for kind in HOOKS)
+    return not hooked and "forward" not in vars(module)
+
+
+def only_reads_parameters(model: nn.Module) -> bool:
+    """Whether the model is made of layers that are known never to write to a parameter or to replace a tensor."""
+    return all(
+        type(layer).__module__.startswith(KNOWN_LAYERS) and is_untouched(layer) and vars(layer).get("max_norm") is None
+        for layer in model.modules()
+    )
+
+
+class SavedTensors:
+    """A copy of a model's parameters and buffers, to see what a pass has changed and to undo that."""
+
+    def __init__(self, model: nn.Module, with_parameters: bool = True) -> None:
+        self._saved = [
+            (f"{path}.{key}".lstrip("."), owner, key, tensor, tensor.detach(), tensor.detach().clone())
+            for path, layer in model.named_modules()
+            for owner in (layer._parameters if with_parameters else {}, layer._buffers)
+            for key, tensor in owner.items()
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+        ]
+        # A model may note in a flag that it has filled a tensor, and must then fill it again.
+        attributes = ((layer, key, value) for layer in model.modules() for key, value in vars(layer).items())
+        self._flags = [(layer, key) for layer, key, value in attributes if value is False and key != "training"]
+
+    def restore(self, resized: bool = True) -> list[str]:
+        """Put back what has changed, and return its names. Unless `resized`, one of another size stays as it is."""
+        changed = []
+        for name, owner, key, tensor, memory, values in self._saved:
+            now: Any = owner.get(key)
+            is_in_place = now is tensor and now.is_set_to(memory)
+            is_intact = torch.equal(memory, values) or memory.allclose(values, 0, 0, equal_nan=True)
+            is_resized = now is None or (now.shape, now.dtype) != (values.shape, values.dtype)
+            if (is_in_place and is_intact) or (is_resized and not resized):
+                continue
+            changed.append(name)
+            if not is_intact:
+                memory.copy_(values)
+            tensor.data = memory
+            owner[key] = tensor  # type: ignore[assignment]
+        for layer, key in self._flags if changed else ():
+            setattr(layer, key, False)
+        return changed
+
+
+@contextmanager
+def left_unchanged(model: nn.Module) -> Iterator[None]:
+    """Undo what trial passes do to the model's tensors. Those that a first pass creates or sizes stay as they are."""
+    saved = SavedTensors(model, with_parameters=not only_reads_parameters(model))
+    yield
+    saved.restore(resized=False)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the global random generators of Python, NumPy and torch's CPU as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(pythons)
+    np.random.set_state(numpys)
