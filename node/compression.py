@@ -57,7 +57,8 @@ class Compressor:
         for span in self._sparse:
             span.put(span.of(meant) - (1 - PULL) * (span.of(start) - span.of(base)), meant)
         if (packing := self._codec.pack(meant, base)) is None:
-            self.memory = {"own": update}
+            # Unless the debt itself is what cannot be packed, it stands until a later round.
+            self.memory = (self._kept("owed") if update.fault() or base.fault() else {}) | {"own": update}
             return update, None
         sent, remainder = packing[0], meant
         for span in self._spans:
@@ -68,6 +69,11 @@ class Compressor:
             span.put(span.of(meant) - got, remainder)
         self.memory |= {"remainder": remainder, "sent": sent, "base": base}
         return packing
+
+    def send_unusable(self, update: Weights) -> tuple[Weights, None]:
+        """An update that everyone will drop crosses whole, and changes nothing in what the node owes."""
+        self.memory = self._kept("start", "owed") | {"own": update}
+        return update, None
 
     def withhold(self) -> Weights:
         """The update was not offered after all, so the next one stands for this round too. Returns it as it was."""

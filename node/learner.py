@@ -3,22 +3,23 @@
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..methods.base import Outcome, Update
+from ..methods.base import TALLY, Outcome, Update
 from ..methods.dropout import speed_up_dropout
-from ..methods.weights import Weights
+from ..methods.weights import Binding, Weights, widen
 from ..seeds import derive_seed
 from ..tasks.base import Json
+from ..tasks.plugins import is_user_code
 from .compression import Compressor, codec_for
 from .experiment import Experiment, seed_everything
+from .notes import MAX_NOTES, as_numbers
 
 MAX_SAMPLES = 2**40
-MAX_NOTES = 256
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,31 @@ def fault_in(update: Update) -> str | None:
     return update.weights.fault()
 
 
+def _is_finite(tensor: object) -> bool:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        return True
+    return math.isfinite(widen(tensor).sum()) or bool(tensor.isfinite().all())  # the sum is faster, but may overflow
+
+
 class Learner:
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
         self.config = experiment.config
         self.method = experiment.method_of(name)
         speed_up_dropout(model)
+        Binding(model, experiment.first.layout).show(experiment.first)  # building a head may run the model
         self.site = experiment.site(name, model, torch.device(self.config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
         shared = experiment.first.tensors
         self._private_names = [name for name in model.state_dict() if name not in shared]
         codec = codec_for(self.config.compress, experiment.first.layout)
         self.compressor = Compressor(codec, self.site) if codec else None
+        self._newest: Snapshot | None = None
+        """The last snapshot, for as long as the learner has done nothing since."""
+        self._undone = False
 
     def _enter(self, round: int, step: str) -> None:
         site = self.site
-        site.round = round
+        site.round, self._newest = round, None
         factor = self.config.optimiser.rate_factor(round, site.rounds)
         site.lr = self._rates[0] * factor
         for group, rate in zip(site.optimiser.param_groups, self._rates, strict=True):
@@ -80,16 +91,53 @@ class Learner:
         seed_everything(derive_seed(site.seed, site.name, round, step), site.device)
 
     def train(self, round: int) -> Update:
-        """Returns what the others are sent."""
+        """Return what the others are sent.
+
+        If training gave a value that is not finite, the node goes back to all that it held before. The update still
+        shows the fault, so that whoever gets it drops it and logs why.
+        """
+        before = self._newest or self.snapshot()
         self._enter(round, "train")
         site = self.site
         if self.config.optimiser.fresh and isinstance(site.optimiser, torch.optim.Optimizer):
             site.optimiser.state.clear()
         site.weights = site.start.clone()
         site.binding.load(site.weights)
-        notes = {key: float(value) for key, value in self.method.train(site).items()}
+        notes = as_numbers(self.method.train(site))
         site.binding.store(site.weights)
-        return self.method.send(site, Update(site.name, site.weights, len(site.data.train), notes))
+        self._undone = not all(map(math.isfinite, notes.values())) or site.weights.fault() is not None
+        if not self._undone and (spoilt := self._spoilt_private_tensor(before)):
+            notes[spoilt], self._undone = math.nan, True
+        if is_user_code(self.config.method):
+            site.binding.show(site.weights)  # it may call `site.model` while these weights are on offer
+        update = self.method.send(site, Update(site.name, site.weights, len(site.data.train), notes))
+        if self._undone:
+            self._undo_training(before)
+        return replace(update, notes=as_numbers(update.notes))
+
+    def _spoilt_private_tensor(self, before: Snapshot) -> str | None:
+        """A mask may have held infinities from the start."""
+        for kind, tensors in self._private_tensors().items():
+            for name, tensor in tensors.items():
+                if not _is_finite(tensor) and _is_finite(before.private[kind].get(name)):
+                    return name
+        return None
+
+    def _undo_training(self, before: Snapshot) -> None:
+        site = self.site
+        tallies = {TALLY: site.memory[TALLY]} if TALLY in site.memory else {}
+        self.restore(replace(before, weights=before.start))
+        site.memory |= tallies
+        site.model.zero_grad()
+        site.private.zero_grad()
+        site.binding.show(site.weights)
+
+    def pack(self, update: Update, base: Weights) -> tuple[Weights, memoryview | None]:
+        """Return the own update as the others will get it in a compressed run, and its packed form if it has one."""
+        assert self.compressor
+        if self._undone:
+            return self.compressor.send_unusable(update.weights)
+        return self.compressor.send(update.weights, base)
 
     def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
         self._enter(round, "combine")
@@ -118,26 +166,31 @@ class Learner:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The newest model, whole, with tied tensors under each of their names."""
-        state = self.site.model_with(self.site.weights).state_dict()
-        return {name: tensor.cpu() for name, tensor in state.items()}
+        shared = self.site.weights.tensors
+        return {name: shared.get(name, tensor).cpu() for name, tensor in self.site.model.state_dict().items()}
+
+    def _private_tensors(self) -> dict[str, dict[str, Any]]:
+        state = self.site.model.state_dict() if self._private_names else {}
+        return {
+            "tensors": {name: state[name] for name in self._private_names},
+            "modules": self.site.private.state_dict(),
+        }
 
     def snapshot(self) -> Snapshot:
         site = self.site
-        state = site.model.state_dict() if self._private_names else {}
-        private = {
-            "tensors": {name: state[name] for name in self._private_names},
-            "modules": site.private.state_dict(),
+        private = self._private_tensors() | {
             "optimiser": site.optimiser.state_dict(),
             "memory": site.memory,
             "carried": site.carried,
             "feedback": site.feedback,
         }
         unsent = dict(self.compressor.memory) if self.compressor else {}
-        return Snapshot(site.start, site.weights, copy.deepcopy(private), unsent)
+        self._newest = Snapshot(site.start, site.weights, copy.deepcopy(private), unsent)
+        return self._newest
 
     def restore(self, snapshot: Snapshot) -> None:
         site, private = self.site, copy.deepcopy(snapshot.private)
-        site.start, site.weights = snapshot.start, snapshot.weights
+        site.start, site.weights, self._newest = snapshot.start, snapshot.weights, snapshot
         site.model.load_state_dict(private["tensors"], strict=False)
         site.private.load_state_dict(private["modules"])
         site.optimiser.load_state_dict(private["optimiser"])

@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 from nacl.exceptions import CryptoError
 from torch import Tensor
 
@@ -22,9 +21,7 @@ from ..protocol.effects import Adopt, Close, Combine, Feed, Train
 from .events import Event
 from .keys import SecretKey, seal
 from .learner import Learner, Result, Snapshot, fault_in
-
-Alone = Literal["unheard", "declined"]
-"""Why no other node's model counted in a round: none that was usable arrived, or the run left them out by choice."""
+from .notes import Alone, OutcomeNotes, UpdateNotes, as_json, check_judgements, read_notes, write_notes
 
 
 @dataclass(frozen=True)
@@ -63,27 +60,6 @@ class _Arrivals:
     """The id of each update that passed the checks."""
 
 
-class _OutcomeNotes(msgspec.Struct):
-    """Entries stay until they are replaced, for a node that misses one outcome and adopts a later one."""
-
-    carried: str = "{}"
-    counted: dict[str, int] = {}
-    """The id of each node's last update that counted."""
-    feedback: dict[str, bytes] = {}
-    """Sealed, each to its node."""
-    alone: dict[str, Alone] = {}
-    """The nodes for which no other node's model counted in this round."""
-    skip: list[str] = []
-    """The neighbours that the method does not fetch in the next round."""
-
-
-def _read_notes(notes: dict[str, Any]) -> _OutcomeNotes | None:
-    try:
-        return msgspec.convert(notes, _OutcomeNotes, builtin_types=(bytes,))
-    except msgspec.ValidationError:
-        return None
-
-
 class _Abandoned(BaseException):
     """Unwinds a method's `combine`, past any `except Exception` of its own."""
 
@@ -114,9 +90,9 @@ class Worker:
             update = self.learner.train(job.round)
             weights, packed = update.weights, None
             if self._compressor and job.base is not None:
-                weights, packed = self._compressor.send(weights, Weights(self._layout, job.base))
+                weights, packed = self.learner.pack(update, Weights(self._layout, job.base))
         self._record.training = update.notes
-        notes = {"samples": update.samples, "notes": update.notes}
+        notes = write_notes(UpdateNotes(update.samples, update.notes))
         return Product(weights.buffer, notes, packed), self.learner.snapshot()
 
     def hand(self, item: Feed | Close) -> None:
@@ -126,10 +102,12 @@ class Worker:
         if feed.blob is None:
             return Update(feed.name, self._site.weights, 0, {}, feed.mixing)
         arrivals.names.add(feed.name)
-        notes = feed.blob.notes
+        if (notes := read_notes(feed.blob.notes, UpdateNotes)) is None:
+            self._dropped(feed.name, round, "its notes are malformed")
+            return None
         weights = self._site.weights if feed.blob.data is self._site.weights.buffer else None
         weights = weights or Weights(self._layout, feed.blob.data)
-        update = Update(feed.name, weights, notes.get("samples", 0), notes.get("notes", {}), feed.mixing)
+        update = Update(feed.name, weights, notes.samples, notes.notes, feed.mixing)
         if fault := fault_in(update):
             self._dropped(feed.name, round, fault)
             return None
@@ -165,6 +143,7 @@ class Worker:
                     pass
         except _Abandoned:
             return None
+        check_judgements(outcome.judgements)
         fault = outcome.weights.fault()
         if failed := bool(fault) or len(ids) < self._quorum:
             why = f"in the combined model, {fault}" if fault else f"only {len(ids)} updates passed, short of the quorum"
@@ -178,23 +157,23 @@ class Worker:
         record.judgements, record.combined = outcome.judgements, weights.buffer
         counted = {name: ids[name] for name in record.used if name in ids and name in keys}
         feedback = {
-            name: seal(json.dumps(entry).encode(), keys[name])
+            name: seal(as_json(entry, f"feedback for node {name}").encode(), keys[name])
             for name, entry in outcome.feedback.items()
             if name in keys
         }
-        earlier = _read_notes(job.previous) or _OutcomeNotes()
+        earlier = read_notes(job.previous, OutcomeNotes) or OutcomeNotes()
         skipped = job.withheld or (bool(earlier.skip) and self._site.mode != "leader")
         alone: dict[str, Alone | None] = {
             name: "unheard" if failed else self._alone(name, arrivals, skipped) for name in keys
         }
-        notes = _OutcomeNotes(
-            json.dumps(outcome.carried),
+        notes = OutcomeNotes(
+            as_json(outcome.carried, "carried"),
             earlier.counted | counted,
             earlier.feedback | feedback,
             {name: why for name, why in alone.items() if why},
             sorted(set(outcome.skip) - {self._site.name}),
         )
-        return Product(weights.buffer, msgspec.structs.asdict(notes), packed, frozenset(outcome.skip))
+        return Product(weights.buffer, write_notes(notes), packed, frozenset(outcome.skip))
 
     def _alone(self, name: str, arrivals: _Arrivals, skipped: bool) -> Alone | None:
         """Why no other node's model counted for this node. `skipped` says that some were not fetched on purpose."""
@@ -213,7 +192,7 @@ class Worker:
         name, weights, fault = self._site.name, Weights(self._layout, job.outcome.data), None
         if job.outcome.data is not self._record.combined:
             self._record.used, self._record.judgements, fault = {}, {}, weights.fault()
-        if not fault and (notes := _read_notes(job.outcome.notes)):
+        if not fault and (notes := read_notes(job.outcome.notes, OutcomeNotes)):
             with suppress(ValueError, TypeError, RecursionError, CryptoError):
                 sealed, self._record.alone = notes.feedback.get(name), notes.alone.get(name)
                 return Result(

@@ -6,6 +6,9 @@ follows the link's speed, so that a heartbeat is never more than a fraction of t
 In a compressed run a model may also be on offer in a packed form. The receiver takes that if it holds the base that the
 offer names, and otherwise the whole model. An id always names the same bytes and both forms give the same model, so no
 fault can put the two ends out of step: the worst that it costs is one whole model.
+
+A model's notes come with its first chunk. Notes that are too long for that are given as one string of bytes, the
+attachment. The first chunk then has only its length, and it is fetched after the model, in the same way.
 """
 
 from collections import deque
@@ -22,6 +25,20 @@ MIN_CHUNK = 1 << 12
 OPEN_WANTS = 2
 GROWTH = 4
 STALLED_TIMEOUTS = 4
+ATTACHMENT = "attachment"
+"""The only key of notes that are attached."""
+MAX_ATTACHMENT = 16 << 20
+"""A checkpoint holds up to three of them as text, in a header that safetensors limits to 100 MB."""
+
+
+def _attachment_id(offer: Offer) -> int:
+    return offer.id ^ (1 << 62)
+
+
+def _part(blob: Blob, id: int) -> memoryview | None:
+    if id == _attachment_id(blob.offer) and ATTACHMENT in blob.notes:
+        return memoryview(blob.notes[ATTACHMENT])
+    return blob.form(id)
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,8 @@ class Fetch:
     """The sequence number of the newest `Want`."""
     credits: deque[Credit] = field(default_factory=deque)
     notes: dict[str, Any] | None = None
+    model: "Fetch | None" = None
+    """If this fetch is of an attachment, the completed fetch of its model."""
 
     @property
     def complete(self) -> bool:
@@ -53,7 +72,7 @@ class Fetch:
 
     @property
     def is_packed(self) -> bool:
-        return self.id != self.offer.id
+        return self.id != self.offer.id and self.model is None
 
 
 class Transfers:
@@ -75,16 +94,18 @@ class Transfers:
     def serve(self, peer: Peer, want: Want, offered: Iterable[Blob]) -> None:
         """A model that a peer has begun to fetch stays there for it, even if it is no longer on offer."""
         begun = self._serving.pop(peer.name, None)
-        forms = ((blob, data) for blob in (begun, *offered) if blob and (data := blob.form(want.id)) is not None)
+        forms = ((blob, data) for blob in (begun, *offered) if blob and (data := _part(blob, want.id)) is not None)
         blob, data = next(forms, (None, memoryview(b"")))
         if blob is None or want.offset >= max(1, len(data)):
             self._peers.send(peer, Gone(want.id))
             return
         end = min(want.offset + want.chunk * CHUNKS_PER_WANT, len(data))
+        is_attached = ATTACHMENT in blob.notes
+        notes = {ATTACHMENT: len(blob.notes[ATTACHMENT])} if is_attached else blob.notes
         for offset in range(want.offset, end, want.chunk) or [0]:
-            chunk = Chunk(want.id, offset, None if offset else blob.notes)
+            chunk = Chunk(want.id, offset, None if offset else notes)
             self._peers.send(peer, chunk, data[offset : offset + want.chunk], blob.offer.round)
-        if end < len(data):
+        if end < len(data) or (is_attached and want.id != _attachment_id(blob.offer)):
             self._serving[peer.name] = blob
         else:
             self._served[peer.name] = blob.offer.id
@@ -120,8 +141,16 @@ class Transfers:
     def _begin_whole(self, name: str, offer: Offer) -> None:
         self._begin(name, offer, offer.id, None, self._rules.allocate())
 
-    def _begin(self, name: str, offer: Offer, id: int, base: Blob | None, buffer: memoryview) -> None:
-        self.fetches[name] = fetch = Fetch(offer, id, base, buffer, self._peers.now, self._peers.now)
+    def _begin_attachment(self, name: str, model: Fetch, size: object) -> None:
+        if type(size) is int and 0 < size <= MAX_ATTACHMENT:
+            self._begin(name, model.offer, _attachment_id(model.offer), None, memoryview(bytearray(size)), model)
+        else:
+            self._fail(name, model.offer, "its notes are malformed or too long")
+
+    def _begin(
+        self, name: str, offer: Offer, id: int, base: Blob | None, buffer: memoryview, model: Fetch | None = None
+    ) -> None:
+        self.fetches[name] = fetch = Fetch(offer, id, base, buffer, self._peers.now, self._peers.now, model=model)
         self._ask(self._peers[name], fetch)
 
     def keep_bases_of(self, names: Iterable[str]) -> None:
@@ -150,6 +179,8 @@ class Transfers:
 
     def _unpacked(self, fetch: Fetch) -> Blob:
         codec, notes = self._rules.codec, fetch.notes or {}
+        if fetch.model:
+            fetch, notes = fetch.model, {ATTACHMENT: bytes(fetch.buffer)}
         if codec is None or not fetch.is_packed:
             return Blob(fetch.offer, fetch.buffer, notes).whole()
         return Blob(
@@ -199,6 +230,8 @@ class Transfers:
             self._adapt(peer.name, fetch.credits.popleft())
         if not fetch.complete:
             self._ask(peer, fetch)
+        elif fetch.model is None and fetch.notes and ATTACHMENT in fetch.notes:
+            self._begin_attachment(peer.name, fetch, fetch.notes[ATTACHMENT])
 
     def _adapt(self, name: str, credit: Credit) -> None:
         """Size the chunks so that a full window crosses in a fifth of the failure timeout."""

@@ -7,7 +7,7 @@ import msgspec
 
 from .messages import Envelope
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER = 1 << 20
 MAX_ITEMS = 1 << 14
 """In one array or map."""

@@ -62,7 +62,7 @@ class Federation:
         learner = self.learners[name]
         update = learner.train(self.round)
         if learner.compressor:
-            update = replace(update, weights=learner.compressor.send(update.weights, self.bases[name])[0])
+            update = replace(update, weights=learner.pack(update, self.bases[name])[0])
             if self.config.mode != "leader":
                 self.bases[name] = update.weights
         return update

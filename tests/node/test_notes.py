@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from covey.methods.base import Method
+from covey.node.notes import MAX_NOTES, UnsendableError
+from covey.protocol.transfer import MAX_ATTACHMENT
+from support import toys
+from support.federation import Federation
+from support.workers import Workers
+
+CARRIER = """
+from dataclasses import replace
+from covey.methods.base import Method
+
+class Carrier(Method):
+    modes = ("leader",)
+
+    def train(self, site):
+        seen = {"carried": sum(site.carried.get("sums", [])), "feedback": len(site.feedback.get("text", ""))}
+        return super().train(site) | seen | {f"a note with a long name, {n}": n for n in range(40_000)}
+
+    def combine(self, site, updates):
+        updates = list(updates)
+        step = updates[-1].notes["a note with a long name, 39999"]
+        sums = [value + step for value in site.carried.get("sums", [0] * 200_000)]
+        feedback = {update.name: {"text": "x" * 1_100_000} for update in updates}
+        return replace(super().combine(site, updates), carried={"sums": sums}, feedback=feedback)
+"""
+
+
+def test_megabytes_beside_the_model_outlast_a_change_of_leader_and_a_resume(workplace):
+    (workplace.folder / "carrier.py").write_text(CARRIER)
+    workplace.toy("--method carrier.py:Carrier --nodes 2 --rounds 2 --set leader.rotate_every=1").wait(0)
+    workplace.start("resume run --rounds 3").wait(0)
+    for node in range(2):
+        events = workplace.events(node)
+        assert [event["training"]["carried"] for event in events] == [n * 39_999 * 200_000 for n in range(3)]
+        assert [event["training"]["feedback"] for event in events] == [0, 1_100_000, 1_100_000]
+        assert len({event["leader"] for event in events}) == 2
+
+
+def step_with(monkeypatch, notes=None, **outcome):
+    combine = Method.combine
+    monkeypatch.setattr(Method, "combine", lambda *given: replace(combine(*given), **outcome))
+    monkeypatch.setattr(Method, "train", lambda *_: notes)
+    Workers(Federation(task=f"{toys.__file__}:Blobs", method="fedavg", mode="leader", nodes=2)).step()
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message"),
+    [
+        ({"carried": {"a": torch.ones(2)}}, "carried is not JSON .*Tensor"),
+        ({"carried": [1]}, "carried is a list"),
+        ({"feedback": {"1": {"a": {1, 2}}}}, "feedback for node 1 is not JSON"),
+        ({"feedback": {"1": 0.5}}, "feedback for node 1 is a float"),
+        ({"judgements": {"1": {"a": torch.ones(2)}}}, "judgements are not JSON"),
+        ({"carried": {"a": "x" * MAX_ATTACHMENT}}, "the limit is 16 MiB"),
+    ],
+)
+def test_an_outcome_that_cannot_be_sent_is_explained(monkeypatch, outcome, message):
+    with pytest.raises(UnsendableError, match=message):
+        step_with(monkeypatch, {}, **outcome)
+
+
+@pytest.mark.parametrize(
+    ("notes", "message"),
+    [
+        (None, "returned NoneType"),
+        ({"losses": [1.0, 2.0]}, "a list as 'losses'"),
+        (dict.fromkeys(range(MAX_NOTES + 1), 0), "the limit is 100,000"),
+    ],
+)
+def test_notes_that_cannot_be_sent_are_explained(monkeypatch, notes, message):
+    with pytest.raises(UnsendableError, match=message):
+        step_with(monkeypatch, notes)
