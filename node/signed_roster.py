@@ -12,7 +12,7 @@ from .files import check_format, read_file
 from .keys import SecretKey, is_signed
 
 FORMAT = 2
-"""Format 1 lacks `added`, which its members then stand for."""
+"""Format 1 lacks the roster's last two fields, whose defaults hold for it."""
 
 
 class _Header(msgspec.Struct):

@@ -69,6 +69,8 @@ class Roster(Struct, frozen=True):
     """The version that last changed the members."""
     added: tuple[str, ...] = ()
     """Those who joined after the start, in order, whether or not they have left. Format 1 did not record them."""
+    has_own_data: bool = False
+    """Whether the run was made for each node to bring its own data. Format 1 did not record it."""
 
     @property
     def names(self) -> tuple[str, ...]:

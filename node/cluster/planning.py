@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from shutil import rmtree
 
+from msgspec.structs import replace
+
 from ...errors import InputError
 from ...settings import SettingError
 from ...text import columns, printable
@@ -14,10 +16,12 @@ from ...topology.graph import Graph, listed, quoted
 from ...topology.load import is_shape, load_graph
 from ...topology.roster import ALLOCATED, Member
 from ..config import Config
+from ..files import write_file
 from ..founding import check_members, found
 from ..keys import SecretKey, load_public
 from ..naming import first_graph
 from ..run_folder import RunFolder
+from ..signed_roster import SignedRoster
 from . import surveys, user_code
 from .hosts import Host, by_name, parse_hosts
 from .sites import write_files
@@ -100,6 +104,8 @@ def founding(run: RunFolder, config: Config, keys: Sequence[str] = (), over_ssh:
     config, code = user_code.collect(_settled(config, graph.names))
     found(run, config, graph, members, made, is_local=False)
     try:
+        roster = replace(run.roster().roster, has_own_data="{node}" in config.data)
+        write_file(run.roster_file, SignedRoster.sign(roster, run.operator_key()).content)
         write_files(run, code)
         yield
     except BaseException:

@@ -6,6 +6,7 @@ from ...errors import InputError
 from ...topology.graph import listed, quoted
 from ...topology.roster import Roster
 from ..addresses import address_of, check_can_listen
+from ..config import Config
 from ..descriptors import check_descriptors_in
 from ..keys import SecretKey
 from ..progress import Progress, announce
@@ -41,6 +42,15 @@ def _check_key(run: RunFolder, roster: Roster, name: str) -> None:
         raise InputError(f"{path} is not the key that the roster lists for node {quoted(name)}")
 
 
+def _check_own_data(run: RunFolder, roster: Roster, config: Config) -> None:
+    """A site that edits its path may drop the pattern, and would then train on a small share of its data."""
+    if roster.has_own_data and "{node}" not in config.data and ".py:" not in config.task and len(roster.names) > 1:
+        raise InputError(
+            f"{run.config_file}: each node of this run has its own data, but {config.data} would be split among them "
+            "all; put {node} in the path, and name the file, its folder or a link to it after this node"
+        )
+
+
 def _check_not_left_behind(run: RunFolder, roster: Roster, name: str, rounds: int) -> None:
     others = [run.node(other) for other in roster.names if other != name]
     have_left = all(other.history().state(bool(other.pid()), rounds) == "finished" for other in others)
@@ -57,6 +67,7 @@ def serve(run: RunFolder, name: str | None, bind: str | None, rounds: int | None
         _check_key(run, roster, name)
         extend(run, rounds)
         config = run.config()
+        _check_own_data(run, roster, config)
         if roster.is_local:
             _check_not_left_behind(run, roster, name, config.rounds)
         if address := address_of(run, roster.member(name)):

@@ -141,6 +141,14 @@ def test_a_node_that_cannot_work_says_why_before_it_starts(workplace):
     assert "signature" in workplace("node run --name 1", status=2).err
 
 
+def test_a_sites_own_data_is_not_split_as_if_it_were_shared(workplace):
+    write_samples(workplace.folder / "mine.npz", 0)
+    workplace(f"init run --data {{node}}.npz --hosts {','.join(addresses(2))}")
+    config = workplace.run().config_file
+    config.write_text(config.read_text().replace("{node}.npz", "mine.npz"))
+    assert "mine.npz would be split" in workplace("node run --name 0", status=2).err
+
+
 def test_surveys_that_do_not_belong_together_are_refused(workplace):
     init(workplace, 1)
     workplace("survey run --name 0 --out good.json")

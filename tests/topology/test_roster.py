@@ -32,7 +32,7 @@ def test_a_node_keeps_its_index_whoever_joins_leaves_or_returns():
 
 def test_a_roster_of_format_1_gives_its_added_members_indices_that_last(tmp_path):
     stored, key = msgspec.to_builtins(changed(founded("mn"), "mnz", "mnza")), SecretKey()
-    del stored["added"]
+    del stored["added"], stored["has_own_data"]
     file = {"format": 1, "signer": key.verifier, "signature": key.sign(json.dumps(stored).encode()), "roster": stored}
     (tmp_path / "roster.json").write_text(json.dumps(file))
     roster = SignedRoster.load(tmp_path / "roster.json").roster
