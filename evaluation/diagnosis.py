@@ -17,6 +17,8 @@ ABSURD_AT_ONCE = 1e4
 """The same for a loss that has not grown, and so may only be on a scale of its own."""
 ABSURD_UNSCALED = 1e12
 """The loss that counts as diverged where the log has nothing to measure it by."""
+FEW_SAMPLES = 10
+"""Below this many test samples, one confident mistake can make a sound model's loss look absurd."""
 SOME_SKILL = 0.2
 """How far balanced accuracy must get, on the way from chance to 1, to show that the model tells classes apart."""
 
@@ -66,15 +68,17 @@ def left_out(scores: Mapping[str, Mapping[str, float | None]]) -> Iterator[Doubt
 
 
 def _has_absurd_loss(node: Tally) -> bool:
-    """Whether its last held-out loss shows that training diverged."""
+    """Whether its last loss shows that training diverged."""
     if not node.losses:
         return False
     first, last, baseline = node.losses[0], node.losses[-1], node.last.get("baseline") or {}
     if last is None:  # one that was never a number, though training was sound, may be so from the test data alone
         return any(loss is not None for loss in node.losses) or bool(node.not_finite)
     usual = abs(baseline.get("zero_loss") or 0)
+    if usual and node.training_losses and node.training_losses[-1] > ABSURD_AT_ONCE * max(usual, 1):
+        return True  # though a method that refuses such updates keeps the held-out loss sane
     if usual and "classes" in baseline:  # logits have a scale of their own
-        return last > ABSURD * usual
+        return last > ABSURD * usual * max(1, FEW_SAMPLES / node.start["samples"]["test"])
     if not usual:
         return last > ABSURD_UNSCALED or (first is not None and last > ABSURD * max(abs(first), 1))
     has_grown = first is not None and last > first
@@ -84,7 +88,7 @@ def _has_absurd_loss(node: Tally) -> bool:
 def _had_absurd_loss(node: Tally) -> bool:
     """Whether a classifier's loss did so in any round. It can fall again with the model in ruins, as ReLUs die."""
     usual = abs((node.last.get("baseline") or {}).get("zero_loss") or math.inf)
-    return any(loss is None or loss > ABSURD * usual for loss in node.losses)
+    return any(loss is None or loss > ABSURD * usual for loss in node.losses + node.training_losses)
 
 
 def _never_changed(node: Tally) -> bool:
@@ -169,9 +173,9 @@ class Diagnosis:
             absurd = [name for name, node in self._scored.items() if _had_absurd_loss(node)]
         since = {name: round for name in self._trained if (round := self._lost_since(name))}
         if absurd and self._config.epochs:
-            losses = [loss for name in absurd for loss in self._honest[name].losses]
+            losses = [loss for name in absurd for loss in self._all[name].losses + self._all[name].training_losses]
             worst = "was not finite" if None in losses else f"reached {format_score(max(filter(None, losses)))}"
-            yield doubt("diverged", f"training diverged at {listed(absurd)}: the held-out loss {worst}; {self._remedy}")
+            yield doubt("diverged", f"training diverged at {listed(absurd)}: the loss {worst}; {self._remedy}")
         elif since:
             late = f"every update from round {max(since.values())} on was dropped ({self._reason(since)})"
             yield doubt("diverged", f"training diverged at {listed(since)}: {late}; {self._remedy}")
@@ -236,7 +240,5 @@ class Diagnosis:
         if missed := {name: node.missed for name, node in self._all.items() if node.missed}:
             extent = f"up to {max(missed.values())} of the {self._config.rounds} rounds"
             found.append(doubt("missed", f"{listed(missed)} missed {extent}"))
-        of_task = dict.fromkeys(
-            (w["kind"], w["text"]) for node in self._all.values() for w in node.start.get("warnings", ())
-        )
+        of_task = dict.fromkeys((w["kind"], w["text"]) for node in self._all.values() for w in node.warnings)
         return [*(Doubt(kind=kind, text=text) for kind, text in of_task), *found]

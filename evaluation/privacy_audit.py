@@ -148,7 +148,8 @@ def attack_run(run: RunFolder, experiment: Experiment) -> dict[str, Any]:
     for name in names:
         for path in run.node(name).upload(1).parent.glob("[0-9]*.safetensors"):
             senders[int(path.stem)].append(name)
-    shared = sorted(round for round, present in senders.items() if len(present) > 1)
+    total = experiment.config.rounds  # which may have been lowered since a later round's uploads were made
+    shared = sorted(round for round, present in senders.items() if len(present) > 1 and round <= total)
     examiner, tracker = Examiner(experiment, names), Tracker()
     by_round, by_node = {}, defaultdict(list)
     for place in np.linspace(0, len(shared) - 1, min(MOST_ROUNDS, len(shared))).round():

@@ -71,7 +71,7 @@ def _scores(record: Record) -> Section:
         "Each node's rounds and latest scores, and the training loss",
         [table, *chart("Training loss", "training", "loss")],
     )
-    note = "On each node's own test data. A gap is a score that was not finite; the mean is over other honest nodes."
+    note = "On each node's own test data. The mean is over honest nodes. A score that was not finite leaves a gap."
     return Section("Scores", note + _directions(record), [*drawings, details])
 
 
@@ -141,7 +141,8 @@ def _added_sections(record: Record) -> Iterator[Section]:
 
     def of_audit() -> Iterable[Panel]:
         stored = json.loads(read_file(record.run.summary_file)) if record.run.summary_file.exists() else {}
-        return privacy.panels(stored["privacy"]) if "privacy" in stored else ()
+        is_current = stored.get("rounds", record.config.rounds) == record.config.rounds
+        return privacy.panels(stored["privacy"]) if "privacy" in stored and is_current else ()
 
     # Asking a task or a method takes torch, whose import is most of a report's time.
     if next((log.start for log in record.logs.values() if log.start), {}).get("panels", True):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from statistics import pstdev
 from typing import Any
 
+from ..node import by_hand
 from ..node.events import EventReader
 from ..node.files import write_file
 from ..node.history import History
@@ -29,12 +30,12 @@ def over_nodes(scores: Collection[dict[str, float | None]]) -> Summary:
     return {"metrics": metrics, "spread": {key: pstdev(found[key]) for key in metrics if metrics[key] is not None}}
 
 
-def _unfinished(nodes: Mapping[str, Mapping[str, Any]]) -> Iterator[Doubt]:
+def _unfinished(run: RunFolder, nodes: Mapping[str, Mapping[str, Any]]) -> Iterator[Doubt]:
     for state in ("failed", "dead", "not started", "stopped"):
         if names := [name for name, node in nodes.items() if node["state"] == state]:
             yield doubt("unfinished", f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
-    if names := [name for name, node in nodes.items() if node["state"] == "unknown"]:
-        yield doubt("unfinished", f"there is no log of {listed(names)} here, so the scores leave them out")
+    if names := [name for name, node in nodes.items() if node["state"] == by_hand.UNKNOWN]:
+        yield doubt("unfinished", by_hand.advice(run, names))
 
 
 def summarise(run: RunFolder) -> Summary:
@@ -42,7 +43,6 @@ def summarise(run: RunFolder) -> Summary:
     config, roster = run.config(), run.roster().roster
     nodes: dict[str, dict[str, Any]] = {}
     rounds, tallies = config.rounds, {}
-    logs_stay_at_sites = not (roster.is_local or roster.is_over_ssh or roster.is_allocated)
     for name in roster.names:
         folder = run.node(name)
         history = History(EventReader(folder.events))
@@ -50,7 +50,7 @@ def summarise(run: RunFolder) -> Summary:
         state = history.state(history.exit is None and folder.pid() is not None, rounds)
         saved = newest_model(folder, history, rounds)
         nodes[name] = {
-            "state": "unknown" if state == "not started" and logs_stay_at_sites else state,
+            "state": by_hand.UNKNOWN if by_hand.is_unknown(run, roster, name, history) else state,
             "round": history.round,
             "model_round": saved and saved.round,
             "missed_rounds": tallies[name].missed,
@@ -64,7 +64,7 @@ def summarise(run: RunFolder) -> Summary:
     honest = {name: node for name, node in nodes.items() if node["honest"] and node["metrics"]}
     kept = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
     scores = over_nodes([node["metrics"] for node in kept.values()])
-    warnings = [*Diagnosis(config, tallies, list(kept)).warnings(), *_unfinished(nodes)]
+    warnings = [*Diagnosis(config, tallies, list(kept)).warnings(), *_unfinished(run, nodes)]
     return {"format": FORMAT, "rounds": rounds, **scores, "counted": list(kept), "warnings": warnings, "nodes": nodes}
 
 
@@ -119,8 +119,8 @@ def describe(run: RunFolder, summary: Summary) -> str:
     lines += describe_warnings(summary)
     states = {node["state"] for node in nodes.values()}
     if not failure_in(summary["warnings"]):  # or going on would not help
-        if states - {"finished", "unknown"}:
-            lines.append(f"go on with: {run.resuming()}")
+        if states - {"finished", by_hand.UNKNOWN}:
+            lines.append("once the cause is mended, " * ("failed" in states) + f"go on with: {run.resuming()}")
         elif has_finished(summary):
             lines.append(f"finished: {run.path}")
     return "\n".join(map(printable, lines))

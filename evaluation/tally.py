@@ -28,6 +28,10 @@ class Tally:
     """Why it dropped an update, by sender and round."""
     losses: list[float | None] = field(default_factory=list)
     """The held-out loss of each round."""
+    training_losses: list[float] = field(default_factory=list)
+    """Those that were finite."""
+    warnings: list[dict[str, str]] = field(default_factory=list)
+    """The task's, from every start."""
 
     @property
     def rounds_alone(self) -> int:
@@ -51,6 +55,7 @@ def tally(name: str, log: NodeLog) -> Tally:
         match event["event"]:
             case "start":
                 absent.clear()
+                found.warnings += event.get("warnings", ())
             case "peer":
                 (absent.discard if event["alive"] else absent.add)(event["peer"])
             case "dropped":
@@ -67,6 +72,8 @@ def tally(name: str, log: NodeLog) -> Tally:
             found.stepped |= event["training"].get("steps") != 0
         if event["training"].get("loss", 0) is None:
             found.not_finite.add(round)
+        elif "loss" in event["training"]:
+            found.training_losses.append(event["training"]["loss"])
         if event["leader"] == name and not event["used"] and round in troubled:
             found.void.add(round)
         if "loss" in event["metrics"]:

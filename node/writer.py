@@ -19,7 +19,7 @@ CHECKPOINT_SHARE = 0.05
 """The largest fraction of a daemon's time that routine checkpoints may take."""
 MODEL_SHARE = 0.01
 """The same for writing the model between checkpoints."""
-MODEL_EVERY = 1.0
+MODEL_EVERY = 0.25
 ASSUMED_BYTES_PER_SECOND = 200e6
 MAX_WAITING = 2
 

@@ -103,6 +103,13 @@ def test_chance_follows_the_usable_uploads_of_each_round(staged):
     assert privacy["sia_accuracy"] == privacy["sia_chance"] == 0.375
 
 
+def test_uploads_of_a_round_past_a_lowered_total_are_left_out(staged):
+    total = staged.federation.experiment.config.rounds
+    for round in (total, total + 1):
+        staged.upload(round, n0=staged.first, n1=staged.first)
+    assert list(staged.audit()["rounds"]) == [str(total)]
+
+
 def test_tracking_remembers_a_round_that_gave_a_node_away(staged):
     staged.upload(1, n0=staged.memoriser("0"), n1=staged.memoriser("1"))
     staged.upload(2, n0=staged.first, n1=staged.first)

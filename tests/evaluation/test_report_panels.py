@@ -77,6 +77,8 @@ def test_an_audit_in_the_summary_adds_its_panels(tmp_path, monkeypatch):
     run = LoggedRun.make(tmp_path / "run")
     run.summary_file.write_text('{"privacy": {"records": 12}}')
     assert "Audit of 12 records" in Page(write_report([run.path])[0]).texts
+    run.summary_file.write_text('{"rounds": 1, "privacy": {"records": 12}}')  # from before the run was extended
+    assert "Audit of 12 records" not in Page(write_report([run.path])[0]).texts
 
 
 def test_a_run_without_panels_is_reported_without_torch(workplace):

@@ -59,6 +59,7 @@ def scored(loss, **more):
         (lambda name, round: NAN if round == 2 else {}, {}, (0, ["dropped"])),
         (lambda name, round: NAN if round > 2 else {}, {}, (0, ["diverged"])),
         (lambda name, round: scored(97.0), {}, (0, ["diverged"])),
+        (lambda name, round: {"training": {"steps": 3, "loss": 1e20}}, {}, (0, ["diverged"])),
         (lambda name, round: scored(1e308), {}, (0, ["diverged"])),
         (lambda name, round: scored(97.0) if round == 1 else {}, {}, (0, [])),
         (lambda name, round: scored(None) if name == "a" and round > 3 else {}, {}, (0, ["diverged", "not-a-number"])),
@@ -141,13 +142,21 @@ def test_the_tasks_warnings_come_once_each_in_the_closing_lines_and_the_page(tmp
     run, warning = LoggedRun.make(tmp_path / "run"), {"kind": "leak", "text": "<b>x</b> gives the label away\x1b"}
     for name in "abc":
         run.play(name, (1, 2, 3), lambda round: {"alone": None})
-        run.log(name, "start", warnings=[warning], higher_is_better={"accuracy": False})
+        run.log(name, "start", warnings=[warning])
+        run.log(name, "start", higher_is_better={"accuracy": False})
         run.log(name, "exit", state="finished")
     assert summarise(run)["warnings"] == [warning]
     assert describe(run, summarise(run)).count(r"warning: <b>x</b> gives the label away\x1b") == 1
     page = Page(write_report([run.path])[0])
     assert {r"<b>x</b> gives the label away\x1b", "rounds alone", "missed rounds"} <= set(page.texts)
     assert "Lower is better for accuracy." in page.text
+
+
+def test_one_confident_mistake_among_few_test_samples_is_no_divergence(played):
+    run = played(lambda name, round: scored(30.0) if name == "a" else {})
+    run.log("a", "start", samples={"train": 4, "test": 1})
+    run.log("a", "exit", state="finished")
+    assert ending(run) == (0, [])
 
 
 def test_a_finished_run_is_not_told_to_resume(played):
