@@ -1,7 +1,12 @@
-"""Asynchronous gossip: once under way a node never waits, and combines whatever has arrived lately.
+"""Asynchronous gossip: a node combines whatever has arrived lately, and waits for no neighbour in particular.
 
-A change is of use only to those who have the model before it. So where changes cross, a node trains on by itself
-until its live neighbours have what it offered last. Otherwise a slow link would only ever carry whole models.
+It gets at most `staleness` rounds ahead of the newest model that it has from any neighbour, or a fast node would use up
+its rounds before the others had anything to give. It waits only for nodes that are behind it or at work, so the waits
+cannot form a cycle.
+
+A change is of use only to those who have the model before it. So where changes cross, a node offers the next only once
+its neighbours have fetched the last, and trains at most one round meanwhile. Otherwise a slow link would only ever
+carry whole models.
 """
 
 from collections.abc import Hashable, Iterable
@@ -12,6 +17,7 @@ from .effects import Blob
 from .gossip import Gossip
 from .messages import Status
 from .peers import Peer, Peers
+from .rounds import why_silent
 from .rules import Plan, Saved
 from .transfer import Transfers
 
@@ -23,11 +29,19 @@ class AsyncGossip(Gossip):
         """Each neighbour's newest model, and the own round in which it arrived."""
         self._fetched: dict[str, int] = {}
         self._under_way = False
-        self._published_at = peers.now
+        self._offered, self._offered_at = self._published, peers.now
+        """Where changes cross: the model on offer, which is the newest or the one before."""
 
     def advance(self) -> None:
+        if self._offered is not self._published and not self._yet_to_fetch():
+            self._offered, self._offered_at = self._published, self.peers.now
         self._fetch_newest()
         super().advance()
+
+    @property
+    def _trains(self) -> int:
+        is_queued = self._offered is not self._published
+        return self._published.offer.round if self._published and is_queued else super()._trains
 
     def _wants(self, peer: Peer) -> bool:
         return peer.alive and peer.name in self._mixing and peer.name not in self._skip
@@ -54,19 +68,20 @@ class AsyncGossip(Gossip):
     def offered_to(self, peer: Peer) -> Iterable[Blob]:
         if peer.name not in self._mixing:
             return []
-        if self._published and self.rules.sends_changes:
-            return [self._published] if self._published.offer.round else []
+        if self._offered and self.rules.sends_changes:
+            return [self._offered] if self._offered.offer.round else []
         return list(self.updates.values())[-1:]
 
-    def _may_publish(self) -> bool:
-        statuses = ((peer.status, self.offered_to(peer)) for peer in self._neighbours(self._mixing) if peer.alive)
-        is_awaited = any(
-            status and status.has not in (None, blob.offer.id) for status, offered in statuses for blob in offered
-        )
-        if is_awaited and self.round < self.rules.rounds and not self._overdue(self._published_at):
-            return False
-        self._published_at = self.peers.now
-        return True
+    def _yet_to_fetch(self) -> dict[str, str]:
+        """Where changes cross, the neighbours that want this node's last offer and do not have it yet."""
+        if not self.rules.sends_changes or self._overdue(self._offered_at):
+            return {}
+        return {
+            peer.name: "it is fetching this node's last model"
+            for peer in self._neighbours(self._mixing)
+            for blob in self.offered_to(peer)
+            if peer.active and peer.status and peer.status.has not in (None, blob.offer.id)
+        }
 
     def _has(self, peer: Peer) -> int | None:
         if self.finished or not self._wants(peer):
@@ -83,7 +98,9 @@ class AsyncGossip(Gossip):
         return super().news(), self.rules.sends_changes and tuple(self._fetched.values())
 
     def _holding_back(self) -> dict[str, str]:
-        return {} if self._under_way else super()._holding_back()
+        if not self._under_way:
+            return super()._holding_back()
+        return {} if self._offered is self._published else self._yet_to_fetch()
 
     def _others_round(self) -> int:
         # Being behind is normal here. Only a node that comes back into a run under way skips rounds.
@@ -93,20 +110,37 @@ class AsyncGossip(Gossip):
         super()._begin()
         self._under_way = True
 
-    def _is_fresh(self, blob: Blob, arrived: int) -> bool:
-        """A neighbour's last model never goes stale, or a slow node would end its run alone."""
-        return self.round - arrived <= self.rules.staleness or blob.offer.round == self.rules.rounds
+    def _is_recent(self, round: int) -> bool:
+        return round >= self.round - self.rules.staleness
+
+    def _is_usable(self, name: str, blob: Blob, arrived: int) -> bool:
+        """A neighbour that is ahead may be waiting for this node, or have finished, so its model does not go stale."""
+        if name not in self._mixing or name in self._skip:
+            return False
+        is_current = self.peers[name].active and self._is_recent(blob.offer.round)
+        return self._is_recent(arrived) or is_current or blob.offer.round == self.rules.rounds
+
+    def _recent_model_from(self, peer: Peer) -> str | None:
+        """Why a recent model is still to come from this neighbour, or None if none is to be expected."""
+        if peer.name in self.transfers.fetches:
+            return self.transfers.progress(peer.name)
+        if not peer.active:
+            return None
+        if peer.status is None:
+            return why_silent(peer)
+        is_coming = peer.status.round < self.round or peer.status.trains <= min(peer.status.round, self.rules.rounds)
+        has_failed = any(self.transfers.has_failed(peer.name, offer) for offer in peer.status.offers)
+        return f"it is at work on round {peer.status.round}" if is_coming and not has_failed else None
+
+    def _lacking(self) -> dict[str, str]:
+        usable = (blob for name, (blob, arrived) in self._newest.items() if self._is_usable(name, blob, arrived))
+        if not self.rules.size or any(self._is_recent(blob.offer.round) for blob in usable):
+            return {}
+        wanted = [] if self._is_overdue else filter(self._wants, self._neighbours(self._mixing))
+        coming = {peer.name: reason for peer in wanted if (reason := self._recent_model_from(peer))}
+        return coming or super()._lacking()
 
     def _open(self) -> None:
-        own = self.updates.get(self.round)
-        if own and self._published and own.offer.id != self._published.offer.id:
-            self._newest = {name: (blob, arrived + 1) for name, (blob, arrived) in self._newest.items()}  # none ages
-            self._collect({self.name: self._mixing[self.name]}, {self.name: own}, withheld=True)
-            return
-        self._newest = {
-            name: (blob, arrived)
-            for name, (blob, arrived) in self._newest.items()
-            if name in self._mixing and name not in self._skip and self._is_fresh(blob, arrived)
-        }
-        at_hand = {name: blob for name, (blob, _) in self._newest.items()} | {self.name: own}
+        self._newest = {name: entry for name, entry in self._newest.items() if self._is_usable(name, *entry)}
+        at_hand = {name: blob for name, (blob, _) in self._newest.items()} | {self.name: self.updates.get(self.round)}
         self._collect({name: self._mixing[name] for name in at_hand}, at_hand)

@@ -26,12 +26,19 @@ class Collection:
         self._arrived = dict(at_hand)
         self._unconsumed = 0
         self.fed = 0
+        self.has_others = False
+        """Whether another node's update was fed."""
         self.closed = False
         peers.effects.append(combine)
 
     @property
     def complete(self) -> bool:
         return not self._pending
+
+    @property
+    def awaits_worker(self) -> bool:
+        """Whether the worker has something to do, and is not just waiting for the next update."""
+        return self.closed or self._unconsumed > 0
 
     def consumed(self) -> None:
         self._unconsumed -= 1
@@ -68,6 +75,7 @@ class Collection:
             holds_room = len(self._mixing) > self._peers.rules.buffered
             self._peers.effects.append(Feed(name, self._arrived.pop(name), self._mixing[name], holds_room))
             self.fed += 1
+            self.has_others |= name != self._peers.name
             self._unconsumed += holds_room
             return True
         found = prospect(name)

@@ -12,7 +12,7 @@ from .async_gossip import AsyncGossip
 from .effects import Consider, Effect, Exit, RecordVote
 from .gossip import Gossip
 from .leader import Led
-from .messages import Chunk, Decree, Envelope, Gone, Hello, Status, Want
+from .messages import Chunk, Decree, Envelope, Gone, Hello, Job, Status, Want
 from .peers import FIRST_RETRY, TICK, Peer, Peers
 from .rounds import Rounds
 from .rules import Plan, Rules, Saved
@@ -82,7 +82,12 @@ class Core:
 
     def absences(self) -> dict[str, str]:
         """The peers that this node has dealings with but does without, and why."""
-        return {peer.name: peer.absence for peer in self._peers.contacts if peer.absence}
+        return {peer.name: peer.excuse for peer in self._peers.contacts if peer.excuse}
+
+    def peers_longest_step(self, job: Job) -> int | None:
+        """The longest step of this job at any peer, in seconds, or None if no peer has completed the job."""
+        reports = [peer.status.longest_steps for peer in self._peers.contacts if peer.status]
+        return max((report[job] for report in reports if job in report), default=None)
 
     def replan(self, plan: Plan) -> None:
         self.rounds.plan, self._members = plan, frozenset(plan.members)
@@ -108,7 +113,8 @@ class Core:
             self._transfers.tick()
         watched = peers.watched
         self.rounds.advance()
-        news = self.rounds.news(), self.rounds.exited
+        self.rounds.leave_if_stuck()
+        news = self.rounds.news(), self.rounds.exited, self.rounds.stuck
         if ticks or news != self._news or watched != peers.watched:
             self._speak_to_all(news != self._news)
             self._news = news
@@ -144,6 +150,8 @@ class Core:
             plan=rounds.plan.version,
             watching=peer.name in self._peers.watched,
             leaving=rounds.exited and rounds.finished,
+            stuck=rounds.stuck,
+            longest_steps=rounds.longest_steps,
         )
         if repeat or status != peer.told:
             peer.told, peer.sent_at = status, self._peers.now

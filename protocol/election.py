@@ -30,6 +30,8 @@ class Election:
         self.term, self.voted_for = vote.term, vote.voted_for
         self.role = Role.FOLLOWER
         self.leader: str | None = None
+        self.may_lead = True
+        """If not, this node gives up the lead and does not stand, but still votes."""
         self._promised_until = float("-inf")
         self._await_turn()
 
@@ -97,7 +99,7 @@ class Election:
         if self.leader not in self.voters:
             return False
         if self.leader == self._name:
-            return self.is_majority(lambda peer: peer.alive)
+            return self.may_lead and self.is_majority(lambda peer: peer.alive)
         peer = self._peers[self.leader]
         ballot = ballot_of(peer)
         return peer.alive and ballot is not None and (ballot.term, ballot.role) == (self.term, Role.LEADER)
@@ -107,7 +109,7 @@ class Election:
             self._await_turn()
         if self.leader is not None:
             return
-        if self._name not in self.voters:
+        if self._name not in self.voters or not self.may_lead:
             self.role = Role.FOLLOWER
             return
         if self._peers.now >= self._turn_at:

@@ -2,6 +2,7 @@
 
 A node keeps an update until its live neighbours are past that round, and so never runs more than two rounds ahead of
 them. A node that finds its neighbours gone ahead without it jumps to their round, and first combines without training.
+One that has lost all its neighbours keeps its round open for them, until they have been away for `give_up`.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -27,7 +28,7 @@ class Gossip(Rounds):
         self._begun = False
         self._catching_up = False
         self._accompanied = False
-        self._collecting_since = 0.0
+        self._collecting_since: float | None = None
         self._helping = plan.members if self.finished else ()
         """A node that is started though it has finished is there for whoever has not."""
         self._published = (saved.base or saved.adopted) if self.rules.codec else None
@@ -41,11 +42,8 @@ class Gossip(Rounds):
 
     def trained(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None = None) -> None:
         super().trained(data, notes, packed)
-        if self._published and self._may_publish():
+        if self._published:
             self._published = self.updates[self.round]
-
-    def _may_publish(self) -> bool:
-        return True
 
     @property
     def _mixing(self) -> Mapping[str, float]:
@@ -76,18 +74,31 @@ class Gossip(Rounds):
             if not self._may_begin():
                 return
             self._begin()
+        if self.busy and (self.collection is None or self.collection.closed):
+            return
+        if self._collecting_since is None or self._awaited_back():
+            self._collecting_since = self.peers.now  # the deadline does not run while there is nobody to miss it
+        if self._lacking():
+            return
         if not self.busy:
-            self._collecting_since = self.peers.now
             self._open()
-        if self.collection and not self.collection.closed:
-            self.collection.advance(self._prospect, patient=not self._overdue(self._collecting_since))
-            if self.collection.complete:
-                self.collection.close()
+        assert self.collection
+        self.collection.advance(self._prospect, patient=not self._is_overdue)
+        if self.collection.complete:
+            self._close(self.collection)
+
+    @property
+    def _is_overdue(self) -> bool:
+        return self._collecting_since is not None and self._overdue(self._collecting_since)
+
+    def _lacking(self) -> dict[str, str]:
+        """The peers for which the round is held, as it would otherwise have no model but this node's."""
+        return self._awaited_back()
 
     def _behind(self, round: int) -> list[Peer]:
-        """The live neighbours of a round that are not past it."""
+        """The active neighbours of a round that are not past it."""
         neighbours = self._neighbours(self._helping or self._graphs.get(round, {}))
-        return [peer for peer in neighbours if peer.alive and (peer.status is None or peer.status.round <= round)]
+        return [peer for peer in neighbours if peer.active and (peer.status is None or peer.status.round <= round)]
 
     def _release(self) -> None:
         for round in [round for round in self.updates if round < min(self.round, self.rules.rounds)]:
@@ -102,7 +113,7 @@ class Gossip(Rounds):
             self._accompanied = not neighbours or any(peer.alive and peer.status for peer in self.peers.contacts)
             if not self._accompanied:
                 return {peer.name: why_silent(peer) for peer in neighbours}
-        reasons = {peer.name: why_silent(peer) for peer in neighbours if peer.alive and not peer.status}
+        reasons = {peer.name: why_silent(peer) for peer in neighbours if peer.active and not peer.status}
         for round in self.updates:
             if round < self.round - 1:
                 reasons |= {peer.name: f"it is not past round {round}" for peer in self._behind(round)}
@@ -118,7 +129,7 @@ class Gossip(Rounds):
 
     def _others_round(self) -> int:
         """The round that most neighbours could still serve. One neighbour far ahead does not drag this node along."""
-        statuses = [peer.status for peer in self._neighbours(self._mixing) if peer.alive and peer.status]
+        statuses = [peer.status for peer in self._neighbours(self._mixing) if peer.active and peer.status]
         oldest = [min([status.round, *(offer.round for offer in status.offers)]) for status in statuses]
         return min(median_low(oldest or [0]), self.rules.rounds)
 
@@ -150,6 +161,7 @@ class Gossip(Rounds):
     def adopted(self) -> None:
         super().adopted()
         self._skip, self._begun, self._catching_up = self._next_skip, False, False
+        self._collecting_since = None
         self._look_ahead()
 
     @property
@@ -172,8 +184,10 @@ class Gossip(Rounds):
         if self.finished:
             return {peer.name: "it has not finished" for peer in self._behind(self.rules.rounds)}
         if self.collection:
-            return self.collection.waiting(self._prospect)
-        return {} if self._begun else self._holding_back()
+            return self._awaited_back() or self.collection.waiting(self._prospect)
+        if not self._begun:
+            return self._holding_back()
+        return {} if self.busy else self._lacking()
 
     def save(self) -> Saved:
         return Saved(self.outcome, tuple(self.updates.values()), self._skip, base=self._published)

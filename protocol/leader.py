@@ -4,6 +4,8 @@ The leader samples nodes, collects their updates, combines them and offers the o
 it only once a majority of the voters hold it, so the next leader is sure to hold it too. A new leader first proposes
 its newest outcome again under its own term. The last round's outcome counts as held only when it is on disk, so even
 a crash of every node cannot lead to two final models.
+
+A voter whose trainer is stuck gives up the lead, but goes on voting and holding outcomes, which needs no trainer.
 """
 
 import random
@@ -92,14 +94,27 @@ class Led(Rounds):
             self._lead()
         self._watch()
         if not self.finished:
-            problem = "no leader, for want of a majority of the voters" if leader is None else "no quorum"
-            self._give_up_if(leader is None or (self._leads and not self._has_quorum()), problem)
+            if leader is None:
+                self._give_up_if(True, self._why_no_leader())
+            else:
+                self._give_up_if(self._leads and not self._has_quorum(), "no quorum")
         elif not self.busy and self._may_leave():
             self._exit()
 
+    def _why_no_leader(self) -> str:
+        if all(self.stuck if name == self.name else self.peers[name].stuck for name in self.plan.voters):
+            return "no leader, as every voter's trainer is stuck"
+        return "no leader, for want of a majority of the voters"
+
+    def _must_hand_on(self) -> bool:
+        """Whether no active voter has an outcome as new as this node's, so that none would get its vote."""
+        voters = [self.peers[name] for name in self.plan.voters if name != self.name]
+        stamps = [ballot.stamp for peer in voters if peer.active and (ballot := ballot_of(peer))]
+        return bool(stamps) and max(stamps) < self._stamp()
+
     def _elect(self) -> None:
         election = self.election
-        election.voters = self.plan.voters
+        election.voters, election.may_lead = self.plan.voters, not self.stuck or self._must_hand_on()
         election.advance()
         if (election.leader, election.term) == self._known_leader:
             return
@@ -190,18 +205,18 @@ class Led(Rounds):
         if self._committed and self._sample is None and not self._holds_last and not self._hands_over():
             self._draw_sample()
 
-    def _is_alive(self, name: str) -> bool:
-        return name == self.name or self.peers[name].alive
+    def _is_active(self, name: str) -> bool:
+        return name == self.name or self.peers[name].active
 
     def _has_quorum(self) -> bool:
-        return self._sample is not None or sum(map(self._is_alive, self.plan.members)) >= self.rules.quorum
+        return self._sample is not None or sum(map(self._is_active, self.plan.members)) >= self.rules.quorum
 
     def _draw_sample(self) -> None:
-        """The first live nodes of an order that the seed and the round fix."""
-        if self._has_quorum():
+        """The first active nodes of an order that the seed and the round fix."""
+        if self._has_quorum() and not self._awaited_back():
             order = sorted(self.plan.members)
             random.Random(derive_seed(self.rules.seed, self._held.offer.round + 1, "sample")).shuffle(order)
-            self._sample = frozenset([name for name in order if self._is_alive(name)][: self.plan.sample_size])
+            self._sample = frozenset([name for name in order if self._is_active(name)][: self.plan.sample_size])
             self._opened_at = self.peers.now
 
     def _hands_over(self) -> bool:
@@ -210,7 +225,7 @@ class Led(Rounds):
         if not every or not self._has_combined or self._held.offer.round % every:
             return False
         at = voters.index(self.name)
-        successor = next(filter(self._is_alive, voters[at + 1 :] + voters[:at]), None)
+        successor = next(filter(self._is_active, voters[at + 1 :] + voters[:at]), None)
         if successor is not None and self._successor is None:
             if self._lagging() and not self._overdue(self._opened_at):
                 return True
@@ -223,10 +238,10 @@ class Led(Rounds):
         return [self.peers[name] for name in self.plan.members if name != self.name]
 
     def _lagging(self) -> list[Peer]:
-        """The live followers that have not adopted the newest outcome."""
+        """The active followers that have not adopted the newest outcome."""
         next_round = self._held.offer.round + 1
         return [
-            peer for peer in self._followers() if peer.alive and (not peer.status or peer.status.round != next_round)
+            peer for peer in self._followers() if peer.active and (not peer.status or peer.status.round != next_round)
         ]
 
     def _prospect_in(self, status: Status) -> Prospect:
@@ -243,6 +258,9 @@ class Led(Rounds):
         collection = self.collection
         if collection is None or collection.closed:
             return
+        if self._awaited_back():
+            self._opened_at = self.peers.now  # the deadline does not run while there is nobody to miss it
+            return
         overdue = self._overdue(self._opened_at)
         collection.advance(self._prospect, not overdue or collection.assured(self._prospect) < self.rules.quorum)
         if collection.complete and collection.fed < self.rules.quorum:
@@ -251,7 +269,7 @@ class Led(Rounds):
                 self.transfers.forgive(name)
             self._sample = None
         elif collection.complete and (overdue or not self._lagging()):
-            collection.close()
+            self._close(collection)
 
     def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
         if self._leads and self._collecting == (self.name, self.election.term):
@@ -266,7 +284,7 @@ class Led(Rounds):
         if any(peer.status and peer.status.leaving and peer.status.orders for peer in self.peers.contacts):
             return True
         # Stay a while, to help elect a leader for those that have not finished.
-        return self._stuck_for(self.election.leader is None) > 2 * self.rules.timeout
+        return self._blocked_for(self.election.leader is None) > 2 * self.rules.timeout
 
     def owes(self, round: int) -> bool:
         if not (self._leads and self._has_combined and round == self._held.offer.round):
@@ -298,13 +316,15 @@ class Led(Rounds):
         leader = self.election.leader
         if leader is None:
             others = [self.peers[name] for name in self.election.voters if name != self.name]
-            return {peer.name: why_silent(peer) for peer in others if not (peer.alive and peer.status)}
+            return {peer.name: why_silent(peer) for peer in others if not (peer.active and peer.status)}
         if not self._leads:
             if leader in self.transfers.fetches:
                 return {leader: self.transfers.progress(leader)}
             return {} if self.busy else {leader: "it leads, and has not closed the round"}
         if not self._has_quorum():
-            return {peer.name: why_silent(peer) for peer in self._followers() if not peer.alive}
+            return {peer.name: why_silent(peer) for peer in self._followers() if not peer.active}
+        if awaited := self._awaited_back():
+            return awaited
         lagging = {
             peer.name: "it is taking the newest model" if peer.status else why_silent(peer) for peer in self._lagging()
         }

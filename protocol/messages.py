@@ -5,7 +5,7 @@ and is repeated as the heartbeat. So a lost, late or doubled message needs no ha
 """
 
 from enum import IntEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -18,6 +18,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(max_length=256)]
 Stamp = tuple[Count, Count]
 """The term in which an outcome was last proposed, and its round. The greater stamp is the newer outcome."""
+Job = Literal["train", "combine", "score"]
 
 
 class Record(Struct, frozen=True, array_like=True):
@@ -96,6 +97,10 @@ class Status(Record, frozen=True, tag=1):
     has: Count | None = None
     """Where changes cross in async mode: the id of the recipient's model that the sender last dealt with, or 0.
     None if it wants none."""
+    stuck: bool = False
+    """Whether the sender's trainer has stopped making progress. It still serves its models, and votes."""
+    longest_steps: dict[Job, Count] = {}
+    """The sender's longest step, in whole seconds, in each job that it has completed."""
 
 
 class Want(Record, frozen=True, tag=2):

@@ -2,6 +2,7 @@
 
 A peer is alive while it keeps acknowledging our newer messages, which shows that the link works both ways. Slow is not
 dead: a chunk that we asked for is a sign of life too, and time that this node itself lost is not held against anyone.
+A live peer takes part in the rounds unless it says that its trainer is stuck.
 """
 
 import hashlib
@@ -22,6 +23,9 @@ EAGER_BEAT = 0.25
 CUT_GRACE = 0.3
 """How long a broken connection may take to come back before its peer counts as dead."""
 MAX_FACTS = 4000
+STUCK = "its trainer is stuck"
+STUCK_GRACE = 30.0
+"""How long a node with no other peer waits for a stuck one, which has kept it waiting already."""
 
 
 @dataclass(eq=False)
@@ -40,6 +44,9 @@ class Peer:
     """Whether it has ever answered this daemon."""
     absence: str | None = None
     """Why it is not waited for."""
+    stuck: bool = False
+    expected_until: float = float("-inf")
+    """Once it is absent or stuck: until when a node that has no other peer waits for it to come back."""
     missed: bool = False
     cut_at: float | None = None
     watches_until: float = float("-inf")
@@ -51,6 +58,16 @@ class Peer:
     def alive(self) -> bool:
         """Not known to be dead. A peer that was never heard gets the benefit of the doubt for a while."""
         return self.absence is None
+
+    @property
+    def active(self) -> bool:
+        """Alive, and able to train."""
+        return self.absence is None and not self.stuck
+
+    @property
+    def excuse(self) -> str | None:
+        """Why it is not active."""
+        return self.absence or (STUCK if self.stuck else None)
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -73,6 +90,7 @@ class Peers:
         self.joining = True
         """While so, peers that were never heard may simply not have been started yet."""
         self.rejoined = False
+        self.any_finished = False
         self._all: dict[str, Peer] = {}
         self._contacts: dict[str, Peer] = {}
         self._facts = dict(list(rules.facts.items())[:MAX_FACTS])
@@ -119,6 +137,7 @@ class Peers:
         for name in self._all.keys() - set(members):
             self._contacts.pop(name, None)
             self._all[name].absence = "it was removed from the run"
+            self._all[name].expected_until = float("-inf")
 
     def greet(self, peer: Peer, answer: bool, explain: bool = False) -> None:
         peer.greeted_at = self.now
@@ -136,6 +155,7 @@ class Peers:
         if envelope.boot != peer.boot:
             peer.missed |= peer.boot is not None
             peer.boot, peer.status = envelope.boot, None
+            self._note_stuck(peer, False)
             peer.heard = peer.status_sequence = 0
         peer.told = None
         self.hear(peer, envelope)
@@ -156,23 +176,33 @@ class Peers:
         if envelope.sequence <= peer.status_sequence:
             return False
         peer.status, peer.status_sequence = status, envelope.sequence
+        self._note_stuck(peer, status.stuck)
         if status.leaving:
-            peer.absence = "it has finished"
+            peer.absence, peer.expected_until, self.any_finished = "it has finished", float("-inf"), True
         elif status.watching:
             peer.watches_until = self.now + self.rules.timeout
             self._add_contact(peer)
         return True
 
+    def _note_stuck(self, peer: Peer, stuck: bool) -> None:
+        if stuck != peer.stuck:
+            self.log("peer", peer=peer.name, alive=not stuck, reason=STUCK if stuck else "its trainer goes on")
+            peer.stuck = stuck
+            if stuck:
+                peer.expected_until = self.now + min(STUCK_GRACE, self.rules.give_up)
+
     def confirm(self, peer: Peer) -> None:
         if peer.status is not None and peer.status.leaving:
             return
-        if not peer.alive:
+        if not peer.alive and not peer.stuck:
             self.log("peer", peer=peer.name, alive=True, reason="it answers again")
         peer.confirmed_at, peer.cut_at, peer.met, peer.absence = self.now, None, True, None
 
     def pass_over(self, peer: Peer, reason: str, event: str = "peer") -> None:
         if peer.absence != reason:
             self.log(event, peer=peer.name, alive=False, reason=reason)
+        if peer.active:
+            peer.expected_until = self.now + self.rules.give_up
         peer.absence, peer.missed = reason, True
 
     def unreachable(self, peer: Peer) -> None:

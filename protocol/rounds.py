@@ -6,7 +6,7 @@ from typing import Any
 
 from .collection import Collection, Prospect
 from .effects import Adopt, Blob, Combine, Train
-from .messages import Offer, Packing, Status
+from .messages import Job, Offer, Packing, Status
 from .peers import Peer, Peers
 from .rules import Plan, Saved
 from .transfer import Transfers
@@ -22,15 +22,25 @@ class Rounds(ABC):
         self.collection: Collection | None = None
         self.busy = False
         """Whether the worker has a job. It gets one at a time."""
+        self.stuck = False
+        """Set by the driver while the worker makes no progress."""
+        self.longest_steps: dict[Job, int] = {}
+        """Set by the driver, for the peers to compare their own steps with."""
         self.exited = False
         self.failure: str | None = None
         self._adopting = saved.adopted
         self._ids_made = 0
-        self._stuck_since: float | None = None
+        self._blocked_since: float | None = None
+        self._needed_at = peers.now
+        self._goes_alone = False
 
     @property
     def finished(self) -> bool:
         return self.round > self.rules.rounds
+
+    @property
+    def awaits_worker(self) -> bool:
+        return self.busy and (self.collection is None or self.collection.awaits_worker)
 
     @property
     @abstractmethod
@@ -70,7 +80,39 @@ class Rounds(ABC):
         peer = self.peers[name]
         if not peer.alive:
             return None
-        return self._prospect_in(peer.status) if peer.status else why_silent(peer)
+        prospect = self._prospect_in(peer.status) if peer.status else why_silent(peer)
+        return None if peer.stuck and isinstance(prospect, str) else prospect
+
+    def _awaited_back(self) -> dict[str, str]:
+        """If this node has no active peer, those that may yet come back. It does not finish a round without them."""
+        contacts = self.peers.contacts
+        if not self.rules.size or any(peer.active for peer in contacts):
+            return {}
+        if self.collection and (self.collection.has_others or self.collection.closed):
+            return {}
+        return {
+            peer.name: why_silent(peer)
+            for peer in contacts
+            if self.peers.now < peer.expected_until and not (peer.status and peer.status.round > self.rules.rounds)
+        }
+
+    def _note_company(self, has_others: bool) -> None:
+        """Log the first of a series of rounds that this node finishes with no active peer."""
+        contacts = self.peers.contacts
+        alone = bool(self.rules.size and contacts) and not has_others and not any(peer.active for peer in contacts)
+        if alone and not self._goes_alone:
+            self.peers.log("alone", round=self.round, peers={peer.name: why_silent(peer) for peer in contacts})
+        self._goes_alone = alone
+
+    def leave_if_stuck(self) -> None:
+        """A stuck node stays while its peers go on, as it may recover and they may need its vote."""
+        peers = self.peers
+        if not self.stuck or any(peer.active and peer.status for peer in peers.contacts):
+            self._needed_at = peers.now
+        elif peers.any_finished:
+            self._exit("the other nodes have finished without it")
+        elif peers.now - self._needed_at > self.rules.give_up:
+            self._exit(f"gave up after {self.rules.give_up:g} s")
 
     def believes(self, status: Status) -> bool:
         return True
@@ -104,11 +146,15 @@ class Rounds(ABC):
         self.busy = False
         self.updates[self.round] = self._make_blob(data, notes, packed)
 
-    def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None], withheld: bool = False) -> None:
+    def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None]) -> None:
         self.busy = True
         base = self._base.data if self._base and self.rules.mode == "leader" else None
-        combine = Combine(self.round, self.outcome.notes, base, withheld)
+        combine = Combine(self.round, self.outcome.notes, base)
         self.collection = Collection(self.peers, self.transfers, combine, mixing, at_hand)
+
+    def _close(self, collection: Collection) -> None:
+        self._note_company(collection.has_others)
+        collection.close()
 
     def consumed(self) -> None:
         if self.collection:
@@ -136,19 +182,19 @@ class Rounds(ABC):
     def _overdue(self, since: float) -> bool:
         return self.rules.deadline is not None and self.peers.now - since >= self.rules.deadline
 
-    def _stuck_for(self, stuck: bool) -> float:
+    def _blocked_for(self, blocked: bool) -> float:
         """For how long the node has been unable to go on by any peer's mere slowness."""
-        if not stuck:
-            self._stuck_since = None
+        if not blocked:
+            self._blocked_since = None
             return 0.0
-        if self._stuck_since is None:
-            self._stuck_since = self.peers.now
-        return self.peers.now - self._stuck_since
+        if self._blocked_since is None:
+            self._blocked_since = self.peers.now
+        return self.peers.now - self._blocked_since
 
-    def _give_up_if(self, stuck: bool, problem: str, patience: float | None = None) -> None:
+    def _give_up_if(self, blocked: bool, problem: str, patience: float | None = None) -> None:
         if patience is None:
             patience = max(self.rules.join, self.rules.give_up) if self.peers.joining else self.rules.give_up
-        if self._stuck_for(stuck) > patience:
+        if self._blocked_for(blocked) > patience:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in list(self.waiting().items())[:10])
             self._exit(f"gave up after {patience:g} s: {problem}" + (f" ({reasons})" if reasons else ""))
 
@@ -157,4 +203,4 @@ class Rounds(ABC):
 
 
 def why_silent(peer: Peer) -> str:
-    return peer.absence or "it has not answered yet"
+    return peer.excuse or "it has not answered yet"

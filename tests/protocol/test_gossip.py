@@ -244,7 +244,7 @@ def test_async_nodes_keep_their_pace_beside_one_ten_times_slower():
 
 
 def test_async_uses_a_model_only_within_the_staleness_bound():
-    network = Network(2, "async", rounds=50, staleness=3)
+    network = Network(3, "async", rounds=50, staleness=3)
     network[1].train_time = 1
     network.start().run(10, lambda: network[0].final)
     streaks = [

@@ -80,14 +80,19 @@ def test_a_sender_that_restarts_without_the_packed_form_still_gets_its_update_ac
     assert network[0].adoptions[0]["used"] == ["0", "1"]
 
 
-def test_async_nodes_that_outrun_their_links_still_send_only_changes_and_do_not_wait():
-    network = network_of(3, "async", rounds=100)
+def test_async_nodes_that_could_outrun_their_links_send_each_change_once_and_mix_throughout():
+    network = network_of(3, "async", rounds=30)
     network.delay = 0.15
     network.start().finish()
     assert wholes(network) == 0
-    assert 6 * 5 < network.payload / PACKED < 6 * 50
-    times = [adoption["time"] for adoption in network[0].adoptions]
-    assert times[-1] - times[0] < 100 * 2 * network[0].train_time
+    assert 6 * 27 <= network.payload / PACKED <= 6 * 30
+    assert all(len(adoption["used"]) > 1 for node in network for adoption in node.adoptions)
+
+
+def test_async_nodes_that_send_changes_do_not_wait_for_a_slow_trainer():
+    network = network_of(3, "async", rounds=30)
+    network[2].train_time = 100
+    assert network.start().run(30 * 2 * network[0].train_time, lambda: network[0].final)
 
 
 def test_an_async_neighbour_that_fetches_nothing_does_not_keep_new_models_from_the_others():

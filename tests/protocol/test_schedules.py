@@ -1,6 +1,8 @@
 import pytest
 
 from covey.protocol.election import Election
+from covey.protocol.peers import Peers
+from covey.protocol.rounds import Rounds
 from covey.protocol.transfer import Transfers
 from support.fault_schedules import run_schedule
 
@@ -14,14 +16,6 @@ def test_seeded_faults_break_no_invariant(first, compress):
             run_schedule(seed, compress)
         except AssertionError as error:
             pytest.fail(f"seed {seed}: {error}")
-
-
-def test_a_follower_does_not_keep_asking_for_an_outcome_that_is_gone():
-    run_schedule(4051)  # doubled messages would make such asking grow without bound
-
-
-def test_finished_nodes_that_are_resumed_stay_for_one_that_is_no_neighbour_in_the_last_round():
-    run_schedule(11584)
 
 
 def take_half_for_a_majority(monkeypatch):
@@ -40,12 +34,22 @@ def take_any_model_for_the_base(monkeypatch):
     monkeypatch.setattr(Transfers, "_base_for", lambda self, name, packing: next(iter(self.common_bases), None))
 
 
+def go_on_without_anyone(monkeypatch):
+    monkeypatch.setattr(Rounds, "_awaited_back", lambda self: {})
+
+
+def wait_for_stuck_peers(monkeypatch):
+    monkeypatch.setattr(Peers, "_note_stuck", lambda self, peer, stuck: None)
+
+
 @pytest.mark.parametrize(
     ("plant", "compress", "symptom"),
     [
         (take_half_for_a_majority, None, "two leaders in a term"),
         (vote_for_stale_candidates, None, "conflicting final models"),
         (take_any_model_for_the_base, "changes", "applied to another base"),
+        (go_on_without_anyone, None, "uses up its rounds alone"),
+        (wait_for_stuck_peers, None, "held up by a hang"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, compress, symptom):

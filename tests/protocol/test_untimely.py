@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from covey.protocol.messages import Status
+from covey.protocol.messages import Chunk, Gone, Status, Want
 from support.simulator import Network, ring
 
 IN_STEP = pytest.mark.parametrize("mode", ["gossip", "leader"])
@@ -108,3 +108,62 @@ def test_the_others_finish_whichever_node_is_gone_for_good(mode, victim):
     network[victim].crash()
     network.finish(10)
     assert all(node.final and node.exit.failure is None for node in network if node.name != victim)
+
+
+def test_a_follower_does_not_keep_asking_for_an_outcome_that_is_gone():
+    network, late, refusals = Network(3, "leader", rounds=100, voters=["0"], timeout=5, deadline=0.2), [], []
+    send = network.send
+
+    def delay_the_first_request(node, effect):
+        """Node 2 asks for an outcome only after the leader has replaced it, and hears of no newer one."""
+        link, message = (node.name, effect.to), effect.envelope.message
+        if link == ("2", "0") and isinstance(message, Want) and not late:
+            late.append(effect)
+            network.at(network.now + 1, lambda: send(node, effect))
+        elif not (link == ("0", "2") and isinstance(message, Status) and late):
+            refusals.extend([message] * isinstance(message, Gone))
+            send(node, effect)
+
+    network.send = delay_the_first_request
+    network.start().run(3)
+    assert len(refusals) == 1
+    network.send = send
+    assert network.finish()[2].final
+
+
+def test_a_follower_asks_again_for_an_outcome_whose_transfer_stalled():
+    network = Network(2, "leader", rounds=1, voters=["0"])
+    network.drops = lambda link, message: link == ("0", "1") and isinstance(message, Chunk)
+    assert network.start().run(10, lambda: any(entry["event"] == "dropped" for entry in network[1].logs))
+    network.drops = None
+    assert network.finish(10)[1].final
+
+
+def left_behind_by_a_graph_that_changes():
+    """Node 2 crashed early. Its one neighbour then was node 0, and in the last round it has none."""
+
+    def graph(names, name, round):
+        return {"0": "12", "1": "0", "2": "0"}[name] if round < 8 else {"0": "1", "1": "0", "2": ""}[name]
+
+    network = Network(3, rounds=8, graph=graph).start()
+    network.run(5, lambda: network[2].round == 2)
+    network[2].crash()
+    return network.finish()
+
+
+def test_finished_nodes_that_are_resumed_stay_for_one_that_is_no_neighbour_in_the_last_round():
+    network = left_behind_by_a_graph_that_changes()
+    network[0].start()
+    network[1].start()
+    network.run(0.5)
+    network[2].start()
+    network.finish()
+    assert network[2].final and network[2].exit.failure is None
+
+
+def test_a_resumed_node_goes_on_once_any_member_answers_even_if_no_neighbour_does():
+    network = left_behind_by_a_graph_that_changes()
+    network[1].start()
+    network[2].start()
+    network.finish()
+    assert network[2].final and network[2].exit.failure is None

@@ -15,6 +15,7 @@ from support.simulator import Network, full, ring, shifting_ring
 
 RECOVERY = 15.0
 """Seconds of calm, with a failure timeout of 1, in which every node must finish a round."""
+FAULTS = ["noise", "partition", "one-way", "crash", "crash", "start", "start", "freeze", "hang", "hang", "all", "swap"]
 
 
 def build(seed, compress):
@@ -49,7 +50,7 @@ def build(seed, compress):
 def strike(network):
     pick = network.random
     node = network.leader() if network.leaders and pick.random() < 0.5 else pick.choice(list(network))
-    match pick.choice(["noise", "partition", "one-way", "crash", "crash", "start", "start", "freeze", "all", "swap"]):
+    match pick.choice(FAULTS):
         case "noise":
             network.loss, network.duplicates = pick.uniform(0, 0.3), pick.uniform(0, 0.2)
             network.reordering, network.delay = pick.uniform(0, 0.1), pick.uniform(0, 0.15)
@@ -66,6 +67,8 @@ def strike(network):
             network.start()
         case "freeze":
             node.frozen_until = network.now + pick.uniform(0.1, 2)
+        case "hang":
+            node.hang(pick.choice([pick.uniform(1, 4), float("inf")]))
         case "all":
             for each in network:
                 each.crash()
@@ -74,18 +77,32 @@ def strike(network):
             network.swap(pick.choice([full, ring]), node.name)
 
 
+def progressed(before):
+    return all(len(node.adoptions) > count or node.round > node.network.rules.rounds for node, count in before.items())
+
+
 def calm(network):
     """Heal, and see each node finish a round. As an operator would, bring back whoever has exited."""
     network.heal()
+    for node in network:
+        node.hang(0)
     before = {node: len(node.adoptions) for node in network}
 
-    def progressed():
-        return all(len(node.adoptions) > count or node.round > network.rules.rounds for node, count in before.items())
-
     network.start()
-    if not network.run(RECOVERY / 3, progressed):
+    if not network.run(RECOVERY / 3, lambda: progressed(before)):
         network.start()  # the finished may have left just as the network healed
-        assert network.run(RECOVERY, progressed), f"no progress after healing: {network.describe()}"
+        assert network.run(RECOVERY, lambda: progressed(before)), f"no progress after healing: {network.describe()}"
+
+
+def outlast_hangs(network):
+    """On a healed network, trainers that hang for good keep no other node from finishing a round."""
+    network.heal()
+    network.start().run(0.1)
+    before = {node: len(node.adoptions) for node in network if node.hangs_until < float("inf")}
+    if 2 <= len(before) < len(network.names) and any(node.name in network.voters for node in before):
+        # The finished may leave before one that was cut off is back, which is `calm`'s to mend.
+        goes_on = lambda: progressed(before) or any(node.round > network.rules.rounds for node in before)  # noqa: E731
+        assert network.run(RECOVERY + network.rules.give_up, goes_on), f"held up by a hang: {network.describe()}"
 
 
 def run_schedule(seed, compress=None):
@@ -96,6 +113,7 @@ def run_schedule(seed, compress=None):
             network.run(pick.expovariate(1.5))
             strike(network)
         network.run(pick.uniform(0, 2))
+        outlast_hangs(network)
         calm(network)
     while not all(node.round > network.rules.rounds for node in network):
         calm(network)

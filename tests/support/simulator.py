@@ -16,10 +16,15 @@ from functools import partial
 from covey.protocol import effects as fx
 from covey.protocol.core import Core
 from covey.protocol.messages import Chunk, Offer, Role, Status
+from covey.protocol.peers import STUCK_GRACE
 from covey.protocol.rules import Plan, Rules, Saved
 from covey.protocol.wire import Malformed
 
 QUEUE_LIMIT = 64
+STUCK_AFTER = 1.5
+"""Seconds for which a trainer hangs before its daemon says so."""
+MOST_ALONE = 2
+"""Rounds in a row: the one in flight when a node's peers went on without it, and the one that it then catches up at."""
 
 
 class Buffer(bytearray):
@@ -74,7 +79,7 @@ class Node:
         self.disk, self.vote = Saved(first), fx.RecordVote(0, None)
         self.core = self.exit = self.final = None
         self.train_time = 0.05
-        self.frozen_until = 0.0
+        self.frozen_until = self.hangs_until = 0.0
         self.facts = {"run": "a"}
         self.shuns = frozenset()
         self.adoptions, self.logs, self.trainings = [], [], []
@@ -103,6 +108,8 @@ class Node:
             self.name, network.random.getrandbits(62), rules, self.plan(), self.disk, self.vote, network.now
         )
         self.exit, self.poll_due, self.model = None, False, bytes(self.disk.adopted.data)
+        self.hangs_until, self.hung_at = 0.0, None
+        self.rounds_alone, self.accompanied_at, self.heard = 0, network.now, set()
         self.tick()
 
     def plan(self, version=0):
@@ -125,6 +132,24 @@ class Node:
     def later(self, delay, action):
         """Runs unless this daemon has died by then; a frozen one does it on thawing."""
         self.network.at(self.network.now + delay, partial(self.act, weakref.ref(self.core), action))
+
+    def hang(self, seconds=float("inf")):
+        """The trainer finishes nothing for this long, or until the daemon is restarted."""
+        self.hangs_until = self.network.now + seconds
+
+    def work(self, delay, action):
+        """`later`, for what the trainer does."""
+        self.later(delay, partial(self.finish, action))
+
+    def finish(self, action):
+        rounds, now = self.core.rounds, self.network.now
+        if now >= self.hangs_until:
+            self.hung_at, rounds.stuck = None, False
+            action()
+        else:
+            self.hung_at = self.hung_at or now
+            rounds.stuck = now - self.hung_at > STUCK_AFTER and rounds.awaits_worker
+            self.work(0.1, action)
 
     def act(self, core, action):
         if self.core is None or self.core is not core():
@@ -160,20 +185,20 @@ class Node:
                 update = self.digest(self.name, round, self.model)
                 notes = {"by": self.name, "round": round, "from": self.model, "bytes": bytes(update)}
                 trained = partial(rounds.trained, update, notes, self.pack(update, effect.base))
-                self.later(self.train_time * network.random.uniform(0.5, 1.5), trained)
+                self.work(self.train_time * network.random.uniform(0.5, 1.5), trained)
             case fx.Combine():
                 self.combining, self.fed = effect, {}
             case fx.Feed(name, blob):
                 self.check_feed(name, blob)
                 self.fed[name] = blob and (blob.offer.id, bytes(blob.data))
                 if effect.holds_room:
-                    self.later(0.001, rounds.consumed)
+                    self.work(0.001, partial(self.consume, rounds.collection))
             case fx.Close(wanted=False):
-                self.later(0.002, rounds.abandoned)
+                self.work(0.002, rounds.abandoned)
             case fx.Close():
                 self.close()
             case fx.Adopt():
-                self.later(0.005, lambda: self.adopt(effect))
+                self.work(0.005, lambda: self.adopt(effect))
             case fx.RecordVote():
                 self.vote = effect
             case fx.Store():
@@ -185,6 +210,10 @@ class Node:
             case fx.Exit():
                 self.stop()
                 self.exit = effect
+
+    def consume(self, collection):
+        if collection is self.core.rounds.collection:
+            self.core.rounds.consumed()
 
     def store(self, effect):
         self.disk = self.disk.holding(effect.outcome.whole(), effect.term)
@@ -201,14 +230,29 @@ class Node:
             assert mode == "async" or blob.notes["round"] == self.combining.round, "an update of another round"
             assert mode != "leader" or blob.notes["from"] == self.model, "an update trained from another model"
 
+    def check_company(self):
+        """Rounds alone need an excuse: a deadline, the node's own choice, or peers that are not coming back."""
+        network, rules = self.network, self.network.rules
+        if heard := {fed[0] for name, fed in self.fed.items() if name != self.name}:
+            if not heard <= self.heard:
+                self.rounds_alone, self.accompanied_at, self.heard = 0, network.now, heard
+            return
+        self.rounds_alone += 1
+        others = [node for node in network if node is not self]
+        has_choice = others and rules.size and network.sample > 1 and not self.shuns and rules.deadline is None
+        may_return = network.now - self.accompanied_at < min(rules.give_up, STUCK_GRACE)
+        if has_choice and may_return and not any(node.round > rules.rounds for node in others):
+            assert self.rounds_alone <= MOST_ALONE, f"node {self.name} uses up its rounds alone"
+
     def close(self):
+        self.check_company()
         ids = [fed[0] for fed in self.fed.values() if fed]
         earlier = self.combining.previous["counted"]
         assert self.network.rules.mode == "async" or not set(ids) & set(earlier), "an update counted in two rounds"
         outcome = self.digest(self.model, [fed and fed[1] for fed in self.fed.values()])
         notes = {"counted": earlier[-50:] + ids, "used": list(self.fed)}
         packed = self.pack(outcome, self.combining.base)
-        self.later(0.002, lambda: self.core.rounds.combined(outcome, notes, self.shuns, packed))
+        self.work(0.002, lambda: self.core.rounds.combined(outcome, notes, self.shuns, packed))
 
     def adopt(self, effect):
         network, outcome = self.network, effect.outcome
