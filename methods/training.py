@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..activity import note_step
 from ..tasks.base import Batch
 from .chain import Chain, Criterion
 
@@ -35,6 +36,7 @@ class PlainSgd:
         if moved:
             with torch.no_grad():
                 torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-group["lr"])
+        note_step()  # as a hook does for torch's optimisers
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -64,7 +66,7 @@ def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None
         adjust()
         return value
 
-    return _run_epochs(site, backpropagate)
+    return run_epochs(site, backpropagate)
 
 
 def fit_outputs(site: "Site", criterion: Criterion) -> dict[str, float]:
@@ -73,11 +75,11 @@ def fit_outputs(site: "Site", criterion: Criterion) -> dict[str, float]:
         (group,) = site.optimiser.param_groups
         chain = Chain(site.model.train(), group["params"], criterion)
         if chain.links:
-            return _run_epochs(site, lambda batch: chain.descend(batch, group["lr"]))
+            return run_epochs(site, lambda batch: chain.descend(batch, group["lr"]))
     return fit(site, lambda batch: criterion(site.model(batch[0]), batch[1]), lambda: None)
 
 
-def _run_epochs(site: "Site", backpropagate: Callable[[Batch], Tensor]) -> dict[str, float]:
+def run_epochs(site: "Site", backpropagate: Callable[[Batch], Tensor]) -> dict[str, float]:
     if not site.epochs:
         return {"steps": 0}
     site.model.train()

@@ -3,13 +3,15 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
+from traceback import FrameSummary
 from typing import Any
 
 from ..errors import CoveyError
 from ..protocol import effects as fx
 from ..protocol.core import Core
-from ..protocol.messages import OPERATOR, Decree, Query, Report, Stop
+from ..protocol.messages import OPERATOR, Decree, Job, Query, Report, Stop
 from ..protocol.rules import Rules
 from .addresses import endpoint
 from .checkpoints import Checkpoint
@@ -21,13 +23,16 @@ from .keys import SecretKey
 from .learner import Learner, Snapshot
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
+from .stacks import describe_stack
 from .terms import beginning, plan_for
-from .threads import JobThread
+from .threads import JobThread, Value
 from .transport import Incoming, Transport
+from .watchdog import Reading, Watchdog
 from .worker import Adopted, Product, Worker
 
 ANNOUNCE_WAIT_AFTER = 10.0
-CHECK_LINKS_EVERY = 0.25
+CHECK_EVERY = 0.25
+DOING = {"train": "training", "combine": "combining", "score": "scoring"}
 
 
 class Daemon:
@@ -40,6 +45,8 @@ class Daemon:
         rules: Rules,
         journal: Journal,
         listen: str,
+        read_process: Callable[[], Reading],
+        beat: Callable[[float], None],
     ) -> None:
         self._run, self._config, self._journal, self._name = run, experiment.config, journal, learner.site.name
         self._loop = loop = asyncio.get_running_loop()
@@ -59,6 +66,9 @@ class Daemon:
         self._last_round: Event = {}
         self._bytes_received = 0
         self._thread = JobThread("torch")
+        self._read_process, self._beat = read_process, beat
+        self._watchdog = Watchdog(rules.timeout, self._thread.stack, read_process())
+        self._stuck_at = ""
         self._worker = Worker(
             learner,
             key,
@@ -71,7 +81,7 @@ class Daemon:
         self._transport = Transport(listen, key, rules.timeout, rules.size, self._on_messages, journal.refuse)
         self._follow(signed)
         self._poll_is_due = False
-        self._announced_at = self._links_checked_at = time.monotonic()
+        self._announced_at = self._checked_at = time.monotonic()
         self._tick()
 
     def _follow(self, signed: SignedRoster) -> None:
@@ -82,16 +92,48 @@ class Daemon:
         self._transport.admit(roster, partial(endpoint, self._run))
 
     def _tick(self) -> None:
-        if time.monotonic() - self._links_checked_at > CHECK_LINKS_EVERY and not self._ending:
-            self._links_checked_at = time.monotonic()
-            for name in self._transport.broken_links():
+        if time.monotonic() - self._checked_at > CHECK_EVERY:
+            self._checked_at = time.monotonic()
+            self._watch_trainer()
+            for name in () if self._ending else self._transport.broken_links():
                 self._core.unreachable(name)
         self._poll()
         if time.monotonic() - self._announced_at > ANNOUNCE_WAIT_AFTER and not self._ending:
             self._announced_at = time.monotonic()
-            if waiting := self._waiting():
+            if not self._rounds.stuck and (waiting := self._waiting()):
                 self._journal.log("waiting", round=min(self._rounds.round, self._config.rounds), peers=waiting)
         self._loop.call_later(self._core.pause, self._tick)
+
+    def _watch_trainer(self) -> None:
+        peers_step = self._core.peers_longest_step(self._watchdog.job)
+        self._watchdog.look(self._read_process(), self._rounds.awaits_worker and not self._ending, peers_step)
+        self._beat(self._watchdog.limit(peers_step, computing=True))
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        watchdog, rounds = self._watchdog, self._rounds
+        if watchdog.stuck == rounds.stuck or self._ending:
+            return
+        rounds.stuck = watchdog.stuck
+        if not watchdog.stuck:
+            self._journal.log("unstuck", round=rounds.round)
+            return
+        frames = [FrameSummary(code.co_filename, line, code.co_name) for code, line in self._thread.stack()]
+        line, stack = describe_stack(frames)
+        self._stuck_at = f"its trainer is stuck at {line}, while {DOING[watchdog.job]} in round {rounds.round}"
+        seconds = watchdog.quiet_seconds
+        self._journal.log("stuck", round=rounds.round, job=watchdog.job, seconds=seconds, at=line, stack=stack)
+
+    def _submit(self, job: Job, work: Callable[[], Value], then: Callable[[Value], None]) -> None:
+        def complete(value: Value) -> None:
+            self._watchdog.complete()
+            self._rounds.longest_steps = self._watchdog.longest_steps
+            self._report_progress()
+            then(value)
+
+        self._watchdog.begin(job)
+        self._beat(self._watchdog.limit(self._core.peers_longest_step(job), computing=True))
+        self._thread.submit(work, complete)
 
     def _poll_soon(self) -> None:
         if not self._poll_is_due:
@@ -116,11 +158,11 @@ class Daemon:
             case fx.Feed() | fx.Close():
                 worker.hand(effect)
             case fx.Train():
-                self._thread.submit(lambda: worker.train(effect), self._on_trained)
+                self._submit("train", lambda: worker.train(effect), self._on_trained)
             case fx.Combine():
-                self._thread.submit(lambda: worker.combine(effect, self._adopters), self._on_combined)
+                self._submit("combine", lambda: worker.combine(effect, self._adopters), self._on_combined)
             case fx.Adopt():
-                self._thread.submit(lambda: worker.adopt(effect), self._on_adopted)
+                self._submit("score", lambda: worker.adopt(effect), self._on_adopted)
             case fx.RecordVote():
                 journal.checkpoints.save_vote(effect)
             case fx.Store():
@@ -131,6 +173,8 @@ class Daemon:
                 journal.refuse(effect.fields["peer"], effect.fields["reason"])
             case fx.Log():
                 journal.log(effect.event, **effect.fields)
+            case fx.Exit() if self._rounds.stuck:
+                self._end(CoveyError(f"{self._stuck_at}; {effect.failure}"))
             case fx.Exit():
                 self._end(CoveyError(effect.failure) if effect.failure else None)
 
@@ -155,6 +199,7 @@ class Daemon:
         self._poll()
 
     def _on_consumed(self) -> None:
+        self._watchdog.step()
         self._rounds.consumed()
         self._poll_soon()
 
@@ -222,7 +267,7 @@ class Daemon:
             "used": self._last_round.get("used", {}),
             "bytes_sent": self._journal.bytes_sent,
             "bytes_received": self._bytes_received,
-            "waiting": self._waiting(),
+            "waiting": {self._name: self._stuck_at} if self._rounds.stuck else self._waiting(),
             "absent": self._core.absences(),
         }
 

@@ -12,10 +12,12 @@ from functools import partial
 from importlib import import_module
 
 from ..topology.graph import listed
+from . import watchdog
 from .addresses import remove_socket
 from .experiment import Experiment
 from .process import STOP_SIGNALS, Placement, cores, exit_now, run_daemon
 from .run_folder import RunFolder
+from .supervision import Supervision
 
 POLL = 0.2
 IMPORTED_LATE = ("numpy.ctypeslib", "zmq.utils.garbage")
@@ -34,14 +36,15 @@ class Flock:
         self._left_frozen_at: float | None = None
         # Each pipe signals by closing: when all are forked, when this process dies, when every daemon has exited.
         (start, go), (lifeline, self._held), (self._all_gone, alive) = os.pipe(), os.pipe(), os.pipe()
-        placement = Placement(max(1, cores() // len(names)), launcher=lifeline)
+        threads = max(1, cores() // len(names))
+        self._supervisions = {name: Supervision(run.node(name).events) for name in names}
 
         def child(name: str) -> int:
             os.close(go)
             os.close(self._held)
             run.node(name).claim()
             os.read(start, 1)
-            return run_daemon(run, experiment, name, placement)
+            return run_daemon(run, experiment, name, Placement(threads, None, lifeline, self._supervisions[name]))
 
         for module in IMPORTED_LATE:
             import_module(module)
@@ -89,6 +92,12 @@ class Flock:
         elif time.monotonic() - self._left_frozen_at > patience:
             self._signal_all(signal.SIGTERM, signal.SIGCONT)
 
+    def _supervise(self) -> None:
+        # A silent daemon cannot learn that its peers' steps are quicker, but a peer that has finished shows it.
+        cap = watchdog.LONG_LIMIT if 0 in self.statuses.values() else float("inf")
+        for pid in self.children.keys() - self._frozen:
+            self._supervisions[self.children[pid]].check(pid, cap)
+
     def _any_came_back(self) -> bool:
         return any(self._run.node(name).pid() for name, status in self.statuses.items() if status)
 
@@ -98,6 +107,7 @@ class Flock:
             while self.children or (not self.interrupts and self._any_came_back()):
                 all_gone, _, _ = select.select([self._all_gone] if self.children else [], [], [], POLL)
                 self._reap(wait=bool(all_gone))
+                self._supervise()
                 look()
                 self._outwait_frozen(say, patience)
         finally:

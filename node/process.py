@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 import sys
 import traceback
@@ -22,16 +21,18 @@ from . import events
 from .addresses import listening_endpoint, remove_socket
 from .daemon import Daemon
 from .description import describe_node
+from .descriptors import raise_limit
 from .experiment import Experiment
 from .journal import Journal
 from .learner import Learner
 from .ledger import add_to_ledger
 from .run_folder import RunFolder
+from .supervision import OwnSupervision, Supervision
 from .terms import rules_for
+from .watchdog import count_optimiser_steps, read_process
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_STATUS = {"finished": 0, "failed": 1, "stopped": 130}
-WANTED_DESCRIPTORS = 10240
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,21 @@ class Placement:
     bind: str | None = None
     launcher: int | None = None
     """A pipe that closes when the launcher that forked this daemon dies."""
+    supervision: Supervision | None = None
+    """The launcher's. A daemon that has none starts a supervisor of its own."""
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _allow_descriptors() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 async def _serve(
-    run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: events.EventLog
+    run: RunFolder,
+    experiment: Experiment,
+    name: str,
+    placement: Placement,
+    log: events.EventLog,
+    beat: Callable[[float], None],
 ) -> tuple[str, Journal]:
     loop, signed = asyncio.get_running_loop(), run.roster(name)
     member = signed.roster.member(name)
@@ -63,7 +65,8 @@ async def _serve(
     rules = rules_for(experiment, signed.roster, started_together=placement.launcher is not None)
     learner = Learner(experiment, name, experiment.model)
     learner.site.ledger = partial(add_to_ledger, run.node(name).path / "ledger.json")
-    daemon = Daemon(run, experiment, learner, signed, rules, journal, listening_endpoint(run, member, placement.bind))
+    listen = listening_endpoint(run, member, placement.bind)
+    daemon = Daemon(run, experiment, learner, signed, rules, journal, listen, partial(read_process, cores()), beat)
     loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, daemon.stop)
@@ -96,12 +99,16 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     The worker thread may still be inside torch then, so the caller must leave through `exit_now`.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the daemon can answer them with a checkpoint
-    _allow_descriptors()
+    supervision = placement.supervision or OwnSupervision(run.node(name).events)
+    count_optimiser_steps()
+    raise_limit()
     torch.set_num_threads(experiment.config.threads or placement.threads)
     log = events.EventLog(run.node(name).events)
     try:
         log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
-        state, journal = uvloop.new_event_loop().run_until_complete(_serve(run, experiment, name, placement, log))
+        with supervision.attached():
+            serving = _serve(run, experiment, name, placement, log, supervision.beat)
+            state, journal = uvloop.new_event_loop().run_until_complete(serving)
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
     except Exception as error:
         state = "failed"

@@ -1,12 +1,17 @@
 """A thread that does jobs for the event loop, one after another."""
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
+from types import CodeType
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
+Stack = list[tuple[CodeType, int]]
+"""Functions and their current lines, the outermost first."""
 
 
 class JobThread:
@@ -15,7 +20,13 @@ class JobThread:
     def __init__(self, name: str) -> None:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]] = SimpleQueue()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def stack(self) -> Stack:
+        assert self._thread.ident is not None
+        innermost = sys._current_frames()[self._thread.ident]
+        return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)][::-1]
 
     def submit(self, job: Callable[[], Value], then: Callable[[Value], object]) -> None:
         """`then` runs on the loop. So does the job's exception, which ends up at the loop's exception handler."""

@@ -99,7 +99,7 @@ def test_a_kill_in_the_middle_of_a_write_leaves_the_last_checkpoint_usable(workp
     psutil.Process(workplace.pid(0)).rlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
     workplace.release()
     assert f"killed by signal {signal.SIGXFSZ:d}" in launcher.wait(1).err
-    assert list(folder.glob(".*"))
+    assert set(folder.glob(".*")) - {folder / ".stacks.partial"}
     before = len(workplace.events(0))
     assert "damaged" not in workplace("resume run").err
     assert [event["round"] for event in workplace.events(0)[before:]] == [4, 5, 6]
@@ -218,7 +218,7 @@ def test_the_topology_is_swapped_by_command_and_by_saving_the_file(workplace):
     assert rounds == list(range(1, len(rounds) + 1))
 
 
-def test_async_nodes_finish_while_a_neighbour_is_stuck(workplace):
+def test_async_nodes_finish_while_a_neighbour_is_held_up(workplace):
     workplace.hold(2, 2)
     launcher = workplace.toy("--mode async --rounds 30")
     workplace.until(0, lambda event: event["round"] == 30)
@@ -238,6 +238,29 @@ def test_a_node_that_stays_frozen_holds_up_neither_the_progress_nor_the_end(work
     workplace.release()
     assert "'1' missed up to" in workplace("resume run").out
     assert workplace.summary()["nodes"]["1"]["missed_rounds"] > 0
+
+
+def test_a_node_whose_peers_are_frozen_waits_for_them(workplace):
+    workplace.hold(1, 2)
+    launcher = workplace.toy("--nodes 2 --set network.timeout=1")
+    workplace.await_hold()
+    os.kill(frozen := workplace.pid(1), signal.SIGSTOP)
+    workplace.until(0, lambda event: not event["alive"], kind="peer")
+    assert "1 (it has fallen silent)" in workplace("status run").out
+    workplace.release()
+    os.kill(frozen, signal.SIGCONT)
+    launcher.wait()
+    assert [set(event["used"]) for event in workplace.events(0)] == [{"0", "1"}] * 6
+
+
+def test_the_survivor_of_two_ends_with_a_model_and_logs_that_it_went_on_alone(workplace):
+    workplace.hold(1, 2)
+    launcher = workplace.toy("--nodes 2 --set network.give_up=1")
+    workplace.await_hold()
+    os.kill(workplace.pid(1), signal.SIGKILL)
+    launcher.wait(3)
+    assert workplace.events(0)[-1]["round"] == 6 and "0" in workplace.models()
+    assert [list(event["peers"]) for event in workplace.events(0, "alone")] == [["1"]]
 
 
 def test_a_node_that_trains_alone_skips_no_round_after_a_crash(workplace):
@@ -271,6 +294,6 @@ def test_a_run_is_not_resumed_on_changed_data(workplace):
 
 
 def test_updates_that_are_dropped_do_not_make_up_a_quorum(workplace):
-    command = workplace.toy('--mode leader --rounds 1 --set leader.quorum=3 --set toy.poisoned=["1"]').wait()
+    command = workplace.toy('--mode leader --rounds 1 --set leader.quorum=3 --set toy.poisoned=["1"]').wait(1)
     assert not any(event["used"] for node in "012" for event in workplace.events(node))
     assert "only 2 updates passed" in command.err

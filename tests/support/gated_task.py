@@ -1,5 +1,6 @@
 """A tiny task, and some odd models, for tests with real daemons. Files in the working folder hold a node back."""
 
+import ctypes
 import gc
 import random
 import sys
@@ -56,6 +57,8 @@ class Gated(Task):
         """Seconds of CPU time that each training spends."""
         raises: tuple[str, ...] = ()
         poisoned: tuple[str, ...] = ()
+        hold_by: str = "sleeping"
+        """Or `spinning`, or `locking`, which keeps the interpreter lock for good."""
 
     trainings = scorings = 0
 
@@ -89,7 +92,10 @@ class Gated(Task):
         if hold.exists():
             Path("held").touch()
             while hold.exists():
-                time.sleep(0.01)
+                if self.options.hold_by == "sleeping":
+                    time.sleep(0.01)
+                elif self.options.hold_by == "locking":
+                    ctypes.PyDLL(None).sleep(1000)
 
     def score(self, model, samples, device):
         self.scorings += 1
@@ -139,6 +145,14 @@ class Tattler(Method):
         outcome.carried["count"] = site.carried.get("count", 0) + 1
         outcome.feedback.update({name: {"to": f"secret for {name}"} for name in outcome.used})
         return outcome
+
+
+class Hesitant(Method):
+    """Can be held in `combine`, after it has read one update."""
+
+    def weigh(self, site, update):
+        site.task.wait_at(f"{site.name}-combining {site.round}")
+        return super().weigh(site, update)
 
 
 class Census(Method):

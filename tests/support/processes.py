@@ -51,6 +51,13 @@ def die_at_the_file_size_limit():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
+def with_little_patience():
+    """A trainer is stuck after three times `network.timeout`, which a test can set."""
+    from covey.node import supervision, watchdog
+
+    watchdog.SHORT_LIMIT, watchdog.LONG_LIMIT, supervision.PROBE_SECONDS = 0, 5, 1
+
+
 def is_gone(pid):
     """A process shows as a zombie once its first thread has ended, but holds its locks and ports until the last has."""
     with suppress(psutil.NoSuchProcess):
