@@ -61,7 +61,7 @@ class SavedTensors:
             if not is_intact:
                 memory.copy_(values)
             tensor.data = memory
-            owner[key] = tensor  # type: ignore[assignment]
+            owner[key] = tensor
         for layer, key in self._flags if changed else ():
             setattr(layer, key, False)
         return changed

@@ -38,7 +38,7 @@ def default_rate(config: Config, task: Task, model: nn.Module) -> Rate | None:
     `model` is what `task.model()` gave, before any forward pass. A user's own is built once more, so call this inside
     `blame_user_code`. The global random generators are left as they were.
     """
-    name, momentum = config.optimiser.name, config.optimiser.momentum
+    name, momentum = str(config.optimiser.name), config.optimiser.momentum
     with generators_kept():
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if trained and (own := task.optimiser(trained, config.lr)):
@@ -81,7 +81,7 @@ class _OtherRandomNumbers(TorchFunctionMode):
     """Seeds torch before each of its calls, since a function that builds a new model may set a seed of its own."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seeds = count(2**31)
 
     def __torch_function__(
