@@ -13,6 +13,7 @@ from .mixing import RunningMean
 from .weights import Weights
 
 FAR = torch.finfo(torch.float32).max
+FLOATS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,5 @@ def length(vector: Tensor) -> float:
 
 
 def distance(one: Weights, other: Weights) -> float:
-    return length(one.vector() - other.vector())
+    pieces = zip(one.vector().split(FLOATS_AT_ONCE), other.vector().split(FLOATS_AT_ONCE), strict=True)
+    return math.hypot(*(length(own - others) for own, others in pieces))

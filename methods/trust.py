@@ -69,6 +69,10 @@ class Trust(Method):
             raise SettingError("trust.rule", f"{self.rule} is not a leader's rule; use one such as fedavg or fedmedian")
         return kind.parse(self.rule_settings, "trust.rule_settings")
 
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._rule().defaults
+
     def check(self, site: Site) -> None:
         if site.mode == "leader":
             self._rule().check(site)

@@ -132,6 +132,10 @@ class Layout:
     def empty(self) -> "Weights":
         return Weights(self, self.allocate())
 
+    def temporary(self) -> "Weights":
+        """Like `empty`, but the memory is given back and not kept for reuse."""
+        return Weights(self, self._new_storage().data)
+
 
 class Weights:
     """One version of the shared tensors, on the CPU. Change only weights that you made, with `clone` or `empty`."""
@@ -230,13 +234,13 @@ class Binding:
 
     def load(self, weights: Weights) -> None:
         """Give the model weights to train. It may change them in place, until `store`."""
-        self._training, self._copy = weights, None
+        self._training, self._copy = weights, None  # the gradients take the copy's place in memory
         self._point_at(weights)
 
     def show(self, weights: Weights) -> None:
         """Give the model weights that it must not change. One whose forward pass might do so gets a copy."""
         if self._needs_copy and weights is not self._training:
-            self._copy = self._copy or weights.layout.empty()
+            self._copy = self._copy or weights.layout.temporary()
             weights = weights.copy_to(self._copy)
         self._point_at(weights)
 

@@ -188,3 +188,9 @@ def test_explain_tells_ignorance_from_ambiguity():
     ignorant, torn, sure = zip(columns["epistemic"].tolist(), columns["aleatoric"].tolist(), strict=True)
     assert ignorant[0] > 100 * max(torn[0], sure[0])
     assert torn[1] > 100 * sure[1]
+
+
+def test_a_leaders_rule_brings_its_defaults_for_run_settings():
+    settings = {"rule": "fedvsr", "rule_settings": {"wavelet_weight": 0}}
+    assert toy("trust", settings, mode="leader").config.optimiser.fresh
+    assert not toy("trust", settings, mode="leader", optimiser={"fresh": False}).config.optimiser.fresh

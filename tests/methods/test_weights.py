@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from covey.errors import InputError
+from covey.methods.filtering import distance
 from covey.methods.mixing import RunningMean
 from covey.methods.weights import Binding, Layout, Weights
 
@@ -108,3 +109,11 @@ def test_state_that_is_no_tensor_is_refused_by_name():
 
     with pytest.raises(InputError, match="_extra_state"):
         Layout(Chatty())
+
+
+def test_the_distance_between_large_models_covers_every_piece():
+    one = weights_of(nn.Linear(1500, 1500, bias=False))
+    other = one.clone()
+    one.tensors["weight"].zero_()
+    other.tensors["weight"].fill_(2)
+    assert distance(one, other) == pytest.approx(3000)
