@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..activity import note_step
 from ..tasks.base import SCORING_BATCH, Json, Samples, take
 from .base import Outcome, Site, Update
 from .mixing import RunningMean
@@ -30,6 +31,7 @@ class Probe:
         return cls(site, inputs.to(site.device), targets.to(site.device))
 
     def outputs(self, weights: Weights) -> Tensor:
+        note_step()
         model = self.site.model_with(weights)
         size = SCORING_BATCH if self.site.task.classifies else self.site.batch_size
         if len(self.inputs) <= size:
@@ -92,5 +94,6 @@ def length(vector: Tensor) -> float:
 
 
 def distance(one: Weights, other: Weights) -> float:
+    note_step()
     pieces = zip(one.vector().split(FLOATS_AT_ONCE), other.vector().split(FLOATS_AT_ONCE), strict=True)
     return math.hypot(*(length(own - others) for own, others in pieces))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from pydantic import Field
 
+from ..activity import note_step
 from .base import Method, Outcome, Site, Update
 from .weights import Weights, widen
 
@@ -16,6 +17,7 @@ def middle_mean(models: Sequence[Weights], cut: int, fallback: Weights) -> Weigh
     result = fallback.clone()
     for target, *sources in zip(result.floats, *(model.floats for model in models), strict=True):
         for piece, *values in zip(*(block.split(COORDINATES_AT_ONCE) for block in [target, *sources]), strict=True):
+            note_step()
             rows = widen(torch.stack(values, 1))
             rows.numpy().sort()  # several times faster than torch on short rows
             piece.copy_(rows[:, cut : len(models) - cut].double().mean(1))

@@ -50,7 +50,7 @@ class Compressor:
             self.memory = {"own": update}
             return update, None
         self.memory = self.memory | {"own": update}
-        start, meant = self.memory.get("start", self._site.start), update.clone()
+        start, meant = self._site.start, update.clone()
         if owed := self.memory.get("owed"):
             for span in self._spans:
                 span.put(span.of(update) + span.of(owed), meant)
@@ -58,7 +58,7 @@ class Compressor:
             span.put(span.of(meant) - (1 - PULL) * (span.of(start) - span.of(base)), meant)
         if (packing := self._codec.pack(meant, base)) is None:
             # Unless the debt itself is what cannot be packed, it stands until a later round.
-            self.memory = (self._kept("owed") if update.fault() or base.fault() else {}) | {"own": update}
+            self.memory = (self._debt() if update.fault() or base.fault() else {}) | {"own": update}
             return update, None
         sent, remainder = packing[0], meant
         for span in self._spans:
@@ -72,13 +72,8 @@ class Compressor:
 
     def send_unusable(self, update: Weights) -> tuple[Weights, None]:
         """An update that everyone will drop crosses whole, and changes nothing in what the node owes."""
-        self.memory = self._kept("start", "owed") | {"own": update}
+        self.memory = self._debt() | {"own": update}
         return update, None
-
-    def withhold(self) -> Weights:
-        """The update was not offered after all, so the next one stands for this round too. Returns it as it was."""
-        self.memory = {"start": self._site.start} | self._kept("start", "owed", "own")
-        return self.memory["own"]
 
     def as_sent(self, trained: Weights) -> Weights:
         """The public copies make up for each other's lag, so a method must mix the node's own as the others see it."""
@@ -89,8 +84,8 @@ class Compressor:
             span.put(span.of(trained) - span.of(self.memory["own"]) + span.of(self.memory["sent"]), shown)
         return shown
 
-    def _kept(self, *keys: str) -> dict[str, Weights]:
-        return {key: self.memory[key] for key in keys if key in self.memory}
+    def _debt(self) -> dict[str, Weights]:
+        return {"owed": self.memory["owed"]} if "owed" in self.memory else {}
 
     def settle(self, outcome: Weights, counted: bool) -> None:
         """Under a leader an update that did not count is lost, as without compression, but no earlier debt is."""
@@ -98,7 +93,7 @@ class Compressor:
         if self._sparse and "own" not in memory:
             self.memory = {"caught up": outcome}
         elif "sent" not in memory or (self._is_led and not counted):
-            self.memory = self._kept("start", "owed")
+            self.memory = self._debt()
         elif self._is_led:
             owed = memory["remainder"].clone()
             for span in self._spans:

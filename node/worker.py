@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from queue import SimpleQueue
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from nacl.exceptions import CryptoError
 from torch import Tensor
 
+from ..activity import note_step
 from ..methods.base import Outcome, Update
 from ..methods.weights import Weights
 from ..protocol.effects import Adopt, Close, Combine, Feed, Train
@@ -124,6 +125,7 @@ class Worker:
                 raise _Abandoned
             if update := self._checked(item, round, arrivals):
                 yield update
+            note_step()
             holds_room = item.holds_room
             del item, update
             if holds_room:
@@ -133,9 +135,6 @@ class Worker:
         """`keys` has the public key of each node that will adopt the result."""
         arrivals = _Arrivals()
         updates, ids = self._updates(job.round, arrivals), arrivals.usable
-        if self._compressor and job.withheld:
-            own = self._compressor.withhold()
-            updates = (replace(update, weights=own) for update in updates)
         try:
             with self._timing("combine"):
                 outcome = self.learner.combine(job.round, chain(updates))  # which it cannot close
@@ -162,7 +161,7 @@ class Worker:
             if name in keys
         }
         earlier = read_notes(job.previous, OutcomeNotes) or OutcomeNotes()
-        skipped = job.withheld or (bool(earlier.skip) and self._site.mode != "leader")
+        skipped = bool(earlier.skip) and self._site.mode != "leader"
         alone: dict[str, Alone | None] = {
             name: "unheard" if failed else self._alone(name, arrivals, skipped) for name in keys
         }

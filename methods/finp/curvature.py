@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...activity import note_step
 from ..weights import widen
 
 Product = Callable[[Tensor], Tensor]
@@ -51,6 +52,7 @@ def differentiate(loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, P
     gradient = _flat(torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True))
 
     def product(vector: Tensor) -> Tensor:
+        note_step()
         return _flat(torch.autograd.grad(gradient, parameters, vector, retain_graph=True, materialize_grads=True))
 
     return gradient.detach(), product

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from covey.methods.base import Method
-from covey.node.learner import Result
 from covey.tasks.plugins import built_in_classes
 from support.federation import Federation
 from support.processes import TOY
@@ -71,20 +70,6 @@ def test_an_update_that_did_not_count_leaves_the_earlier_debt_as_it_was():
     learner.compressor.send(learner.train(2).weights, group.bases["1"])
     learner.compressor.settle(group.bases["1"], counted=False)
     assert learner.compressor.memory == {"owed": owed}
-
-
-def test_rounds_whose_updates_are_withheld_are_sent_as_one_longer_round(pushes):
-    sent = []
-    for steps in ([3], [1, 1, 1]):
-        group = federation("topk:0.5", "async", epochs=0)
-        learner = group.learners["0"]
-        for round, step in enumerate(steps, 1):
-            update = learner.train(round).weights
-            update.tensors["0.weight"].add_(pushes[0], alpha=step)
-            offered, _ = learner.compressor.send(update, group.bases["0"])
-            learner.adopt(round, Result(learner.compressor.withhold(), counted=True))
-        sent.append(offered.vector())
-    torch.testing.assert_close(*sent)
 
 
 def test_a_node_that_has_caught_up_renews_its_public_copy_at_once():
