@@ -19,7 +19,7 @@ HEAD_ROWS = 200
 """The rows that the separator and the header are looked for in."""
 MAX_COLUMNS = 100_000
 
-_NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?|\d*[.,]\d+)([eE][-+]?\d+)?\s*")
 _CELLS_COMPARED = 50
 
 
@@ -37,8 +37,8 @@ def as_number(cell: str) -> float | None:
     return float(cell.replace(",", ".")) if len(cell) < 100 and _NUMBER.fullmatch(cell) else None
 
 
-def records(lines: Iterable[str], separator: str) -> Iterator[Record]:
-    """Yield the rows that are not blank. Fails on one past the size limit."""
+def records(lines: Iterable[str], separator: str, skip_spaces: bool = False) -> Iterator[Record]:
+    """Yield the rows that are not blank. Fails on one past the size limit. `skip_spaces` allows `a, "b"`."""
     last = size = 0
 
     def measured() -> Iterator[str]:
@@ -49,7 +49,7 @@ def records(lines: Iterable[str], separator: str) -> Iterator[Record]:
             yield line.strip().replace("\t", " ") + "\n" if separator == SPACES else line
 
     csv.field_size_limit(max(2 * MAX_ROW_BYTES, csv.field_size_limit()))
-    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=separator == SPACES)
+    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=skip_spaces or separator == SPACES)
     for cells in reader:
         if any(map(str.strip, cells)):
             yield Record(last + 1, cells, reader.line_num)
@@ -79,15 +79,18 @@ class _Cut:
         rows: list[Record] = []
         with suppress(InputError):  # a quote that only this separator leaves open; a true fault comes up again
             rows = first_records(records(lines, separator))
-        self.width = usual_width(rows)
+        split = [row for row in rows if len(row.cells) > 1]
+        self.width = usual_width(split if 2 * len(split) >= len(rows) else rows)
         usual = [row.cells for row in rows if len(row.cells) == self.width]
         self.agreeing = len(usual) / max(1, len(rows))
         self.has_header = any(is_header(row.cells) for row in rows if 2 * len(row.cells) > self.width)
         self.cells = [cell for cells in usual for cell in cells[:_CELLS_COMPARED]]
 
     def fit(self) -> tuple[bool, bool, bool, float]:
-        numbers = sum(as_number(cell) is not None for cell in self.cells) / max(1, len(self.cells))
-        return self.has_header and self.width > 1, self.has_header, self.width > 1, self.agreeing + numbers / 2
+        """Rows of one width speak for a separator, and so do cells that are numbers or hold no other mark."""
+        votes = [1 if as_number(cell) is not None else -any(mark in cell for mark in MARKS) for cell in self.cells]
+        score = self.agreeing + sum(votes) / max(1, 2 * len(votes))
+        return self.has_header and self.width > 1, self.has_header, self.width > 1, score
 
 
 def _spaces_separate(spaced: _Cut, marked: _Cut) -> bool:

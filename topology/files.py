@@ -1,82 +1,98 @@
-"""Opens a graph file and hands it to the reader for its format."""
+"""Opens a graph file, hands it to the reader for its format, and applies the rules that hold for every format."""
 
-import io
 import re
+from dataclasses import replace
 from pathlib import Path
 
+import networkx as nx
+
 from ..errors import InputError
+from ..tabular.decoding import decode, format_suffix, read_blocks
+from ..tabular.delimited import as_number
 from ..text import printable
 from .documents import read_gml, read_graphml, read_node_link
-from .graph import Graph
+from .graph import MAX_NODES, TOO_MANY_NODES, Graph, check_name, listed, quoted
 from .lists import read_list
 from .shapes import SHAPES
 
 MAX_FILE_MIB = 32
 
-_FORMATS = "an edge list, adjacency list, node-link JSON, GraphML or GML"
-_FOREIGN_SUFFIXES = {
-    ".dot",
-    ".gv",
-    ".gexf",
-    ".mtx",
-    ".net",
-    ".npy",
-    ".npz",
-    ".ods",
-    ".toml",
-    ".xls",
-    ".xlsx",
-    ".yaml",
-    ".yml",
-}
-_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{])')
-_XML_START = re.compile(r"\s*<(\?xml|!--|!DOCTYPE|graphml)")
-_GML_START = re.compile(r"^[ \t]*graph\s*\[\s", re.MULTILINE)
+_FOREIGN_SUFFIX = re.compile(r"\.(dot|gv|gexf|mtx|net|np[yz]|ods|toml|xlsx?|ya?ml)")
 
 
 def read_graph(path: Path) -> Graph:
-    """The connected graph in a file. Its suffix gives the format or, failing that, its first lines do."""
+    """Return the connected graph in a file. Its suffix gives the format or, failing that, its first lines do."""
+    name, notices = printable(str(path)), list[str]()
     try:
-        return _parse(_read_bytes(path), path.suffix.lower())
+        graph = _checked(_parse(_read_bytes(path), format_suffix(path), notices))
     except InputError as error:
-        raise InputError(f"{printable(str(path))}: {error}") from None
+        raise InputError(f"{name}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{name}: it is nested too deeply; keep only the nodes and edges") from None
+    return replace(graph, notices=tuple(f"{name}: {notice}" for notice in notices))
 
 
 def _read_bytes(path: Path) -> bytes:
+    data = bytearray()
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read((MAX_FILE_MIB << 20) + 1)
+        for block in read_blocks(path.expanduser()):
+            data += block
+            if len(data) > MAX_FILE_MIB << 20:
+                raise InputError(f"it is larger than {MAX_FILE_MIB} MiB; keep only the edges, as an edge list")
     except (OSError, RuntimeError, ValueError) as error:  # the last two: an unknown ~user, and a NUL in the path
         reason = getattr(error, "strerror", None) or "This is no path"
         raise InputError(f"{reason}; give a graph file or one of the shapes {', '.join(SHAPES)}") from None
-    if len(data) > MAX_FILE_MIB << 20:
-        raise InputError(f"it is larger than {MAX_FILE_MIB} MiB; keep only the edges, as an edge list")
-    return data
+    return bytes(data)
 
 
-def _parse(data: bytes, suffix: str) -> Graph:
-    if suffix in _FOREIGN_SUFFIXES:
-        raise InputError(f"{suffix} files are not read; save the graph as {_FORMATS}")
+def _parse(data: bytes, suffix: str, notices: list[str]) -> "nx.Graph[str]":
+    if _FOREIGN_SUFFIX.fullmatch(suffix):
+        raise InputError(f"{suffix} files are not read; save it as an edge list, node-link JSON, GraphML or GML")
     if not data.strip():
         raise InputError("it is empty; list the graph's edges in it")
-    if suffix in (".graphml", ".xml"):
-        return read_graphml(data)
-    text = _decode(data)
-    if suffix == ".json" or _JSON_START.match(text):
+    if suffix in (".graphml", ".xml") or re.match(r"\s*<(\?xml|!--|!DOCTYPE|graphml)", text := decode(data)):
+        return read_graphml(data)  # XML declares its own encoding
+    if suffix == ".json" or re.match(r'\s*(\{\s*["}]|\[\s*[\[{])', text):
         return read_node_link(text)
-    if _XML_START.match(text):
-        return read_graphml(data)
-    if suffix == ".gml" or _GML_START.search(text, 0, 4096):
-        return read_gml(text)
-    return read_list(text, suffix)
+    if suffix == ".gml" or re.search(r"(?m)^[ \t]*graph\s*\[\s", text[:4096]):
+        return read_gml(text, notices)
+    return read_list(text, suffix, notices)
 
 
-def _decode(data: bytes) -> str:
-    try:
-        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line}: this is not UTF-8 text; save it as UTF-8, as {_FORMATS}") from None
-    if "\0" in text:
-        raise InputError(f"it holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8, as {_FORMATS}")
-    return text
+def _checked(parsed: "nx.Graph[str]") -> Graph:
+    """A list's reader gives each node, and each edge with a weight, its `line`."""
+    if not 0 < len(parsed) <= MAX_NODES:
+        raise InputError(TOO_MANY_NODES if parsed else "it holds no nodes; list the graph's edges in it")
+    lines = nx.get_node_attributes(parsed, "line")
+    for name in parsed:
+        try:
+            check_name(name)
+        except InputError as error:
+            raise InputError(f"{_at(lines.get(name))}{error}") from None
+    for one, other, edge in parsed.edges(data=True):
+        if problem := _edge_problem(edge.get("weight"), parsed.has_edge(other, one)):
+            raise InputError(f"{_at(edge.get('line'))}the edge from {quoted(one)} to {quoted(other)} {problem}")
+    graph = Graph.from_edges(parsed, parsed.edges())
+    largest, *others = graph.components()
+    if others:
+        line = next((line for name, line in lines.items() if name in others[-1]), None)
+        raise InputError(
+            f"{_at(line)}the graph is disconnected, with no path from {listed(others[-1])} to {listed(largest)}; add "
+            f"an edge between them{f', or start line {line} with # if it is a title or header' * bool(line)}"
+        )
+    return graph
+
+
+def _at(line: object) -> str:
+    return f"line {line}: " if line else ""
+
+
+def _edge_problem(weight: object, runs_back: bool) -> str | None:
+    if not runs_back:
+        return "runs one way, but neighbours exchange models both ways; mark the graph as undirected, or add it back"
+    value = 1 if weight is None or weight == "" else as_number(str(weight))
+    if value == 0:  # some programs mean "no edge" by it, and others an edge that costs nothing
+        return "has a weight of 0, which may or may not mean an edge; delete the edge, or give it weight 1"
+    if value is None or value < 0:
+        return f"has the weight {quoted(str(weight))}, which is not a positive number like 2.5; correct or remove it"
+    return None

@@ -13,6 +13,7 @@ from ..text import natural_key, printable
 
 MAX_NODES = 1024
 MAX_NAME_LENGTH = 64
+TOO_MANY_NODES = f"there are more than {MAX_NODES} nodes; use at most that many"
 
 Edge = tuple[str, str]
 
@@ -46,6 +47,8 @@ class Graph:
     """In natural order, whatever order they were given in: a node's position decides its share of the data."""
     neighbours: Mapping[str, tuple[str, ...]] = field(hash=False)
     """Also in natural order. No node is its own neighbour."""
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    """What the user should know of how its file was read."""
 
     @classmethod
     def from_edges(cls, names: Iterable[str], edges: Iterable[Iterable[str]]) -> "Graph":

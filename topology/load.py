@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..text import printable
-from .files import read_graph
 from .graph import MAX_NODES, Graph, check_name, listed
 from .shapes import build_shape, is_shape
 
@@ -19,6 +18,8 @@ def load_graph(spec: str, nodes: int | Sequence[str] | None, seed: int) -> Graph
     """The graph that `spec` names. `nodes`, a count or the names, fills a shape and must agree with a file."""
     if is_shape(spec):
         return build_shape(spec, _names(DEFAULT_NODES if nodes is None else nodes), seed)
+    from .files import read_graph  # and networkx with it
+
     graph = read_graph(Path(spec))
     if isinstance(nodes, int):
         if nodes != len(graph.names):

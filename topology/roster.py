@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..seeds import derive_seed
 from .graph import Graph
-from .load import is_shape, load_graph
+from .shapes import build_shape, is_shape
 
 ERAS_KEPT = 4
 ALLOCATED = "the place that Slurm gives it"
@@ -48,7 +48,7 @@ def _draw(era: Era, seed: int | None) -> Graph:
         return Graph.full(era.names)
     names = era.names if seed is None else random.Random(seed).sample(era.names, len(era.names))
     if seed is not None and is_shape(era.source):
-        return load_graph(era.source, names, seed)
+        return build_shape(era.source, names, seed, redrawn=True)
     return Graph.from_edges(names, ((names[a], names[b]) for a, b in era.edges))
 
 

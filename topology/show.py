@@ -29,7 +29,7 @@ def describe(graph: Graph) -> str:
     for name, others in graph.neighbours.items():
         rest = f" and {more} more" if (more := len(others) - MOST_NEIGHBOURS_SHOWN) > 0 else ""
         rows.append([name, str(len(others)), ", ".join(others[:MOST_NEIGHBOURS_SHOWN]) + rest])
-    return f"{columns(figures)}\n\n{columns(rows)}"
+    return "\n\n".join(filter(None, ["\n".join(graph.notices), columns(figures), columns(rows)]))
 
 
 def draw(graph: Graph, path: Path | str) -> None:

@@ -78,8 +78,8 @@ def _columns_of(rows: Iterable[Record], lines: list[int], width: int = 0) -> lis
 
     def flush() -> None:
         texts = itertools.zip_longest(*batch, fillvalue="")
-        for column, cells in itertools.zip_longest(chunks, texts, fillvalue=()):
-            column.append(pa.array(cells or [""] * len(batch), pa.string()))  # type: ignore[attr-defined]
+        for column in chunks:
+            column.append(pa.array(next(texts, [""] * len(batch)), pa.string()))
         batch.clear()
 
     for row in rows:

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import networkx as nx
@@ -75,30 +76,60 @@ def test_other_programs_dialects_are_read(read, name, text):
     assert read(name, text).edges == [("a", "b")]
 
 
+@pytest.mark.parametrize("name", ["g.gml", "links.json"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_any_encoding_and_gzip_give_the_same_graph(read, name, encoding):
+    content = WRITERS[name](weighted(1)).replace("&#227;", "ã").encode(encoding)
+    assert read(name, content) == read(f"{name}.gz", gzip.compress(content)) == Graph.from_edges(weighted(1), EDGES)
+
+
+def test_gml_may_have_parallel_edges_without_saying_so(read):
+    edge = "edge [ source 0 target 1 ] "
+    graph = read("g.gml", f'# a graph [\ngraph\n[ node [ id 0 label "a" ] node [ id 1 label "b" ] {edge * 2} ]')
+    assert (graph.edges, graph.notices) == ([("a", "b")], ())
+
+
+def test_gml_nodes_go_by_their_ids_if_labels_repeat(read):
+    nodes = " ".join(f'node [ id {number} label "{label}" ]' for number, label in enumerate("aba"))
+    graph = read("g.gml", f"graph [ {nodes} edge [ source 0 target 1 ] edge [ source 1 target 2 ] ]")
+    assert graph.edges == [("0", "1"), ("1", "2")]
+    assert "go by their ids, since labels repeat or are no names: 'a'" in graph.notices[0]
+
+
+def test_a_flaw_in_an_attribute_that_is_not_used_does_not_refuse_graphml(read):
+    keys = '<key id="size" attr.name="size" attr.type="int"/><key id="bare"/>'
+    nodes = '<node id="a"><data key="size">big</data><port name="p"/></node><node id="b"><data key="new"/></node>'
+    text = f'<graphml xmlns="urn:old">{keys}<graph>{nodes}<edge source="a" target="b"/></graph></graphml>'
+    assert read("g.graphml", text).edges == [("a", "b")]
+
+
 FAULTS = [
-    ("g.json", '{"nodes": [],\n}', "line 2, column 1"),
-    ("g.json", '{"a": ["b"]}', 'no list of "nodes"'),
-    ("g.json", '{"nodes": [1]}', 'no list of "edges"'),
+    ("g.json", '{"nodes": [],\n}', "line 2 column 1"),
+    ("g.json", '{"edges": []}', "no 'nodes'.*write it as"),
+    ("g.json", '{"nodes": [1]}', "no 'edges'"),
     ("g.json", '{"nodes": [1], "edges": [], "links": [{}]}', "keep one"),
     ("g.json", '{"nodes": [1], "nodes": [2], "edges": []}', "appears twice"),
-    ("g.json", '{"nodes": [1, "1"], "edges": []}', r"nodes\[1\]: '1' is already"),
-    ("g.json", '{"nodes": [{"id": null}], "edges": []}', r"nodes\[0\]: its id"),
-    ("g.json", '{"nodes": [1], "edges": [{"source": 1, "target": 2}]}', r"edges\[0\]: '2' is not among"),
+    ("g.json", '{"nodes": [1, "1"], "edges": []}', "more than one node is named '1'"),
+    ("g.json", '{"nodes": [{"id": null}], "edges": []}', "id is missing"),
+    ("g.json", '{"nodes": [1], "edges": [{"source": 1, "target": 2}]}', "'2', which is not among"),
     ("g.json", "[" * 100_000, "nested too deeply"),
     ("g.json", "9" * 9000, "digits"),
     ("g.gml", "graph [ " + "a [ " * 5000, "nested too deeply"),
     ("g.gml", "graph [ node 1 ]", "not valid GML"),
-    ("g.gml", 'graph [ node [ id 0 label "a" ] node [ id 1 label "a" ] ]', "'a' is already"),
-    ("g.graphml", '<!DOCTYPE g [\n<!ENTITY a "b">]><graphml/>', "line 2: XML entities"),
+    ("g.gml", "graph [ node [ id 0 ] node [ id 0 ] ]", "id 0 is duplicated"),
+    ("g.graphml", '<graphml><graph><node id="a"/><node id="a"/></graph></graphml>', "more than one node is named 'a'"),
+    ("g.graphml", '<graphml><graph><node id="a"/><edge source="a" target="b"/></graph></graphml>', "'b', which is not"),
+    ("g.graphml", '<graphml><graph><node id="a"><graph/></node></graph></graphml>', "no groups nested"),
+    ("g.graphml", '<!DOCTYPE g [\n<!ENTITY a "b">]><graphml/>', "XML entities"),
     ("g.graphml", '<!DOCTYPE g SYSTEM "g.dtd"><graphml><graph><node id="a&b;"/></graph></graphml>', "XML entities"),
     ("g.graphml", "<graphml>" + "<a>" * 100, "nested too deeply"),
-    ("g.graphml", "<graphml><graph/>\n<graph/></graphml>", "line 2: a second graph"),
+    ("g.graphml", "<graphml><graph/>\n<graph/></graphml>", "must hold one graph"),
     ("g.graphml", "<graphml><graph><hyperedge/></graph></graphml>", "hyperedge"),
     ("g.graphml", '<?xml version="1.0" encoding="nope"?><graphml/>', "not valid XML"),
     ("g.xml", "<gexf/>", "export the graph as GraphML"),
     ("g.dot", "graph { a -- b }", "files are not read"),
-    ("g.txt", "a b\nb é\n".encode("latin-1"), "line 2: this is not UTF-8"),
-    ("g.txt", "a b\n".encode("utf-16-le"), "save it as UTF-8"),
+    ("g.txt", bytes(range(256)), "is not text"),
+    ("g.txt.gz", gzip.compress(bytes(2**20)) * 1000, "larger than 32 MiB"),
 ]
 
 

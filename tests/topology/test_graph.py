@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -57,10 +58,12 @@ def test_a_name_is_any_text_of_1_to_64_characters():
             check_name(name)
 
 
-def test_the_common_shapes_load_no_heavy_library():
+def test_the_default_shape_loads_no_heavy_library_and_the_others_only_networkx():
     code = (
         "import sys; from covey.topology.load import load_graph;"
-        "load_graph('full', 5, 0); load_graph('ring', 5, 0); load_graph('regular:4', 9, 0);"
-        "print(sorted({'matplotlib', 'networkx', 'numpy', 'torch'} & set(sys.modules)))"
+        "heavy = lambda: print(*{'matplotlib', 'networkx', 'numpy', 'pyarrow', 'torch'} & set(sys.modules));"
+        "load_graph('full', 5, 0); heavy();"
+        "load_graph('ring', 5, 0); load_graph('regular:4', 9, 0); load_graph(sys.argv[1], 10, 0); heavy()"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+    ring = Path(__file__).parents[2] / "examples" / "ring.txt"
+    assert subprocess.check_output([sys.executable, "-c", code, ring], text=True).splitlines() == ["", "networkx"]

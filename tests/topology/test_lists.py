@@ -3,6 +3,7 @@ import pytest
 
 from covey.errors import InputError
 from covey.topology.load import load_graph
+from covey.topology.show import describe
 
 SQUARE = [("0", "1"), ("0", "3"), ("1", "2"), ("2", "3")]
 CITIES = [("Cape Town", "New York"), ("Cape Town", "São Paulo")]
@@ -73,6 +74,10 @@ def test_a_list_as_people_write_it_gives_the_graph_they_mean(read, text):
         "office,partner,weight\nNew York,Cape Town,2\nCape Town,São Paulo,3\n",
         "New York: Cape Town\nSão Paulo: Cape Town\n",
         "Cape Town: New York, São Paulo\n",
+        "Our offices, spring\nCape Town: New York, São Paulo\nNew York:\n",
+        "Cape Town,New York,São Paulo\nNew York\nSão Paulo\n",
+        "New York;Cape Town;0,5\nCape Town;São Paulo;0,5\n",
+        "New York|Cape Town|0,5\nCape Town|São Paulo|0,5\n",
     ],
 )
 def test_names_may_hold_spaces_and_accents(read, text):
@@ -108,6 +113,44 @@ def test_one_name_is_a_graph_of_one_node(read):
     assert read("solo\n").names == ("solo",)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_list_may_be_in_the_encodings_of_windows(tmp_path, encoding):
+    (tmp_path / "g.csv").write_text("New York,Cape Town\r\nCape Town,São Paulo", encoding)
+    assert load_graph(str(tmp_path / "g.csv"), None, 0).edges == CITIES
+
+
+def test_a_title_is_named_and_a_plain_list_gives_no_notice(read):
+    graph = read("Ring of 2 nodes\n1 2\n")
+    assert graph.edges == [("1", "2")]
+    assert "graph.txt: passed over line 1 as a title: 'Ring of 2 nodes'" in describe(graph)
+    assert read("# ours\nsource,target\n1,2\n").notices == ()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("counts", ["7", "7 12", "12 7", "% made by us\n7 7 12"])
+@pytest.mark.parametrize("form", ["{0} {1}\n", "{0} {1} 0.5\n", "{0} {1}\n{1} {0}\n"])
+def test_a_first_line_of_counts_is_no_edge(read, first, counts, form):
+    body = "".join(form.format(one + first, other + first) for one, other in nx.wheel_graph(7).edges)
+    graph = read(f"{counts}\n{body}", "g.edges")
+    assert graph == read(body, "g.edges")
+    assert (len(graph.names), len(graph.edges)) == (7, 12)
+    assert "gives counts, and is no edge" in graph.notices[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["4 3\n1 2\n1 3\n1 4\n", "3 2\n0 1\n1 2\n", "5 9\n1 2\n2 3\n3 4\n4 5\n", "6\n0 1\n1 2\n"],
+    ids=["a tree or a triangle", "three nodes or four", "cut short", "too few nodes"],
+)
+def test_counts_that_may_be_an_edge_or_are_untrue_get_a_question(read, text):
+    with pytest.raises(InputError, match="line 1: it may give counts"):
+        read(text)
+
+
+def test_a_header_says_that_the_first_line_is_an_edge(read):
+    assert len(read("source target\n4 3\n1 2\n1 3\n1 4\n").edges) == 4
+
+
 def test_the_suffix_settles_what_the_rows_leave_open(read):
     text = "0 1 2\n1 2 3\n"
     with pytest.raises(InputError, match="line 1: '2' may be a weight or a neighbour; put the header"):
@@ -126,36 +169,36 @@ def test_the_suffix_settles_what_the_rows_leave_open(read):
         ("a b\nc d\n", "disconnected"),
         ("a b\nb c\n0 1\n", "disconnected"),
         ("clinic,partner\na,b\nb,c\n", "line 1: .* start line 1 with #"),
-        ("0 1\n1 2\n2", "line 3: '2' stands alone"),
+        ("0 1\n1 2\n2", "line 3: it is not two names"),
         ("source,target\n0,1\n1,", "line 3: an edge needs two names"),
-        ("source,target\n0,1,2\n", "line 2: it has 3 values"),
+        ("source,target\n0,1,2\n", "line 2: an edge has at most 2 values"),
         ("0,1\n,2\n", "line 2: a node's name is empty"),
         ('a,b\nb,"c\n', "line 2: the quotes"),
-        ("0 1 1\n1 2 0\n", "line 2: a weight of 0"),
-        ("0 1 {'weight': 0}\n", "line 1: a weight of 0"),
-        ("a b -1\n", "line 1: the weight '-1'"),
-        ("a b nan\n", "line 1: the weight 'nan'"),
-        ("source,target,weight\na,b,high\n", "line 2: the weight 'high'"),
+        ("0 1 1\n1 2 0\n", "line 2: the edge .* a weight of 0"),
+        ("0 1 {'weight': 0}\n", "line 1: the edge .* a weight of 0"),
+        ("a b -1\n", "line 1: the edge .* the weight '-1'"),
+        ("a b nan\n", "line 1: it is not two names and a weight"),
+        ("source,target,weight\na,b,high\n", "line 2: the edge .* the weight 'high'"),
         ("New York Boston\nBoston Chicago\n", "line 1: .* quotes round names with spaces"),
         ("a b wifi\nb c cable\n", "line 1: it is not two names and a weight"),
-        ("0 1\n1 2\n2, 3\n", "line 3: '2,' does not look like one name"),
-        ("0,1 2\n0,3\n", "line 1: '1 2' does not look like one name"),
-        ("(0, 1)\n(0, 2)\n", "does not look like one name"),
+        ("0 1\n1 2\n2, 3\n", "line 3: '2,' looks like a comment or several names"),
+        ("0,1 2\n0,3\n", "line 1: '1 2' looks like a comment or several names"),
+        ("(0, 1)\n(0, 2)\n", "looks like a comment or several names"),
         ("a,b #uplink\na,c\n", "line 1: 'b #uplink'"),
         ("a,#1\n#1,b\n", "line 1: '#1'"),
         ("Lima,Oslo\nOslo,Rome\nRome,LIMA\n", "line 3: 'LIMA' looks like another spelling of 'Lima' .line 1"),
         ("0,1\n1,NaN\n", "line 2: 'NaN' looks like a missing value"),
         ("0,1\n#REF!,1\n", "line 2: '#REF!'"),
         ("é,a\ne\u0301,a\n", "another spelling"),
-        ("source,target\nsource,a\n", "line 1: it reads as a header"),
-        ("0,1\nsource,target\n1,2\n", "line 1: it names a node above the header"),
+        ("source,target\nsource,a\n", "line 1: it names a node, so cannot be the header"),
+        ("0,1\nsource,target\n1,2\n", "line 1: it names a node, so cannot .* stand above it"),
         ("row,left,right\n1,1,2\n2,2,3\n", "line 1: these columns are unknown"),
-        ("Ring of 2 nodes\n1 2\n", "line 1: it reads as a title"),
         ('node,neighbours\nhub,"a,b"\na,hub\nb,hub\n', "line 2: 'a,b' looks like several neighbours"),
-        ("Site: a,Site: b\nSite: b,Site: c\n", "line 2: 'Site' has a line already"),
+        ("Site: a,Site: b\nSite: b,Site: c\n", "line 1: 'Site: b' looks like several"),
         ("a " + "b" * 65, "line 1: .* 65 characters"),
+        ("a " * 3000, "line 1: it has more values than 1024 nodes need"),
         ("a " * 60_000, "line 1: it has over"),
-        ("".join(f"0 {i}\n" for i in range(1, 1025)), "line 1024: there are more than 1024 nodes"),
+        ("".join(f"0 {i}\n" for i in range(1, 1025)), "there are more than 1024 nodes"),
         ("".join(f"{i} {i + 1}\n" for i in range(9000)), "more than 1024 nodes"),
     ],
     ids=lambda value: value[:30],

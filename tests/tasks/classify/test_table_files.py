@@ -162,6 +162,16 @@ def test_an_odd_first_row_is_still_data(read, first):
     assert read(text_of(rows), label="3")[0]["y"] == [str(row[2]) for row in rows]
 
 
+@pytest.mark.parametrize("separator", [", ", ";", " ", "\t"])
+def test_a_table_of_numbers_alone_shows_its_separator(read, separator):
+    half = "0.5" if "," in separator else "0,5"
+    assert read(text_of([[7, 1, half], [9, 0, 2]], separator), label="2")[0] == {
+        "1": [7, 9],
+        "3": [0.5, 2],
+        "y": ["1", "0"],
+    }
+
+
 def test_a_table_of_words_alone_shows_whether_it_has_a_header(read):
     rows = [row[2:] for row in ROWS]
     assert read(text_of(rows), label="2")[0] == {"1": expected()["city"], "y": expected()["y"]}
