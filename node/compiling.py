@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
@@ -20,3 +21,8 @@ def run_uncompiled(model: nn.Module) -> list[str]:
     calls = (call for layer in model.modules() for call in (layer.forward, layer._compiled_call_impl))
     is_compiled = any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
     return ["the model uses torch.compile, and is run without compiling"] * is_compiled
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Make `torch.compile` do nothing for a while, in a process that may be the user's own."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -18,15 +18,15 @@ class Carrier(Method):
     modes = ("leader",)
 
     def train(self, site):
-        seen = {"carried": sum(site.carried.get("sums", [])), "feedback": len(site.feedback.get("text", ""))}
+        seen = {"carried": len(site.carried.get("text", "")), "feedback": len(site.feedback.get("text", ""))}
         return super().train(site) | seen | {f"a note with a long name, {n}": n for n in range(40_000)}
 
     def combine(self, site, updates):
         updates = list(updates)
         step = updates[-1].notes["a note with a long name, 39999"]
-        sums = [value + step for value in site.carried.get("sums", [0] * 200_000)]
+        text = site.carried.get("text", "") + "y" * int(step) * 30
         feedback = {update.name: {"text": "x" * 1_100_000} for update in updates}
-        return replace(super().combine(site, updates), carried={"sums": sums}, feedback=feedback)
+        return replace(super().combine(site, updates), carried={"text": text}, feedback=feedback)
 """
 
 
@@ -36,7 +36,7 @@ def test_megabytes_beside_the_model_outlast_a_change_of_leader_and_a_resume(work
     workplace.start("resume run --rounds 3").wait(0)
     for node in range(2):
         events = workplace.events(node)
-        assert [event["training"]["carried"] for event in events] == [n * 39_999 * 200_000 for n in range(3)]
+        assert [event["training"]["carried"] for event in events] == [n * 39_999 * 30 for n in range(3)]
         assert [event["training"]["feedback"] for event in events] == [0, 1_100_000, 1_100_000]
         assert len({event["leader"] for event in events}) == 2
 
