@@ -341,7 +341,7 @@ def evaluate(
     trained = Trained.load(run, name, device, _given(assignments, {}))
     scores = trained.evaluate(data)
     if as_json:
-        print(msgspec.json.encode({"round": trained.round} | scores).decode())
+        print(msgspec.json.encode(scores | {"round": trained.round}).decode())
     else:
         print(printable(f"node {trained.node}: {format_metrics(scores)}  (the model of round {trained.round})"))
 

@@ -15,7 +15,7 @@ MOST_INCIDENTS = 200
 LONGEST_TEXT = 2000
 MOST_ALIKE = 10
 KEY = [("ran", "took part"), ("led", "led"), ("dot failure", "failed or was killed"), ("dot warning", "other trouble")]
-STYLES = {"exit": "failure", "leader": "", "roster": "", "waiting": ""}
+STYLES = {"exit": "failure", "leader": "", "roster": "", "waiting": "", "unstuck": ""}
 """How a kind of event is marked, where not as a warning."""
 
 

@@ -81,6 +81,12 @@ def remark_on(name: str, event: Event) -> tuple[object, str] | None:
             return (name, round), f"node {name} catches up at round {round}"
         case {"event": "damaged", "file": file, "reason": reason}:
             return file, f"{file} is damaged ({reason}); node {name} falls back to the state before it"
+        case {"event": "stuck", "round": round, "at": place, "time": time}:
+            return (name, time), f"node {name} makes no progress in round {round}: its trainer is stuck at {place}"
+        case {"event": "unstuck", "time": time}:
+            return (name, time), f"the trainer of node {name} goes on"
+        case {"event": "alone", "round": round, "peers": peers}:
+            return (name, "alone", round), f"node {name} goes on alone in round {round}: {describe_waiting(peers)}"
         case {"event": "waiting", "round": round, "peers": peers}:
             return ("waiting", round), f"node {name} waits in round {round} for {describe_waiting(peers)}"
     return None

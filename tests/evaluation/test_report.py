@@ -103,6 +103,15 @@ def test_restarts_skipped_rounds_failures_and_removed_nodes_show(run):
     ]
 
 
+def test_a_stuck_trainer_and_a_node_left_alone_are_on_the_timeline(run):
+    run.play("a", (1,), state=None).log("a", "stuck", 2, round=2, at="task.py:7")
+    run.play("b", (1,), state=None).log("b", "alone", 3, round=2, peers={"a": "it is stuck"})
+    assert page_of(run).tips("warning") == [
+        "node a makes no progress in round 2: its trainer is stuck at task.py:7",
+        "node b goes on alone in round 2: a (it is stuck)",
+    ]
+
+
 def test_many_nodes_to_which_nothing_happened_share_a_row_of_the_timeline(tmp_path):
     run = LoggedRun.make(tmp_path / "run", "abcdefghijkl").play("a", (1,), state=None)
     for name in "bcdefghijkl":
