@@ -20,7 +20,7 @@ from ..run_folder import RunFolder
 if TYPE_CHECKING:
     from ...tasks.base import Task
 
-FORMAT = 1
+FORMAT = 2
 
 Surveys = dict[str, dict[str, Any]]
 
@@ -37,12 +37,15 @@ def _task(run: RunFolder) -> "Task":
         return build_task(config, run.roster().roster.founders)
 
 
-def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
+def _survey(task: "Task", names: Iterable[str]) -> Surveys:
     from ...tasks.plugins import blame_user_code
 
-    task = _task(run)
     with blame_user_code("surveying the data"):
         return {name: task.survey(name) for name in names}
+
+
+def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
+    return _survey(_task(run), names)
 
 
 def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> None:
@@ -70,12 +73,15 @@ def write_survey(run: RunFolder, name: str, path: Path) -> None:
     roster = run.roster(name).roster
     if name not in roster.founders:
         raise InputError("a node that was added uses the run's encoding as it is, and needs no survey")
-    write_json(path, FORMAT, run=roster.run, surveys=survey(run, [name]))
+    task = _task(run)
+    write_json(path, FORMAT, run=roster.run, surveys=_survey(task, [name]))
+    announce(task.notices)
 
 
 def read_surveys(run: RunFolder, paths: Sequence[Path]) -> Surveys:
     surveys: Surveys = {}
-    identity, problem = run.roster().roster.run, "this is not a survey; give the file that `covey survey` wrote"
+    identity = run.roster().roster.run
+    problem = "this is not a survey, or is one from an older Covey; give the file that `covey survey` writes"
     for path in paths:
         found = read_json(path, FORMAT, "surveys", partial(msgspec.convert, type=Surveys), problem)
         if read_json(path, FORMAT, "run") != identity:

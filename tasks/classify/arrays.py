@@ -1,9 +1,11 @@
 """Inputs that are one array in memory, and the `.npz` files that hold them."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,16 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..base import Json
+from ..copies import MOST_CHANCE_COLUMNS, columns_of, find_copies, hash_rows
+from ..memory import require_memory
 from .classes import number_labels
-from .moments import moments_of, pooled_scaling
 from .options import MAX_CLASSES
-from .pool import Array, Pool, Request, listing
+from .pool import Array, Describe, Pool, Request, listing
+from .scaling import ROBUST, Classes, agree_on_scaling, saturate
+
+MOST_CHANNELS = 2048
+"""A sample with more is examined as one."""
+BLOCK_ROWS = 1024
 
 
 def shape_of_images(encoding: Json, source: str) -> list[int]:
@@ -25,7 +33,7 @@ def shape_of_images(encoding: Json, source: str) -> list[int]:
     return list(encoding["shape"])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Arrays:
     source: str
     x: Array
@@ -33,6 +41,8 @@ class Arrays:
     """Whether the values run to 255 and are to run to 1."""
     standardise: bool = False
     """Whether each channel, which is the axis after the rows, is to be scaled."""
+    tokens: bool = False
+    """Whether integers may be ids, which are never repaired."""
 
     def __post_init__(self) -> None:
         if self.x.dtype.kind == "f" and not np.isfinite([self.x.min(), self.x.max()]).all():
@@ -47,11 +57,45 @@ class Arrays:
         # Bytes in two or more dimensions are pictures; other integers may be token ids.
         return self.x.dtype.kind in "iu" and not (self.x.dtype == np.uint8 and self.x.ndim > 2)
 
-    def survey(self, rows: Array) -> Json:
+    @cached_property
+    def numbers(self) -> dict[str, Array]:
+        if self.pixels or (self._whole and self.tokens) or self.x.dtype == bool:
+            return {}
+        shape = self.x.shape
+        last = len(shape) > 2 and shape[-1] < shape[1] and not self.standardise
+        if len(shape) == 1 or (shape[-1 if last else 1] > MOST_CHANNELS and not self.standardise):
+            return {"x": self.x}
+        channels = np.moveaxis(self.x, -1 if last else 1, 0)
+        return {f"x[{'...' if last else ':'}, {number}]": channel for number, channel in enumerate(channels)}
+
+    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
+        empty = np.isnan(values)
+        if usual is None:
+            usual = 0.0 if empty.all() else float(np.median(values[~empty]))
+        values = np.where(empty, usual, values)
+        if self._whole:
+            values = values.round().clip(np.iinfo(self.x.dtype).min, np.iinfo(self.x.dtype).max)
+        elif self.x.dtype == np.uint8:  # pictures, at a site whose peers saved theirs as floats
+            self.x = self.x.astype(np.float32)
+            del self.numbers
+        self.numbers[name][rows] = values
+
+    def columns_in_use(self) -> Mapping[str, Array] | None:
+        return self.numbers if self.x.ndim <= 2 and self.x[0].size <= MOST_CHANCE_COLUMNS else None
+
+    def originals(self, labels: Array) -> Array | None:
+        return find_copies(hash_rows(self.x), columns_of(self.x), labels)
+
+    def survey(self, rows: Array, describe: Describe) -> Json:
         survey: Json = {"shape": list(self.x.shape[1:]), "integers": self._whole, "pixels": self.pixels}
-        if self.standardise:
-            survey["channels"] = [moments_of(channel) for channel in np.moveaxis(self.x[rows], 1, 0)]
-        return survey
+        return survey | {"standardise": self.standardise, "channels": {name: describe(name) for name in self.numbers}}
+
+    def check_size(self, rows: int, encoding: Json) -> None:
+        # The rows are gathered in their own type, and then converted.
+        kind = np.dtype(np.int64 if encoding.get("integers") else np.float32)
+        size = rows * self.x[0].size * (kind.itemsize + self.x.itemsize * (kind != self.x.dtype))
+        what = f"{self.source}: {rows:,} samples of shape {list(self.x.shape[1:])}, as {kind},"
+        require_memory(size, what, "use smaller samples or fewer, as with classify.samples")
 
     def encode(self, rows: Array, encoding: Json) -> Tensor:
         if "columns" in encoding:
@@ -69,10 +113,12 @@ class Arrays:
             channels_last = np.moveaxis(x, 1, -1)
             channels_last -= [channel["mean"] for channel in channels]
             channels_last /= [channel["scale"] for channel in channels]
+            for first in range(0, len(x) * (ROBUST in encoding), BLOCK_ROWS):
+                saturate(x[first : first + BLOCK_ROWS])
         return torch.from_numpy(x)
 
 
-def agree_on_arrays(surveys: Mapping[str, Json]) -> Json:
+def agree_on_arrays(surveys: Mapping[str, Json], classes: Classes) -> Json:
     (first_node, first), *others = surveys.items()
     for node, survey in others:
         if survey["shape"] != first["shape"]:
@@ -82,10 +128,26 @@ def agree_on_arrays(surveys: Mapping[str, Json]) -> Json:
             )
     encoding: Json = {"shape": first["shape"]}
     encoding |= {key: True for key in ("integers", "pixels") if all(survey.get(key) for survey in surveys.values())}
-    if "channels" in first:
-        by_channel = zip(*(survey["channels"] for survey in surveys.values()), strict=True)
-        encoding["channels"] = [pooled_scaling(sites) for sites in by_channel]
-    return encoding
+    channels = {node: survey.get("channels", {}) for node, survey in surveys.items()}
+    ranges = {
+        name: agree_on_scaling({node: own.get(name, {}) for node, own in channels.items()}, classes)
+        for name in channels[first_node]
+    }
+    if first.get("standardise"):
+        encoding["channels"] = [{"mean": own.get("mean", 0), "scale": own.get("scale", 1)} for own in ranges.values()]
+    return encoding | ({"ranges": ranges} if any(ranges.values()) else {})
+
+
+def _check_unpacked_size(path: Path, file: zipfile.ZipFile, name: str) -> None:
+    """From the array's header, as a small compressed file can hold more than memory does."""
+    if f"{name}.npy" not in file.namelist():
+        raise ValueError(f"{name} is not an array")
+    with file.open(f"{name}.npy") as member:
+        is_first = np.lib.format.read_magic(member) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        shape, _, kind = read_header(member)
+    size = math.prod(shape) * (kind.itemsize + 4 * (kind != np.float32))
+    require_memory(size, f"{path}: {name}, of shape {list(shape)},", "save fewer or smaller samples")
 
 
 def _load(path: Path, wanted: list[str]) -> list[Array]:
@@ -99,6 +161,7 @@ def _load(path: Path, wanted: list[str]) -> list[Array]:
                 raise InputError(
                     f"{path}: no array named {wanted[found.index(None)]!r}; it holds {listing(file.files)}"
                 )
+            _check_unpacked_size(path, file.zip, str(found[0]))
             return [np.asarray(file[name]) for name in found]
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path}: {error}; save plain arrays of numbers or text with numpy.savez") from None
@@ -130,7 +193,7 @@ def read_npz(path: Path, request: Request) -> Pool:
             x = x.astype(np.float32, copy=False)
     found = {name: _one_per_row(path, name, values, len(x)) for name, values in zip(columns, others, strict=True)}
     groups = {request.group: found[request.group]} if request.group else {}
-    inputs, y = Arrays(str(path), x), found.get("y", np.zeros(len(x), np.int64))
+    inputs, y = Arrays(str(path), x, tokens=request.own_model), found.get("y", np.zeros(len(x), np.int64))
     if y.dtype.kind in "SU":
         return Pool(str(path), inputs, *number_labels(y), groups=groups)
     y = _class_numbers(path, y)

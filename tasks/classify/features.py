@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..base import Json
-from .moments import FEWEST_VALUES, moments_of, pooled_scaling
-from .pool import Array, Request, listing, natural_order
+from ..copies import find_copies, hash_columns
+from ..memory import require_memory
+from .moments import FEWEST_ROWS
+from .pool import Array, Describe, Request, listing, natural_order
+from .scaling import ROBUST, Classes, agree_on_scaling, saturate
 
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "\N{EN DASH}", "\N{EM DASH}")
 """What stands for an empty cell among numbers, in lower case."""
@@ -36,95 +40,143 @@ class Features:
     columns: dict[str, Array | Texts]
     request: Request
 
-    def survey(self, rows: Array) -> Json:
+    @cached_property
+    def numbers(self) -> dict[str, Array]:
+        return {name: column for name, column in self.columns.items() if not isinstance(column, Texts)}
+
+    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
+        self.numbers[name] = self.columns[name] = np.require(self.numbers[name], requirements="W")
+        self.numbers[name][rows] = values
+
+    @cached_property
+    def _in_use(self) -> dict[str, Array]:
+        return {
+            name: column.places if isinstance(column, Texts) else column
+            for name, column in self.columns.items()
+            if (
+                self._of_texts(name, column, slice(None), 1)["type"] == "category"
+                if isinstance(column, Texts)
+                else not _is_identifier(name, column, slice(None))
+            )
+        }
+
+    def columns_in_use(self) -> Mapping[str, Array]:
+        return self._in_use
+
+    def originals(self, labels: Array) -> Array | None:
+        return find_copies(hash_columns(self._in_use.values(), len(labels)), self._in_use.values(), labels)
+
+    def survey(self, rows: Array, describe: Describe, fewest: int = FEWEST_ROWS) -> Json:
         columns = [
             {"name": name}
             | (
-                self._of_texts(name, column, rows)
+                self._of_texts(name, column, rows, fewest)
                 if isinstance(column, Texts)
-                else self._of_numbers(name, column, rows)
+                else self._of_numbers(name, column, rows, describe)
             )
             for name, column in self.columns.items()
         ]
         return {"columns": columns}
 
-    def _of_numbers(self, name: str, column: Array, rows: Array) -> Json:
-        values = column[rows]
-        if np.isnan(values).all():
+    def _of_numbers(self, name: str, column: Array, rows: Array, describe: Describe) -> Json:
+        if np.isnan(column[rows[:1]]).all() and np.isnan(column[rows]).all():
             return {"type": "empty"}
-        # `PassengerId` is told from `paid` by counting upwards. In a file sorted by class it would give the class away.
-        named_as_id = ID_NAME.fullmatch(name) or (name.endswith("id") and (np.diff(column) > 0).all())
-        if named_as_id and (values == values.round()).all() and len(np.unique(values)) == len(values):
-            return {"type": "identifier"}
-        return {"type": "number"} | (moments_of(values) if self.request.options.scale else {})
+        return {"type": "identifier"} if _is_identifier(name, column, rows) else {"type": "number"} | describe(name)
 
-    def _of_texts(self, name: str, column: Texts, rows: Array) -> Json:
+    def _of_texts(self, name: str, column: Texts, rows: Array | slice, fewest: int) -> Json:
         counts = np.bincount(column.places[rows], minlength=len(column.values))
         seen = {column.values[place]: counts[place] for place in np.flatnonzero(counts) if column.values[place]}
         if all(value in NO_VALUE for value in seen):
             return {"type": "empty"}
-        common = [value for value, count in seen.items() if count >= FEWEST_VALUES]
+        common = [value for value, count in seen.items() if count >= fewest]
         if name in self.request.categorical:
-            if len(common) > MOST_DECLARED_CATEGORIES:
+            if fewest > 1 and len(common) > MOST_DECLARED_CATEGORIES:
                 raise InputError(
                     f"{self.source}, column {name!r}: has {len(common)} categories, and the limit is "
                     f"{MOST_DECLARED_CATEGORIES}; merge some, or take it out of classify.categorical"
                 )
-        elif (
-            len(seen) > min(MOST_CATEGORIES, sum(seen.values()) / 2)
-            or max(map(len, seen), default=0) > LONGEST_CATEGORY
-        ):
+        elif len(seen) > MOST_CATEGORIES or max(map(len, seen)) > LONGEST_CATEGORY:
             return {"type": "identifier"}
+        elif len(seen) > sum(seen.values()) / 2:
+            return {"type": "scattered"}  # as categories are at a small site, so the other sites decide
         return {"type": "category", "values": natural_order(common)}
 
+    def check_size(self, rows: int, encoding: Json) -> None:
+        widths = {agreed["name"]: len(agreed["values"]) for agreed in encoding["columns"] if "values" in agreed}
+        widest, (width,) = sorted(widths, key=widths.__getitem__, reverse=True)[:3], encoding["shape"]
+        advice = f"each category is an input, so add columns such as {listing(widest)} to classify.ignore, or "
+        require_memory(
+            4 * rows * width,
+            f"{self.source}: {rows:,} rows of {len(encoding['columns']):,} columns, as {width:,} inputs each,",
+            advice * bool(widest) + "use fewer rows, as with classify.samples",
+        )
+
     def encode(self, rows: Array, encoding: Json) -> Tensor:
-        by_input = [agreed for agreed in encoding["columns"] for _ in agreed.get("values", [0])]
-        means, scales = (np.array([agreed.get(*key) for agreed in by_input]) for key in (("mean", 0.0), ("scale", 1.0)))
-        inputs, step = np.empty((len(rows), len(by_input)), np.float32), max(1, BLOCK_CELLS // len(by_input))
+        """A column whose type is not the agreed one has no training value here, and stays zero."""
+        inputs, numbers, start = np.zeros((len(rows), *encoding["shape"]), np.float32), {}, 0
+        for agreed in encoding["columns"]:
+            column = self.columns[agreed["name"]]
+            if isinstance(column, Texts) and "values" in agreed:
+                places = {value: start + place for place, value in enumerate(agreed["values"])}
+                found = np.array([places.get(value, -1) for value in column.values])[column.places[rows]]
+                inputs[np.flatnonzero(found >= 0), found[found >= 0]] = 1
+            elif not isinstance(column, Texts) and "values" not in agreed:
+                numbers[start] = agreed
+            start += len(agreed.get("values", [0]))
+        if numbers:
+            self._encode_numbers(rows, numbers, ROBUST in encoding, inputs)
+        return torch.from_numpy(inputs)
+
+    def _encode_numbers(self, rows: Array, columns: Mapping[int, Json], robust: bool, inputs: Array) -> None:
+        means = np.array([agreed.get("mean", 0.0) for agreed in columns.values()])
+        scales = np.array([agreed.get("scale", 1.0) for agreed in columns.values()])
+        places = slice(None) if len(columns) == inputs.shape[1] else list(columns)
+        step = max(1, BLOCK_CELLS // len(columns))
         # Filling a block column by column, then turning it, is many times faster than striding through the whole.
         for first in range(0, len(rows), step):
-            lines = [line for agreed in encoding["columns"] for line in self._lines(agreed, rows[first : first + step])]
+            lines = [self.numbers[agreed["name"]][rows[first : first + step]] for agreed in columns.values()]
             block = np.array(lines, np.float64).T
             block -= means
             block /= scales
             block[np.isnan(block)] = 0
-            inputs[first : first + step] = block
-        return torch.from_numpy(inputs)
-
-    def _lines(self, agreed: Json, rows: Array) -> list[Array]:
-        """A column's inputs before scaling. If its type is not the agreed one, it has no training value here."""
-        column = self.columns[agreed["name"]]
-        if isinstance(column, Texts) != ("values" in agreed):
-            return [np.full(len(rows), np.nan)] * len(agreed.get("values", [0]))
-        if not isinstance(column, Texts):
-            return [column[rows]]
-        places, found = {value: place for place, value in enumerate(column.values)}, column.places[rows]
-        return [found == places.get(value, -1) for value in agreed["values"]]
+            if robust and self.request.options.scale:
+                saturate(block)
+            inputs[first : first + step, places] = block
 
 
-def _agree_on_column(name: str, sites: Mapping[str, Json], notices: list[str]) -> Json | None:
+def _is_identifier(name: str, column: Array, rows: Array | slice) -> bool:
+    # `PassengerId` is told from `paid` by counting upwards. In a file sorted by class it would give the class away.
+    if not (ID_NAME.fullmatch(name) or (name.endswith("id") and (np.diff(column) > 0).all())):
+        return False
+    values = column[rows]
+    return bool((values == values.round()).all() and len(np.unique(values)) == len(values))
+
+
+def _agree_on_column(name: str, sites: Mapping[str, Json], classes: Classes, notices: list[str]) -> Json | None:
     types = {site["type"]: node for node, site in sites.items()}
-    if "identifier" in types:
+    values = natural_order({value for site in sites.values() for value in site.get("values", ())})
+    if "identifier" in types or ("scattered" in types and not values and "number" not in types):
         notices.append(
             f"column {listing([name])} is left out, as it looks like ids, dates or free text; "
             "to use it, add it to classify.categorical"
         )
         return None
-    if "number" in types and "category" in types:
+    if "number" in types and (text := types.get("category") or types.get("scattered")):
         raise InputError(
-            f"column {listing([name])} holds numbers at node {types['number']} and text at node {types['category']}; "
+            f"column {listing([name])} holds numbers at node {types['number']} and text at node {text}; "
             "correct one, or add it to classify.categorical or classify.ignore"
         )
     if "number" in types:
-        moments = [site for site in sites.values() if "mean" in site]
-        return {"name": name} | (pooled_scaling(moments) if moments else {})
-    if values := natural_order({value for site in sites.values() for value in site.get("values", ())}):
+        return {"name": name} | agree_on_scaling(sites, classes)
+    if values:
         return {"name": name, "values": values}
-    notices.append(f"column {listing([name])} is left out, as the training rows hold too few values of it")
+    notices.append(
+        f"column {listing([name])} is left out, as no value of it is in {FEWEST_ROWS} training rows of a site"
+    )
     return None
 
 
-def agree_on_table(surveys: Mapping[str, Json], in_file_order: bool, notices: list[str]) -> Json:
+def agree_on_table(surveys: Mapping[str, Json], classes: Classes, in_file_order: bool, notices: list[str]) -> Json:
     sites = {node: {column["name"]: column for column in survey["columns"]} for node, survey in surveys.items()}
     holders = {name: node for node, columns in sites.items() for name in columns}
     for node, columns in sites.items():
@@ -134,7 +186,7 @@ def agree_on_table(surveys: Mapping[str, Json], in_file_order: bool, notices: li
                 "give all sites the same columns, or add the extra ones to classify.ignore"
             )
     agreed = [
-        _agree_on_column(name, {node: columns[name] for node, columns in sites.items()}, notices)
+        _agree_on_column(name, {node: columns[name] for node, columns in sites.items()}, classes, notices)
         for name in (holders if in_file_order else natural_order(holders))
     ]
     kept = [column for column in agreed if column]

@@ -2,23 +2,29 @@
 
 import math
 import re
+import shutil
 import tempfile
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from hashlib import file_digest
 from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from ...errors import InputError
 from ...text import counted
 from ..base import Json, Samples
+from ..copies import find_copies
 from ..image_files import files_under, is_image, pixels_of
+from ..memory import require_memory, size_text
 from .arrays import shape_of_images
 from .classes import number_labels
-from .pool import Array, Pool, Request, listing, natural_order
+from .pool import Array, Describe, Pool, Request, listing, natural_order
 
 PART_NAME = re.compile(r"(?i)(.*[ _-])?(train(ing)?|val(id(ation)?)?|test(ing)?)([ _-]?(set|data|images))?")
 MOST_BYTES_HELD = 256 * 2**20
@@ -47,20 +53,61 @@ class Spooled(Dataset[Tensor]):
         return self._pixels[index] / 255
 
 
+def _digest(path: Path) -> int:
+    with path.open("rb") as file:
+        return int(file_digest(file, xxhash.xxh3_64).hexdigest(), 16)
+
+
 @dataclass(frozen=True)
 class Images:
     folder: Path
     names: Array
     shape: list[int]
 
-    def survey(self, rows: Array) -> Json:
+    @property
+    def numbers(self) -> Mapping[str, Array]:
+        return {}
+
+    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
+        raise KeyError(name)
+
+    def columns_in_use(self) -> None:
+        return None
+
+    def originals(self, labels: Array) -> Array | None:
+        """Copies are files with the same bytes. Only files that share their size with another are read."""
+        files = [self.folder / name for name in self.names]
+        try:
+            sizes = [file.stat().st_size for file in files]
+            counts = Counter(sizes)
+            keys = [_digest(file) if counts[size] > 1 else size for file, size in zip(files, sizes, strict=True)]
+        except OSError as error:
+            raise InputError(f"{error.filename}: not a readable image: {error.strerror}") from None
+        return find_copies(np.array(keys, np.uint64), None, labels)
+
+    def survey(self, rows: Array, describe: Describe) -> Json:
         return {"shape": self.shape, "pixels": True}
+
+    def _is_spooled(self, shape: list[int]) -> bool:
+        return 4 * len(self.names) * math.prod(shape) > MOST_BYTES_HELD
+
+    def check_size(self, rows: int, encoding: Json) -> None:
+        shape = shape_of_images(encoding, str(self.folder))
+        size, spooled = rows * math.prod(shape), self._is_spooled(shape)
+        what = f"{self.folder}: {counted(rows, 'image')} of shape {shape}"
+        require_memory(size if spooled else 4 * size, what, "lower classify.image_size", mapped=spooled)
+        folder = Path(tempfile.gettempdir())
+        if spooled and folder.is_dir() and size > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"{what} would take {size_text(size)} in {folder}, which has {size_text(free)} free; "
+                "set TMPDIR to a larger disk, or lower classify.image_size"
+            )
 
     def encode(self, rows: Array, encoding: Json) -> Samples:
         shape = shape_of_images(encoding, str(self.folder))
         files = (self.folder / name for name in self.names[rows])
         images = (pixels_of(file, str(file), shape) for file in files)
-        if len(rows) and 4 * len(self.names) * math.prod(shape) > MOST_BYTES_HELD:
+        if len(rows) and self._is_spooled(shape):
             return Spooled(images, shape)
         return torch.from_numpy(np.fromiter(images, np.dtype((np.float32, shape)), len(rows))).div_(255)
 

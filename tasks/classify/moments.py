@@ -1,29 +1,71 @@
-"""Counts, means and variances, which sites can pool without sharing rows."""
+"""What a site tells of a column of numbers: rounded figures of many rows, from which no row can be worked out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from ..base import Json
+from .outliers import Outliers, sample_step, tail_index
 from .pool import Array
 
-FEWEST_VALUES = 3
-"""The mean and variance of fewer values would give those values away."""
+FEWEST_ROWS = 10
+"""No figure, category or class name leaves a site unless this many rows stand behind it."""
 
 
-def moments_of(values: Array) -> Json:
-    known = values[~np.isnan(values)].astype(np.float64, copy=False)
-    if len(known) < FEWEST_VALUES:
-        return {"count": 0, "mean": 0.0, "variance": 0.0}
-    return {"count": len(known), "mean": float(known.mean()), "variance": float(known.var())}
+def _coarse(value: float, bits: int, unit: float = 0, rounding: Callable[[float], int] = round) -> float:
+    """The value, kept to the leading bits of `unit` or else of itself. This comes out the same on any machine."""
+    step = math.ldexp(1, math.frexp(unit or value)[1] - bits)
+    return rounding(value / step) * step
 
 
-def pooled_scaling(sites: Sequence[Json]) -> Json:
-    """The `mean` to subtract and the `scale` to divide by, as if all the sites' values lay together."""
-    count = sum(site["count"] for site in sites) or 1
-    mean = math.fsum(site["count"] * site["mean"] for site in sites) / count
-    squares = math.fsum(site["count"] * (site["variance"] + (site["mean"] - mean) ** 2) for site in sites)
-    deviation = math.sqrt(squares / count)
-    constant = deviation <= 1e-12 * abs(mean)
-    return {"mean": mean, "scale": 1.0 if constant else deviation}
+def _reach(extremes: Array, centre: float, margin: float, rank: int) -> float:
+    """How far above the centre an honest row could lie, from the sorted rows that lie furthest."""
+    edge, count = extremes[-rank] - centre, min(2 * FEWEST_ROWS, len(extremes) // 4)
+    # Measured from further back, the few rows of a small site do not pass for a long tail.
+    growth = math.exp(min(7, 6 * tail_index((extremes[-count - 1 :] - centre).clip(0) + margin, count)))
+    most = 2 * (extremes[-FEWEST_ROWS:] - centre).sum()
+    return float(max(edge + margin, min((edge + margin) * growth, most)))
+
+
+def _size(cells: Array, bits: int) -> list[float]:
+    """Bounds on the geometric mean of what is not zero. It shows a change of units under any skew."""
+    logs = np.log(np.abs(cells[cells != 0]))
+    middle, doubt = logs.mean(), (3 + 30 / len(logs)) * logs.std() / math.sqrt(len(logs))
+    return [_coarse(math.exp(middle + min(doubt, 50) * side), bits) for side in (-1, 1)]
+
+
+def figures_of(column: Array, training: Array, outliers: Outliers) -> Json:
+    """The figures of a column's or a channel's training rows, without its outliers. Too few rows give none."""
+    sample = column[training[:: (step := sample_step(len(training), column[0].size))]]
+    rows = sample.reshape(len(sample), column[0].size).astype(np.float64)
+    rows[(outliers.missing(sample) | outliers.wild(sample)).reshape(rows.shape)] = np.nan
+    cells = lows = highs = np.sort(rows[~np.isnan(rows)])
+    if rows.shape[1] > 1:
+        lows, highs = (ends[~np.isnan(ends)] for ends in (np.fmin.reduce(rows, 1), np.fmax.reduce(rows, 1)))
+    if (count := len(lows)) < FEWEST_ROWS:
+        return {}
+    centre = float(cells[len(cells) // 2])
+    figures: Json = {"count": int(float(f"{count * step:.0e}"))}
+    varied = int(((lows != centre) | (highs != centre)).sum())
+    if varied < FEWEST_ROWS <= count - varied:
+        # The spread of such a column would be that of the few rows that differ.
+        return figures | {"mean": float(f"{centre:.1e}"), "deviation": 0.0, "constant": not varied}
+
+    downwards, upwards, rank = np.sort(-lows), np.sort(highs), min(FEWEST_ROWS, count // 4 + 1)
+    low, high = -float(downwards[-rank]), float(upwards[-rank])
+    if (width := high - low) <= 1e-12 * abs(centre):
+        low, high, width = cells[0], cells[-1], cells[-1] - cells[0]
+    trimmed, bits = cells.clip(low - width, high + width), 3 + (count >= 20) + (count >= 100)
+    if (deviation := _coarse(float(trimmed.std()), bits + 1)) <= 1e-12 * abs(centre):
+        return {}
+    mean = _coarse(float(trimmed.mean()), bits, deviation)
+    below, above = _reach(downwards, -centre, width / 2, rank), _reach(upwards, centre, width / 2, rank)
+    figures |= {
+        "mean": mean,
+        "deviation": deviation,
+        "low": mean - _coarse(below + mean - centre, 3, rounding=math.ceil),
+        "high": mean + _coarse(above + centre - mean, 3, rounding=math.ceil),
+        "varied": _coarse(varied / count, 2),
+    }
+    return figures | ({"size": _size(trimmed, bits)} if ((lows != 0) | (highs != 0)).sum() >= FEWEST_ROWS else {})

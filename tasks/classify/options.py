@@ -32,7 +32,7 @@ class ClassifyOptions(Settings):
     overlap: int = Field(0, ge=0, le=10_000)
     """With how many of the following rows a row of your file shares readings, as sliding windows do."""
     scale: bool = True
-    """Whether to standardise tables and some known sets, for which sites share means and variances."""
+    """Whether sites share rounded figures, to standardise tables and some known sets and to compare their units."""
     ignore: Names = ()
     """Columns that are not features."""
     categorical: Names = ()

@@ -1,7 +1,7 @@
 """What every reader gives: all the samples of one source, before they are split or encoded."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -14,9 +14,29 @@ from .options import ClassifyOptions
 Array = NDArray[Any]
 
 
+Describe = Callable[[str], Json]
+"""From the name of a column of numbers to the figures that the survey gives of it."""
+
+
 class Inputs(Protocol):
-    def survey(self, rows: Array) -> Json:
+    @property
+    def numbers(self) -> Mapping[str, Array]:
+        """The columns or channels that hold amounts, by name, with the rows first."""
+
+    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
+        """Overwrite some rows of one of the `numbers`. NaN is an empty cell, or else stands for the `usual` value."""
+
+    def columns_in_use(self) -> Mapping[str, Array] | None:
+        """The columns that a model would see, with categories as numbers. None if a sample is not a short row."""
+
+    def originals(self, labels: Array) -> Array | None:
+        """For each row the first of its copies, or None if there are no copies."""
+
+    def survey(self, rows: Array, describe: Describe) -> Json:
         """What the encoding needs to know of these training rows: a `shape`, or a table's `columns`."""
+
+    def check_size(self, rows: int, encoding: Json) -> None:
+        """Raise an InputError if this many rows would not fit once they are encoded."""
 
     def encode(self, rows: Array, encoding: Json) -> Samples:
         """The model's inputs for these rows: one tensor, or a dataset that reads them one at a time."""
@@ -35,6 +55,8 @@ class Request:
     """Empty until the sites have agreed."""
     labelled: bool = True
     """False for samples that are only to be predicted."""
+    own_model: bool = False
+    """Whether the model is the user's, which may take integers as ids."""
 
     @property
     def classes(self) -> Sequence[str]:

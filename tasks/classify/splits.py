@@ -2,7 +2,7 @@
 
 Independent rows go to nodes first, and each node's are then divided. Rows that overlap their neighbours are divided
 first, in blocks, and those that touch another part are dropped. No way of dealing the rest can then put one
-reading into two parts, even at two nodes.
+reading into two parts, even at two nodes. Copies of a row likewise get their part once, whichever nodes hold them.
 """
 
 import math
@@ -16,6 +16,7 @@ from numpy.random import Generator
 from ...errors import InputError
 from ...seeds import derive_seed
 from ...settings import SettingError
+from ..copies import has_copy, parts_in_order
 from .classes import number_labels
 from .options import ClassifyOptions
 from .pool import Array, Pool, listing
@@ -136,13 +137,28 @@ def _capped(rows: Rows, options: ClassifyOptions) -> Rows:
     return kept if options.test_samples is None else kept._replace(test=rows.test[: options.test_samples])
 
 
-def deal(pool: Pool, split: Split, nodes: Sequence[str], seed: int, options: ClassifyOptions) -> dict[str, Rows]:
+def _parts_of_copies(pool: Pool, originals: Array, shares: Sequence[Array], random: Generator) -> Array:
+    """The part of each row that has copies, drawn once for all nodes, evenly over the nodes and the classes."""
+    holders = np.zeros(len(originals), np.int64)
+    for number, rows in enumerate(shares):
+        holders[rows] = number
+    strata = np.unique(holders * len(pool.classes) + pool.labels, return_inverse=True)[1]
+    return parts_in_order(originals, _shuffle_evenly(np.unique(originals[has_copy(originals)]), strata, random))
+
+
+def deal(
+    pool: Pool, split: Split, nodes: Sequence[str], seed: int, options: ClassifyOptions, originals: Array | None = None
+) -> dict[str, Rows]:
+    """Each node's rows. Those with the same number in `originals` are copies, and get the same part at every node."""
+
     def stream(*labels: str) -> Generator:
         return np.random.default_rng(derive_seed(seed, *labels))
 
     # A node that has a source of its own gets a stream of its own.
     random = stream("split", *nodes[:1])
     parts = _parts_in_blocks(pool, random) if pool.overlap else np.full(len(pool.labels), TRAIN)
+    if pool.overlap and originals is not None:
+        parts[parts != parts[originals]] = DROPPED
     if split.column is not None:
         shares = _by_group(pool, split.column, nodes, options.groups_per_node, random)
     elif split.alpha is not None:
@@ -150,12 +166,19 @@ def deal(pool: Pool, split: Split, nodes: Sequence[str], seed: int, options: Cla
     else:
         shares = np.array_split(_shuffle_evenly(np.flatnonzero(parts != DROPPED), parts, random), len(nodes))
 
-    dealt = {}
+    dealt, copied = {}, np.zeros(len(parts), bool)
+    if originals is not None and not pool.overlap:
+        copied, parts = has_copy(originals), _parts_of_copies(pool, originals, shares, stream("copies", *nodes[:1]))
     for node, rows in zip(nodes, shares, strict=True):
         random = stream(node, "parts")
         if pool.overlap:
             pieces = [random.permutation(rows[parts[rows] == part]) for part in (TRAIN, VALIDATION, TEST)]
         else:
-            pieces = np.split(_shuffle_evenly(rows, pool.labels, random), _cuts(len(rows)))
+            single, copies = rows[~copied[rows]], rows[copied[rows]]
+            pieces = np.split(_shuffle_evenly(single, pool.labels, random), _cuts(len(single)))
+            if len(copies):
+                pieces = [
+                    random.permutation(np.append(own, copies[parts[copies] == part])) for part, own in enumerate(pieces)
+                ]
         dealt[node] = _capped(Rows(*pieces), options)
     return dealt

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,30 +10,27 @@ from torch import Tensor, nn
 from torch.utils.data import StackDataset, TensorDataset
 
 from ...errors import InputError
+from ...text import counted
 from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task, take
 from ..dealing import NOT_HELD_OUT
+from ..memory import require_memory
+from ..partition import COPIES_APART
 from ..plugins import blame_user_code, is_user_code
 from ..predictions import class_columns, write_columns
 from .arrays import agree_on_arrays
-from .classes import agree_on_classes, targets_of
+from .classes import agree_on_classes, classes_at_hand, common_classes, of_named_classes, targets_of
+from .dealt import Dealt
 from .features import agree_on_table
+from .leaks import find_leaks
 from .models import build_model, suited_to
+from .moments import FEWEST_ROWS
+from .old_encoding import old_encoding
 from .options import ClassifyOptions
 from .pool import Array, Pool, Request
+from .repairs import columns_named, name_outliers, ranges_in, repair_new, repair_site, site_warnings
+from .scaling import ROBUST
 from .sources import Source
 from .splits import Rows, Split, deal, describe_groups
-
-
-@dataclass(frozen=True)
-class Dealt:
-    """A source that has been read, and the rows of each node that draws on it."""
-
-    pool: Pool
-    rows: dict[str, Rows]
-
-    @cached_property
-    def survey(self) -> Json:
-        return self.pool.inputs.survey(np.sort(np.concatenate([rows.train for rows in self.rows.values()])))
 
 
 def _paired(inputs: Samples, targets: Samples) -> Samples:
@@ -54,71 +49,179 @@ class Classify(Task):
         known = self._source.known
         self._split = Split.parse(setup.split or (known.split if known else "iid"))
         self._read: dict[Source, Dealt] = {}
+        self._waiting: set[str] = set()
+        """The nodes that were surveyed here and have yet to get their data."""
+
+    def _request(self, group: str | None = None, labelled: bool = True) -> Request:
+        own_model = is_user_code(self.setup.model or "")
+        agreed = self.encoding if "shape" in self.encoding else {}
+        return Request(self.options, self.notices, self.setup.label, group, agreed, labelled, own_model)
+
+    @property
+    def _is_old(self) -> bool:
+        """Whether the run began under Covey 0.1.0, and must get the tensors that it had then."""
+        return COPIES_APART in self.encoding
 
     def _dealt(self, node: str) -> Dealt:
-        source, setup = self._source.of(node), self.setup
+        source = self._source.of(node)
         if source not in self._read:
-            pool = source.read(Request(self.options, self.notices, setup.label, self._split.column, self.encoding))
-            split, nodes = (Split(), (node,)) if self._source.per_node else (self._split, setup.nodes)
-            dealt = self._read[source] = Dealt(pool, deal(pool, split, nodes, setup.seed, self.options))
-            if split.column and not source.known:
-                self.notices.append(f"by {split.column}: {describe_groups(pool.groups[split.column], dealt.rows)}")
+            pool = source.read(self._request(self._split.column))
+            split, nodes = (Split(), (node,)) if self._source.per_node else (self._split, self.setup.nodes)
+            originals = None if self._is_old or source.known else pool.inputs.originals(pool.labels)
+            rows = deal(pool, split, nodes, self.setup.seed, self.options, originals)
+            if originals is not None and any(len(own.train) < 2 or not len(own.test) for own in rows.values()):
+                rows = deal(pool, split, nodes, self.setup.seed, self.options)
+                self.warn(
+                    "copies",
+                    f"{pool.source}: it has too few distinct rows to keep the copies of each in one part, so test "
+                    "rows may have been trained on; use fewer nodes or more data",
+                )
+            by_site = bool(split.column and not source.known)
+            if split.column and by_site:
+                self.notices.append(f"by {split.column}: {describe_groups(pool.groups[split.column], rows)}")
+            self._read[source] = Dealt(pool, rows, originals, by_site, self.options.scale)
+            if not self._is_old:
+                self._examine(self._read[source])
         return self._read[source]
+
+    def _examine(self, dealt: Dealt) -> None:
+        pool, found = dealt.pool, []
+        if dealt.originals is not None:
+            copies = int((dealt.originals != np.arange(len(pool.labels))).sum())
+            self.notices.append(f"{pool.source}: found {counted(copies, 'copied row')}; copies stay in one part")
+        for node, outliers in dealt.outliers.items():
+            if outliers:
+                found += name_outliers(pool, node, dealt.rows_of([node]), outliers, self.warn)
+        self.notices += found[:10]
+        if not self._source.known:
+            for kind, text in find_leaks(pool, dealt.originals, bool(self.options.classes)):
+                self.warn(kind, f"{pool.source}: {text}")
 
     def survey(self, node: str) -> Json:
         """Nodes that split one source all give the survey of the whole, so each can reach the encoding alone."""
         dealt = self._dealt(node)
-        named = {} if self.options.classes else {"classes": dealt.pool.classes}
-        return dealt.survey | named | {"numbered": dealt.pool.numbered}
+        self._waiting.add(node)
+        survey = dealt.survey | {"numbered": dealt.pool.numbered}
+        if self.options.classes:
+            return survey
+        named = dealt.pool.classes if self._source.known else common_classes(dealt.pool)
+        return survey | {"classes": named}
+
+    def _agree_on_classes(self, surveys: Mapping[str, Json]) -> Json:
+        sites, numbered = list(surveys.values()), all(site["numbered"] for site in surveys.values())
+        if self.options.classes:
+            return {"classes": list(self.options.classes), "numbered": numbered}
+        named, unnamed = [site["classes"] for site in sites], True
+        if all(self._source.of(node) in self._read for node in surveys):
+            pools = [self._dealt(node).pool for node in surveys]
+            named = classes_at_hand(pools)
+            unnamed = named != [pool.classes for pool in pools]
+        classes = agree_on_classes(named, self.setup.data, numbered, unnamed)
+        return {"classes": classes, "numbered": numbered}
 
     def agree(self, surveys: Mapping[str, Json]) -> Json:
-        if not self._source.per_node:
+        shared = not self._source.per_node
+        if shared:
             surveys = dict(list(surveys.items())[:1])
         elif self.setup.split:
             self.notices.append(f"each node has its own data, so the split {self.setup.split} is not applied")
-        sites = list(surveys.values())
-        classes = list(self.options.classes) or agree_on_classes([site["classes"] for site in sites], self.setup.data)
-        encoding = {"classes": classes, "numbered": all(site["numbered"] for site in sites)}
-        if "columns" in sites[0]:
-            return encoding | agree_on_table(surveys, not self._source.per_node, self.notices)
-        return encoding | agree_on_arrays(surveys)
+        (node, first), encoding = next(iter(surveys.items())), self._agree_on_classes(surveys)
+        if self._is_old:
+            dealt = self._dealt(node)
+            return encoding | old_encoding(dealt.pool, dealt.rows_of(dealt.rows, slice(1)), shared, self.notices)
+        classes = {node: survey.get("classes", ()) for node, survey in surveys.items()}
+        if "columns" in first:
+            encoding |= agree_on_table(surveys, classes, shared, self.notices)
+        else:
+            encoding |= agree_on_arrays(surveys, classes)
+            if not shared and len(surveys) == 1 < len(self.setup.nodes):
+                encoding.pop("ranges", None)  # nodes that skip the surveys must still reach the same encoding
+        for warning in site_warnings(encoding):
+            self.warn(*warning)
+        return encoding | {ROBUST: True}
+
+    def _with_named_class(self, pool: Pool, rows: Array) -> Array:
+        """The rows, without those of a class that had too few to be named."""
+        if self.options.classes or ROBUST not in self.encoding:
+            return rows
+        if len(kept := of_named_classes(pool, rows, self.encoding["classes"])) < len(rows):
+            self.warn(
+                "rare_classes",
+                f"{pool.source}: left out the rows of classes that the run lacks, each under {FEWEST_ROWS} rows, which "
+                "is too few for a site to name; to keep them, train with all the classes in classify.classes",
+            )
+        return kept
 
     def _samples(self, pool: Pool, rows: Array, shift: int = 0) -> Samples:
         classes = self.encoding["classes"]
         targets = torch.from_numpy((targets_of(pool, rows, classes) + shift) % len(classes))
         return _paired(pool.inputs.encode(rows, self.encoding), targets)
 
+    def _repair(self, dealt: Dealt, node: str) -> None:
+        for warning in site_warnings(self.encoding):
+            self.warn(*warning)
+        dealt.repaired.add(node)
+        if names := repair_site(dealt.pool, node, dealt.rows_of([node]), dealt.outliers[node], self.encoding):
+            self.warn(
+                "out_of_range",
+                f"node {node}: most values in {columns_named(names)} lie far outside the other nodes' range, so all "
+                "are read as empty cells; check the units",
+            )
+
+    def _check_size(self, node: str) -> None:
+        """For all the nodes that are yet to be encoded here, so that a refusal comes before the first."""
+        nodes = self._waiting | {node}
+        self._waiting.clear()
+        rows = sum(len(part) for each in nodes for part in self._dealt(each).rows[each])
+        self._dealt(node).pool.inputs.check_size(rows, self.encoding)
+
+    def _rows(self, node: str) -> Rows:
+        dealt = self._dealt(node)
+        return Rows(*(self._with_named_class(dealt.pool, rows) for rows in dealt.rows[node]))
+
     def data(self, node: str) -> Parts:
         dealt, shift = self._dealt(node), self.setup.nodes.index(node) % self.options.label_groups
-        return Parts(*(self._samples(dealt.pool, rows, shift) for rows in dealt.rows[node]))
+        self._check_size(node)
+        if ROBUST in self.encoding and node not in dealt.repaired:
+            self._repair(dealt, node)
+        return Parts(*(self._samples(dealt.pool, rows, shift) for rows in self._rows(node)))
 
     def origins(self, node: str) -> Rows:
         """Where each of a node's samples came from: its image file, or its row of the source, counted from 1."""
-        dealt = self._dealt(node)
-        return Rows(*(dealt.pool.origins_of(rows) for rows in dealt.rows[node]))
+        return Rows(*map(self._dealt(node).pool.origins_of, self._rows(node)))
 
-    def _new_pool(self, path: str, labelled: bool) -> tuple[Pool, Array]:
-        request = Request(self.options, self.notices, self.setup.label, encoding=self.encoding, labelled=labelled)
-        pool = Source.parse(path).read(request)
-        return pool, np.arange(len(pool.labels))
+    def _new_pool(self, path: str, labelled: bool) -> tuple[Pool, Array, Array | None]:
+        """With its rows and, if the run knows its training range, whether each lies far outside it."""
+        pool = Source.parse(path).read(self._request(labelled=labelled))
+        rows = np.arange(len(pool.labels))
+        pool.inputs.encode(rows[:0], self.encoding)  # data of another kind or shape is refused here
+        pool.inputs.check_size(len(rows), self.encoding)
+        far = repair_new(pool, self.encoding, self.notices) if ROBUST in self.encoding else None
+        return pool, rows, far if any("low" in agreed for agreed in ranges_in(self.encoding).values()) else None
 
     def read(self, path: str) -> Samples:
         if any(self._source.of(node).overlaps(Source.parse(path)) for node in self.setup.nodes):
             self._tell_once(f"{path}: {NOT_HELD_OUT}")
-        return self._samples(*self._new_pool(path, labelled=True))
+        pool, rows, _ = self._new_pool(path, labelled=True)
+        named = self._with_named_class(pool, rows)
+        return self._samples(pool, named if len(named) else rows)
 
     def inputs(self, path: str) -> Tensor:
         """The model's inputs for new data, which needs no labels, all in memory."""
-        pool, rows = self._new_pool(path, labelled=False)
+        pool, rows, _ = self._new_pool(path, labelled=False)
+        size = 4 * len(rows) * math.prod(self.encoding["shape"])
+        require_memory(size, f"{path}: {len(rows):,} samples in one tensor", "read them in several parts")
         inputs = pool.inputs.encode(rows, self.encoding)
         return inputs if isinstance(inputs, Tensor) else torch.stack([inputs[row] for row in rows])
 
     def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:
-        pool, rows = self._new_pool(source, labelled=False)
+        pool, rows, far = self._new_pool(source, labelled=False)
         samples = _paired(pool.inputs.encode(rows, self.encoding), torch.from_numpy(rows))
         logits, _ = self.outputs(model.eval(), samples, device)
         origins = pool.origins_of(rows)
         columns = class_columns(explain(logits), self.encoding["classes"])
+        if far is not None:
+            columns["out_of_range"] = far.astype(int).tolist()
         return write_columns(out, {"file" if origins.dtype.kind == "U" else "row": origins.tolist(), **columns})
 
     @property

@@ -1,0 +1,74 @@
+"""A source that has been read and dealt: which rows are whose, what is wrong with them, and its survey."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from ..base import Json
+from .classes import common_classes
+from .moments import FEWEST_ROWS, figures_of
+from .outliers import Outliers, find_outliers
+from .pool import Array, Pool
+from .scaling import agree_on_scaling
+from .splits import Rows
+
+MOST_SITES_COMPARED = 100
+
+
+@dataclass(frozen=True)
+class Dealt:
+    pool: Pool
+    rows: dict[str, Rows]
+    originals: Array | None
+    """For each row the first of its copies, if there are copies."""
+    by_site: bool
+    """Whether each node's rows were gathered at a place of their own, and so may have faults of their own."""
+    measured: bool
+    """Whether the survey has figures."""
+    repaired: set[str] = field(default_factory=set)
+    """The nodes whose rows have been repaired in the pool."""
+
+    def rows_of(self, nodes: Iterable[str], parts: slice = slice(None)) -> Array:
+        return np.sort(np.concatenate([part for node in nodes for part in self.rows[node][parts]]))
+
+    @cached_property
+    def _sites(self) -> dict[str, list[str]]:
+        """The nodes whose rows are examined together, by the first of them."""
+        large_enough = np.median([len(rows.train) for rows in self.rows.values()]) >= 2 * FEWEST_ROWS
+        if self.by_site and large_enough and len(self.rows) <= MOST_SITES_COMPARED:
+            return {node: [node] for node in self.rows}
+        return {next(iter(self.rows)): list(self.rows)}
+
+    @cached_property
+    def outliers(self) -> dict[str, dict[str, Outliers]]:
+        """By node and column, for the columns that have any. All three parts are searched."""
+        found: dict[str, dict[str, Outliers]] = {}
+        for nodes in self._sites.values():
+            rows, own = self.rows_of(nodes), {}
+            labels = self.pool.labels[rows]
+            for name, column in self.pool.inputs.numbers.items():
+                values = column if len(rows) == len(column) else column[rows]
+                if (outliers := find_outliers(values, labels)) != Outliers() or np.isinf(values).any():
+                    own[name] = outliers
+            found |= dict.fromkeys(nodes, own)
+        return found
+
+    @cached_property
+    def survey(self) -> Json:
+        training = {site: self.rows_of(nodes, slice(1)) for site, nodes in self._sites.items()}
+        classes = {site: common_classes(self.pool, rows) for site, rows in training.items()}
+
+        def describe(name: str) -> Json:
+            if not self.measured:
+                return {}
+            column = self.pool.inputs.numbers[name]
+            figures = {
+                site: figures_of(column, rows, self.outliers[site].get(name, Outliers()))
+                for site, rows in training.items()
+            }
+            # Every node sends this survey, which would grow with their square if it had each one's figures.
+            return next(iter(figures.values())) if len(figures) == 1 else {"agreed": agree_on_scaling(figures, classes)}
+
+        return self.pool.inputs.survey(self.rows_of(self.rows, slice(1)), describe)

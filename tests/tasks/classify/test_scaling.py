@@ -1,0 +1,246 @@
+"""One site's numbers cannot spoil the others', and honest ones are left alone."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from covey.tasks.classify.outliers import find_outliers
+
+SITES = ["north", "south", "east", "west"]
+LAYOUTS = ["{node}.csv", "all.csv", "{node}.npz", "all.npz"]
+
+
+def site(number, rows=300):
+    random = np.random.default_rng(number)
+    mass = random.normal(70, 10, rows)
+    return {"mass": mass, "noise": random.normal(size=rows), "y": (mass + random.normal(0, 8, rows) > 70).astype(int)}
+
+
+@pytest.fixture
+def run(load, save, tmp_path):
+    def run(sites, layout="{node}.csv", **settings):
+        names = SITES[: len(sites)]
+        if "{node}" in layout:
+            for name, columns in zip(names, sites, strict=True):
+                save(layout.format(node=name), **columns)
+        else:
+            joined = {key: np.concatenate([columns[key] for columns in sites]) for key in sites[0]}
+            save(layout, **joined, site=np.repeat(names, [len(columns["y"]) for columns in sites]))
+            settings = {"split": "by:site"} | settings
+        return load(tmp_path / layout, nodes=names, **({"label": "y"} if "csv" in layout else {}), **settings)
+
+    return run
+
+
+def masses(run, node):
+    """The node's inputs for `mass`, in deviations of the clean data, whether or not the run scales them."""
+    inputs = torch.cat([part.tensors[0] for part in vars(run.data[node]).values()])[:, 0].numpy()
+    return inputs if "columns" in run.task.encoding and run.task.options.scale else (inputs - 70) / 10
+
+
+def assert_standard(values):
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.2)
+
+
+def assert_named(run, kind, nodes):
+    assert [warning["kind"] for warning in run.task.warnings] == [kind] * len(nodes)
+    for warning, node in zip(run.task.warnings, nodes, strict=True):
+        assert f"node {node}:" in warning["text"]
+        assert "'mass'" in warning["text"] or "'x[:, 0]'" in warning["text"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("wild", [7123.5, -1e30])
+def test_a_wild_cell_in_any_part_is_capped_and_named(run, layout, wild):
+    sites = [site(number) for number in range(4)]
+    first = 900 * ("all" in layout) + 1
+    for rows in run(sites, layout).task.origins("west"):
+        sites[3] = site(3)
+        sites[3]["mass"][rows[0] - first] = wild
+        found = run(sites, layout)
+        assert_named(found, "wild_values", ["west"])
+        assert f"{wild:g}" not in json.dumps(found.task.warnings)
+        assert any(f"{wild:g} in row {rows[0]}" in notice for notice in found.task.notices)
+        assert_standard(masses(found, "north"))
+        assert np.abs(masses(found, "west")).max() < 15
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("code", "cells", "holders"), [(-9999, 2, 1), (999, 30, 1), (-9999, 200, 4), (-12345, 200, 4)])
+def test_a_code_for_a_missing_value_is_read_as_an_empty_cell(run, layout, code, cells, holders):
+    sites = [site(number) for number in range(4)]
+    for columns in sites[:holders]:
+        columns["mass"][:cells] = code
+    found = run(sites, layout)
+    assert_named(found, "missing_codes", SITES[:holders])
+    assert str(code) in found.task.warnings[0]["text"]
+    values, counts = np.unique(masses(found, "north"), return_counts=True)
+    assert counts.max() == cells and abs(values[counts.argmax()]) < 0.2
+    assert_standard(values)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("factor", "offset"), [(1000, 0), (0.001, 0), (2.2, 0), (1, 273)])
+def test_the_largest_site_in_other_units_is_rescaled_and_named(run, layout, factor, offset):
+    sites = [site(0), site(1), site(2, rows=1500)]
+    sites[2]["mass"] = sites[2]["mass"] * factor + offset
+    found = run(sites, layout)
+    assert_named(found, "units", ["east"])
+    for node in SITES[:3]:
+        assert_standard(masses(found, node))
+
+
+def test_of_two_sites_in_different_units_both_train_and_can_be_scored(run, tmp_path):
+    sites = [site(0), site(1, rows=900)]
+    sites[1]["mass"] *= 1000
+    found = run(sites)
+    assert_named(found, "units", ["north"])
+    for node in SITES[:2]:
+        assert_standard(masses(found, node))
+        assert_standard(found.task.inputs(str(tmp_path / f"{node}.csv"))[:, 0].numpy())
+    assert sum("in the units of node north" in notice for notice in found.task.notices) == 1
+
+
+def test_rows_in_other_units_that_are_dealt_at_random_do_not_squash_the_rest(run):
+    sites = [site(number) for number in range(4)]
+    sites[3]["mass"] *= 1000
+    found = run(sites, "all.csv", split="iid", ignore="site")
+    assert_named(found, "wild_values", SITES)
+    assert found.task.encoding["columns"][0]["scale"] == pytest.approx(10, rel=0.1)
+
+
+def test_without_scaling_a_site_still_mends_its_own_cells(run):
+    sites = [site(0), site(1)]
+    sites[1]["mass"][0] = 1e30
+    found = run(sites, scale=False)
+    assert_named(found, "wild_values", ["south"])
+    assert np.abs(masses(found, "south")).max() < 15
+
+
+def test_pictures_saved_as_bytes_at_one_site_are_brought_to_the_others_floats(load, tmp_path):
+    for node in range(3):
+        x = np.random.default_rng(node).integers(0, 256, (60, 1, 8, 8), np.uint8)
+        np.savez(tmp_path / f"{node}.npz", x=x if node == 2 else x / 255, y=np.arange(60) % 2)
+    found = load(tmp_path / "{node}.npz", nodes=3)
+    assert_named(found, "units", ["2"])
+    assert float(found.data["2"].train.tensors[0].mean()) == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_column_that_is_constant_at_one_site_is_named_and_kept_out_of_the_scaling(run, layout):
+    sites = [site(number) for number in range(3)]
+    sites[1]["mass"][:] = 0
+    found = run(sites, layout)
+    assert_named(found, "constant", ["south"])
+    assert_standard(masses(found, "north"))
+    assert np.abs(masses(found, "south")).max() < 0.2
+
+
+def test_a_flag_that_is_constant_at_one_site_keeps_its_value(run):
+    sites = [site(number) for number in range(3)]
+    for number, columns in enumerate(sites):
+        columns["mass"] = np.maximum(columns["noise"] > 0, number == 1) * 1.0
+    found = run(sites)
+    assert_named(found, "constant", ["south"])
+    assert set(masses(found, "south")) == {masses(found, "north").max()}
+
+
+def test_a_site_too_small_to_be_compared_cannot_bring_in_other_units(run):
+    sites = [site(0), site(1, rows=6)]
+    sites[1]["mass"] *= 1000
+    found = run(sites)
+    assert_named(found, "out_of_range", ["south"])
+    assert not masses(found, "south").any()
+
+
+HONEST = {
+    "skewed": lambda random, rows: random.lognormal(3, 2, rows),
+    "cauchy": lambda random, rows: random.standard_cauchy(rows),
+    "pareto": lambda random, rows: random.pareto(1, rows),
+    "sparse": lambda random, rows: (random.random(rows) < 0.05) * random.lognormal(7, 1, rows),
+    "rare flag": lambda random, rows: (random.random(rows) < 0.01) * 1.0,
+    "zero or large": lambda random, rows: (random.random(rows) < 0.9) * random.normal(1000, 10, rows),
+    "two clusters": lambda random, rows: random.normal(100 * (random.random(rows) < 0.4), 0.1),
+    "counts": lambda random, rows: random.zipf(2, rows) * 1.0,
+    "percent": lambda random, rows: random.integers(0, 101, rows) * 1.0,
+    "prices": lambda random, rows: random.choice([9.0, 19, 99], rows),
+    "year": lambda random, rows: random.integers(2018, 2021, rows) * 1.0,
+    "latitude": lambda random, rows: random.normal(random.uniform(10, 60), 0.01, rows),
+    "a little shifted": lambda random, rows: random.normal(random.uniform(40, 70), random.uniform(8, 20), rows),
+}
+
+
+@pytest.mark.parametrize("layout", ["{node}.csv", "{node}.npz"])
+def test_honest_columns_are_neither_warned_of_nor_changed(run, layout):
+    random = np.random.default_rng(0)
+    sites = [
+        {name: HONEST[name](random, rows) for name in sorted(HONEST)} | {"y": random.integers(0, 2, rows)}
+        for rows in (40, 300, 300, 1500)
+    ]
+    found = run(sites, layout)
+    assert not found.task.warnings
+    rows = found.task.origins("west").train - 1
+    for inputs, name in zip(found.data["west"].train.tensors[0].numpy().T, sorted(HONEST), strict=True):
+        values = sites[3][name][rows]
+        if "npz" in layout:
+            assert np.array_equal(inputs, values.astype(np.float32))
+        else:
+            assert (np.diff(inputs[values.argsort()]) >= 0).all()
+            assert len(set(inputs)) > 0.95 * len(set(values))
+            assert name == "latitude" or 0.3 < inputs.std() < 2
+
+
+def test_sites_with_other_classes_may_have_other_values(run):
+    sites = [site(number) for number in range(3)]
+    for number, columns in enumerate(sites):
+        columns["y"][:] = number
+    sites[2]["mass"] *= 3
+    found = run(sites)
+    assert not found.task.warnings
+    assert masses(found, "east").mean() > masses(found, "north").mean() + 1
+
+
+def test_far_values_that_mark_a_class_are_not_wild_and_infinite_ones_are_missing():
+    values, labels = np.random.default_rng(0).normal(size=500), (np.arange(500) < 15) * 1
+    values[:15] += 500
+    assert not find_outliers(values, labels).wild(values).any()
+    values[20] = np.inf
+    outliers = find_outliers(values, np.arange(500) % 2)
+    assert list(np.flatnonzero(outliers.wild(values))) == list(range(15))
+    assert list(np.flatnonzero(outliers.missing(values))) == [20]
+
+
+def test_one_wild_cell_is_found_in_a_column_that_is_only_sampled():
+    values = np.random.default_rng(0).normal(size=500_000)
+    values[123_457] = 1e4
+    assert list(np.flatnonzero(find_outliers(values, np.arange(len(values)) % 2).wild(values))) == [123_457]
+
+
+def test_the_warnings_of_an_agreement_reach_a_node_that_has_only_the_encoding(run):
+    sites = [site(0), site(1), site(2)]
+    sites[2]["mass"] *= 1000
+    first = run(sites)
+    for node in ("north", "east"):
+        again = run(sites, local=[node], encoding=json.loads(json.dumps(first.task.encoding)))
+        assert again.task.warnings == first.task.warnings != []
+        assert again.fingerprint(node) == first.fingerprint(node)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npz"])
+def test_predict_flags_the_rows_that_lie_far_outside_the_training_range(run, save, tmp_path, suffix):
+    found, new = run([site(0), site(1)], "{node}" + suffix), site(9, rows=40)
+    new["mass"][[4, 7, 30]] = 250, -9999, 1e30
+    source, out = str(save("new" + suffix, **new)), tmp_path / "out.csv"
+    found.task.predict(found.model, source, out, torch.device("cpu"), found.method.explain)
+    written = list(csv.DictReader(out.read_text().splitlines()))
+    assert [int(line["row"]) for line in written if line["out_of_range"] == "1"] == [5, 8, 31]
+    assert "3 rows of 40 far outside the training range" in found.task.notices[-1]
+    assert float(found.task.inputs(source)[7, 0]) == pytest.approx(0 if suffix == ".csv" else 70, abs=1)
+
+
+def test_a_single_new_value_that_looks_like_a_code_but_is_in_range_is_kept(run, save):
+    found = run([site(0), site(1)])
+    assert float(found.task.inputs(str(save("new.csv", mass=[99, 70, 71], noise=[0, 0, 0])))[0, 0]) > 2
