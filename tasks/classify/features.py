@@ -99,7 +99,7 @@ class Features:
             return {"type": "identifier"}
         elif len(seen) > sum(seen.values()) / 2:
             return {"type": "scattered"}  # as categories are at a small site, so the other sites decide
-        return {"type": "category", "values": natural_order(common)}
+        return {"type": "category", "values": sorted(common)}
 
     def check_size(self, rows: int, encoding: Json) -> None:
         widths = {agreed["name"]: len(agreed["values"]) for agreed in encoding["columns"] if "values" in agreed}
