@@ -377,7 +377,7 @@ def keypoints(site: Path, out: Path | None, model: str, device: str) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from covey.node.experiment import check_device
+    from covey.node.devices import check_device
     from covey.node.files import write_file
     from covey.tasks.reid import pose
 

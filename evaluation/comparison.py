@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from statistics import stdev
@@ -163,12 +163,27 @@ def _tabulate(labels: dict[str, str], measured: Mapping[str, Row], warnings: lis
     }
 
 
-def _rehearse(trials: Sequence[Trial], out: Path) -> None:
-    """A misspelt method, one that cannot train this model, or an unreadable site should not come to light hours in."""
-    from ..node.experiment import check_settings, prepare
+def _checked(trials: Sequence[Trial], out: Path) -> list[Trial]:
+    """Check each trial's settings. One that has an effect in only some of them is no error in the others."""
+    from ..node.experiment import check_settings
+    from ..node.unused import given_keys, refuse_unused, unused_settings
 
-    for trial in trials:
-        check_settings(trial.config.model_copy(update={"device": "cpu"} if trial.config.hosts else {}))
+    configs = [trial.config.model_copy(update={"device": "cpu"} if trial.config.hosts else {}) for trial in trials]
+    unused = [unused_settings(config, check_settings(config)) for config in configs]
+    used = {key for config, keys in zip(configs, unused, strict=True) for key in given_keys(config) - keys.keys()}
+    checked = []
+    for trial, keys in zip(trials, unused, strict=True):
+        optional = trial.config.optional | (keys.keys() & used)
+        if not (out / trial.folder).exists():
+            refuse_unused(keys, optional)
+        checked.append(replace(trial, config=trial.config.model_copy(update={"optional": optional})))
+    return checked
+
+
+def _rehearse(trials: Sequence[Trial], out: Path) -> None:
+    """A method that cannot train this model, or an unreadable site, should not come to light hours in."""
+    from ..node.experiment import prepare_new
+
     waiting = [trial for trial in trials if not (out / trial.folder).exists() and trial.config.hosts is None]
     methods = {trial.config.method for trial in waiting[:1]}  # the very first is about to be prepared anyway
     sites: set[str | None] = {None}
@@ -177,7 +192,7 @@ def _rehearse(trials: Sequence[Trial], out: Path) -> None:
         if trial.config.method in methods and site in sites:
             continue
         names = (trial.graph or first_graph(trial.config)).names
-        task = prepare(trial.config, names, names).task
+        task = prepare_new(trial.config, names).task
         if site is not None:
             with blame_user_code(f"reading the held-out site {site}"):
                 task.read(site)
@@ -203,6 +218,7 @@ def compare(
     if not (out / INDEX).exists():
         RunFolder(out).check_unused()
     with locating(file, given):
+        trials = _checked(trials, out)
         _rehearse(trials, out)
     out.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []

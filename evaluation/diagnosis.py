@@ -114,10 +114,11 @@ class Diagnosis:
             for name, node in self._trained.items()
         }
         has_attackers = any(node.start.get("faulty") for node in tallies.values())
+        rate = min((node.start["lr"] for node in tallies.values() if "lr" in node.start), default=config.lr)
         self._remedy = (
             "the faulty nodes may have caused it"
             if has_attackers
-            else f"start a new run with a lower --lr than {config.lr:g}"
+            else f"start a new run with a lower --lr than {rate:g}"
         )
 
     def _is_lost(self, name: str, round: int) -> bool:

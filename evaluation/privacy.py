@@ -31,7 +31,7 @@ def audit(run: RunFolder) -> Privacy:
         raise InputError(f"{run.path}: the audit reads every node's records in one place; audit a run on one machine")
     from .privacy_audit import attack_run
 
-    experiment = reopen(run, roster.founders, roster.names)
+    experiment = reopen(run, roster.names)
     with blame_user_code("auditing the uploads"):
         return attack_run(run, experiment)
 

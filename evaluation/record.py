@@ -27,6 +27,8 @@ class Record:
         logged = {unquote(log.parent.name) for log in run.path.glob("nodes/*/events.jsonl")}
         names = {*self.roster.names, *(name for name in logged if run.node(name).events.exists())}
         self.logs = {name: NodeLog.read(run, name) for name in sorted(names, key=natural_key)}
+        if rates := [log.start["lr"] for log in self.logs.values() if "lr" in log.start]:
+            self.config = self.config.model_copy(update={"lr": rates[0]})  # a cluster's sites may have chosen it
         self.faulty = frozenset(name for name, log in self.logs.items() if log.start.get("faulty"))
         self.last_round = max(max(log.rounds, default=0) for log in self.logs.values())
         self.metrics = list(

@@ -18,7 +18,7 @@ from .curves import NodeLog
 from .diagnosis import Diagnosis, Doubt, doubt, failure_in
 from .tally import tally
 
-FORMAT = 1
+FORMAT = 2
 
 Summary = dict[str, Any]
 

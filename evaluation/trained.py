@@ -13,7 +13,9 @@ from ..methods.base import Method
 from ..methods.weights import Layout
 from ..node.checkpoints import Checkpoints, load_model, model_in
 from ..node.config import Config
-from ..node.experiment import build_method, build_task, check_device
+from ..node.devices import check_device
+from ..node.experiment import build_method, build_task
+from ..node.inputs import Inputs, check_model_kept, code_changes
 from ..node.progress import announce
 from ..node.run_folder import NodeFolder, RunFolder
 from ..settings import SettingError
@@ -48,8 +50,7 @@ def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
 
 def task_of(run: RunFolder, config: Config, encoding: Json) -> Task:
     """The run's task, which knows of the nodes that have left and of those that were added."""
-    roster = run.roster().roster
-    task = build_task(config, list(dict.fromkeys((*roster.founders, *roster.names))))
+    task = build_task(config, run.roster().roster.everyone)
     task.encoding = encoding
     return task
 
@@ -91,6 +92,10 @@ class Trained:
         task, round = task_of(run, config, encoding), about.get("round", saved.round)
         with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
             model = task.blank_model()
+            if trained_with := Inputs.load(folder):
+                changes = code_changes(trained_with, config)
+                check_model_kept(trained_with, model, changes)
+                announce(f"warning: since the model was trained, {change}" for change in changes)
             if state is None:
                 round, state = _from_checkpoint(folder, model, method)
             _load_weights(model, state, saved.path)

@@ -151,6 +151,8 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     tables: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The methods' and tasks' own settings, by name. They validate these, once torch is imported."""
+    optional: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
+    """The dotted keys of settings that may have no effect. For any other, that is an error."""
 
     @field_validator("hosts", mode="before")
     @classmethod
@@ -190,5 +192,7 @@ class Config(Settings):
         return Config.parse(values)
 
 
-OPTIONS = [name for name, field in Config.model_fields.items() if field.description and name != "tables"]
+OPTIONS = [
+    name for name, field in Config.model_fields.items() if field.description and name not in ("tables", "optional")
+]
 SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]

@@ -1,7 +1,6 @@
 """Reads and writes the config as TOML, and lays the command line's options over it."""
 
 import glob
-import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from ..errors import InputError
-from ..settings import SettingError
+from ..settings import Overridable, SettingError, plain_key
 from ..topology.load import is_shape
 from .config import FORMAT, OPTIONS, SECTIONS, Config
 from .files import check_format, read_file
@@ -20,23 +19,26 @@ from .files import check_format, read_file
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 
+QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*')"""
+ASSIGNMENT = re.compile(rf"((?:(?<![^.]){QUOTED}|[^=])*+)=(.*)", re.DOTALL)
+KEY_PART = re.compile(rf"(?:^|\.)\s*({QUOTED}|[^.]*)")
+
 Values = dict[str, Any]
 
 
-def _key(written: str) -> str:
-    return written.strip().lower().replace("-", "_")
-
-
-def _tidy(values: Mapping[str, Any], source: str, depth: int = 0) -> Values:
-    """Keys in one spelling, so that `Batch-Size` is `batch_size`. A method's table keeps the hyphens of its name."""
-    if depth > MAX_DEPTH:
+def _tidy(values: Mapping[str, Any], source: str, path: tuple[str, ...] = ()) -> Values:
+    """Put Covey's own keys in one spelling. Those in a method's or task's table stay as written, for it to read."""
+    if len(path) > MAX_DEPTH:
         raise InputError(f"{source}: keys are nested more than {MAX_DEPTH} deep; write section.key")
     tidy: Values = {}
     for written, value in values.items():
-        key = written.strip().lower() if isinstance(value, dict) and not depth else _key(written)
+        if path:
+            key = plain_key(written) if path[0] in SECTIONS else written
+        else:
+            key = written.strip().lower() if isinstance(value, dict) else plain_key(written)
         if key in tidy:
             raise InputError(f"{source}: {key} is set twice, in different spellings; keep one")
-        tidy[key] = _tidy(value, source, depth + 1) if isinstance(value, dict) else value
+        tidy[key] = _tidy(value, source, (*path, key)) if isinstance(value, dict) else value
     return tidy
 
 
@@ -51,7 +53,7 @@ def _read(file: Path) -> Values:
         raise InputError(
             f'{file}: it is not valid TOML: {error}; write key = value, with "quotes" round text'
         ) from None
-    check_format(file, values.pop("format", FORMAT), FORMAT)
+    check_format(file, values.get("format", FORMAT), FORMAT)
     return values
 
 
@@ -67,10 +69,10 @@ def parse_assignments(assignments: Sequence[str]) -> Values:
     """`section.key=value` as `{"section.key": value}`."""
     settings: Values = {}
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not key.strip():
+        if not (match := ASSIGNMENT.fullmatch(assignment)) or not match[1].strip():
             raise InputError(f"--set {assignment}: write it as section.key=value")
-        settings[key.strip()] = text if _key(key) in OPTIONS else parse_value(text)
+        key, text = match.groups()
+        settings[key.strip()] = text if plain_key(key) in OPTIONS else parse_value(text)
     return settings
 
 
@@ -99,10 +101,15 @@ def _anchor_paths(values: Values, folder: Path) -> None:
             values[key] = _anchored(spec, folder)
 
 
+def split_key(dotted: str) -> list[str]:
+    """The parts of `section.key`. As in TOML, a part that holds a dot stands in quotes."""
+    return [str(parse_value(part)) if re.fullmatch(QUOTED, part) else part.strip() for part in KEY_PART.findall(dotted)]
+
+
 def _nest(settings: Mapping[str, Any]) -> Values:
     nested: Values = {}
     for dotted, value in settings.items():
-        *sections, key = dotted.split(".")
+        *sections, key = split_key(dotted)
         table = nested
         for section in sections:
             if not isinstance(table := table.setdefault(section, {}), dict):
@@ -115,7 +122,12 @@ def _overlay(values: Values, overrides: Values) -> Values:
     """An override of None takes a setting back to its default."""
     merged = dict(values)
     for key, value in overrides.items():
-        if isinstance(value, dict):
+        for alike in [other for other in values if other not in overrides and plain_key(other) == plain_key(key)]:
+            if value is None:
+                merged.pop(alike, None)
+            elif not isinstance(values[alike], dict):
+                merged[alike] = Overridable(values[alike])
+        if isinstance(value, dict) and value:
             value = _overlay(merged[key] if isinstance(merged.get(key), dict) else {}, value) or None
         if value is None:
             merged.pop(key, None)
@@ -129,10 +141,10 @@ def _place(file: Path | None, key: str) -> str:
     *sections, name = key.split(".")
     table: list[str] = []
     for number, line in enumerate(read_file(file).decode("utf-8-sig").splitlines() if file else [], 1):
-        written = [_key(part).strip("\"'") for part in re.split(r"[=\]]", line)[0].strip(" \t[").split(".")]
+        written = [plain_key(part).strip("\"'") for part in re.split(r"[=\]]", line)[0].strip(" \t[").split(".")]
         if line.lstrip().startswith("["):
             table, written = written, []
-        path = [_key(part) for part in (*sections, name)]
+        path = [plain_key(part) for part in (*sections, name)]
         if (table + written)[: len(path)] == path or (written and path[: len(table + written)] == table + written):
             return f"{file}:{number}: "
     return ""
@@ -159,31 +171,50 @@ def locating(file: Path | None, given: Mapping[str, Any]) -> Iterator[None]:
         raise InputError(place + (_misplaced(error) or str(error))) from None
 
 
+def _config_of(values: Values) -> Config:
+    own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in OPTIONS + SECTIONS}
+    if hidden := own.keys() & {"tables", "optional"}:
+        raise SettingError(min(hidden), "unknown setting")
+    own.pop("format", None)
+    tables = {key: value for key, value in values.items() if isinstance(value, dict) and key not in own}
+    return Config.parse(own).model_copy(update={"tables": tables})
+
+
+def flatten(values: Values) -> Values:
+    """The settings by dotted key."""
+    flat: Values = {}
+    for key, value in values.items():
+        flat |= {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
+    return flat
+
+
 def load_config(file: Path | None, settings: Mapping[str, Any] | None = None, anchor: bool = True) -> Config:
     """The file's settings with `settings`, whose keys are dotted, on top. Paths in a file are relative to it."""
     values, overrides = _read(file) if file else {}, _nest(settings or {})
     if anchor:
         _anchor_paths(values, file.parent if file else Path())
         _anchor_paths(overrides, Path())
-    values = _overlay(values, overrides)
-    own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in OPTIONS + SECTIONS}
     with locating(file, settings or {}):
-        if "tables" in own:
-            raise SettingError("tables", "unknown setting")
-        return Config.parse(own | {"tables": {key: value for key, value in values.items() if key not in own}})
+        if "format" in overrides:
+            raise SettingError("format", "unknown setting")
+        config = _config_of(_overlay(values, overrides))
+    # A run's saved config has every setting, and any file may have tables for several methods.
+    optional = {key for key in flatten(values) if "format" in values or key.partition(".")[0] in config.tables}
+    return config.model_copy(update={"optional": frozenset(optional - flatten(overrides).keys())})
 
 
 def settings_of(config: Config, only_given: bool = False) -> Values:
     """The config as it stands in a file. TOML has no null, so what is unset is left out."""
-    values: Values = json.loads(config.model_dump_json(exclude_unset=only_given))
+    values: Values = config.model_dump(mode="json", exclude_unset=only_given, exclude_none=True)
     values |= values.pop("tables", {})
-    return {
-        key: {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value is not None
-    }
+    return values
 
 
 def dump_config(config: Config) -> str:
     """All the settings once `check_settings` has filled them in, and until then those that the user gave."""
     return tomli_w.dumps({"format": FORMAT} | settings_of(config, only_given=True))
+
+
+def as_saved(config: Config) -> Config:
+    """The config as it will be read back from a run folder."""
+    return _config_of(_tidy(tomllib.loads(dump_config(config)), "the settings"))

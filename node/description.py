@@ -8,6 +8,7 @@ def describe_node(experiment: Experiment, name: str) -> Event:
     return {
         "faulty": name in experiment.faulty,
         "samples": {part: len(samples) for part, samples in vars(experiment.data[name]).items()},
+        "lr": experiment.config.lr,
         "panels": experiment.has_panels,
         "shares": experiment.first.layout.size > 0,
         "higher_is_better": experiment.task.higher_is_better,

@@ -9,7 +9,7 @@ import msgspec
 
 from ..errors import CoveyError
 
-FORMAT = 1
+FORMAT = 2
 
 Event = dict[str, Any]
 

@@ -1,16 +1,13 @@
 """Turns a config into a task, a method, data and a first model, and finds what is wrong before any daemon starts."""
 
-import os
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 import torch
-import xxhash
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from ..errors import InputError
 from ..methods.attacks import corrupt, faulty_nodes
@@ -18,10 +15,15 @@ from ..methods.base import Method, Mode, Site
 from ..methods.training import build_optimiser
 from ..methods.weights import Binding, Layout, Weights
 from ..seeds import derive_seed
-from ..settings import SettingError, unknown_key
-from ..tasks.base import Json, Parts, Setup, Task
-from ..tasks.plugins import blame_user_code, built_in_classes, find_class, section_of
-from .config import OPTIONS, SECTIONS, Config
+from ..settings import SettingError
+from ..tasks.base import Json, Parts, Task
+from ..tasks.plugins import blame_user_code, find_class
+from .config import Config
+from .config_file import as_saved
+from .devices import check_device
+from .learning_rate import default_rate
+from .plugin_tables import settings_for, settle_tables
+from .unused import WatchedSetup, refuse_unused, unused_by_task, unused_settings
 
 
 def seed_everything(seed: int, device: torch.device) -> None:
@@ -35,32 +37,16 @@ def seed_everything(seed: int, device: torch.device) -> None:
 
 def build_task(config: Config, names: Sequence[str]) -> Task:
     kind = find_class(config.task, Task)
-    options = kind.Options.parse(config.tables.get(section_of(kind), {}), section_of(kind))
+    setup = WatchedSetup(tuple(names), config.data, config.split, config.model, config.label, config.seed)
+    options = settings_for(config, kind, kind.Options)
     with blame_user_code(f"building the task {config.task}"):
-        return kind(Setup(tuple(names), config.data, config.split, config.model, config.label, config.seed), options)
+        return kind(setup, options)
 
 
 def build_method(config: Config) -> Method:
     kind = find_class(config.method, Method)
-    return kind.parse(config.tables.get(section_of(kind), {}), section_of(kind))
-
-
-def _check_other_tables(config: Config, in_use: Sequence[str]) -> None:
-    """A file may hold settings for methods that this run does not use, but no misspelt ones."""
-    for section in config.tables.keys() - set(in_use):
-        known = built_in_classes(Method) | {name: task.Options for name, task in built_in_classes(Task).items()}
-        if section not in known:
-            raise unknown_key(section, sorted({*known, *in_use, *SECTIONS, *OPTIONS}))
-        known[section].parse(config.tables[section], section)
-
-
-def check_device(device: str) -> None:
-    if Config.parse({"device": device}).device == "cpu":
-        return
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check would spoil CUDA for forked daemons
-    count = torch.cuda.device_count()
-    if (torch.device(device).index or 0) >= count:
-        raise SettingError("device", f"{device} is not there: this torch sees {count} CUDA devices; use --device cpu")
+    method: Method = settings_for(config, kind, kind)
+    return method
 
 
 @dataclass(frozen=True)
@@ -84,18 +70,6 @@ class Experiment:
     def has_panels(self) -> bool:
         """Whether the task or the method adds to the report, which otherwise need not import them."""
         return type(self.task).panels is not Task.panels or type(self.method).panels is not Method.panels
-
-    def fingerprint(self, name: str) -> str:
-        """Of a node's data: all of it where it is held as tensors, and otherwise the sizes of its parts."""
-        digest = xxhash.xxh3_64()
-        for part in vars(self.data[name]).values():
-            digest.update(f"{len(part)} ".encode())
-            for tensor in part.tensors if isinstance(part, TensorDataset) else ():
-                digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
-
-    def lasting(self, rounds: int) -> "Experiment":
-        return replace(self, config=self.config.model_copy(update={"rounds": rounds}))
 
     def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
         config, parts = self.config, self.data[name]
@@ -159,25 +133,34 @@ def load_parts(task: Task, name: str) -> Parts:
 
 
 def check_settings(config: Config) -> Config:
-    """Check what needs torch but no data. Returns the config with the mode and all the tables in force filled in."""
-    check_device(config.device)
-    method, task = build_method(config), find_class(config.task, Task)
-    options = task.Options.parse(config.tables.get(section_of(task), {}), section_of(task))
-    tables = {section_of(type(method)): method.model_dump(), section_of(task): options.model_dump()}
-    _check_other_tables(config, list(tables))
+    """Check what needs torch but no data. Returns the config with all settings filled in, as a run folder holds it."""
+    check_device(config.device, before_fork=True)
+    task = find_class(config.task, Task)
+    config = config.model_copy(update={"tables": settle_tables(config, find_class(config.method, Method), task)})
+    method = build_method(config)
     config = config.with_defaults(task.defaults | method.defaults)
     mode = config.mode or method.modes[0]
     if mode not in method.modes:
         raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
     if mode == "async" and config.gossip.redraw_every:
         raise SettingError("gossip.redraw_every", "needs the nodes to be in the same round; use --mode gossip")
-    return Config.parse(config.model_dump() | {"mode": mode, "tables": config.tables | tables})
+    undecided = {"lr"} - config.model_fields_set  # `prepare` chooses the rate, as it depends on the model
+    return as_saved(Config.parse(config.model_dump(exclude=undecided) | {"mode": mode}))
 
 
-def _settings_of_other_modes(config: Config) -> list[str]:
-    section = "gossip" if config.mode == "leader" else "leader"
-    unused = [f"{section}.{key}" for key in getattr(config, section).model_dump(exclude_defaults=True)]
-    return unused + ["topology"] * (config.mode == "leader" and config.topology != "full")
+def check_new_settings(config: Config) -> Config:
+    """`check_settings` for a new run, in which a setting that has no effect is an error."""
+    settled = check_settings(config)
+    refuse_unused(unused_settings(config, settled), config.optional)
+    return settled
+
+
+def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
+    """`prepare` a new run on one machine."""
+    check_new_settings(config)
+    experiment = prepare(config, names, names)
+    refuse_unused(unused_by_task(config, experiment.task, experiment.model), config.optional)
+    return experiment
 
 
 def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
@@ -191,9 +174,6 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
     if config.audit and not task.classifies:
         raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
 
-    if unused := _settings_of_other_modes(config):
-        task.notices.append(f"in {config.mode} mode these settings do nothing: {', '.join(unused)}")
-
     with blame_user_code("surveying the data"):
         task.encoding = task.agree({name: task.survey(name) for name in local}) if encoding is None else encoding
     data = {name: load_parts(task, name) for name in local}
@@ -202,6 +182,10 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
         model = task.model()
         if not isinstance(model, nn.Module):
             raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
+        if "lr" not in config.model_fields_set:
+            if rate := default_rate(config, task, model):
+                task.notices.append(rate.notice)
+            config = config.model_copy(update={"lr": rate.lr if rate else config.lr})
     task.check_batch_size(config.batch_size)
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")

@@ -28,6 +28,7 @@ def choose_folder(out: str | Path | None) -> RunFolder:
         out = next(path for path in paths if not path.exists())
     run = RunFolder(Path(out))
     run.check_unused()
+    run.check_writable()
     return run
 
 

@@ -21,6 +21,7 @@ def _sites(pattern: str) -> list[str]:
 
 
 def first_graph(config: Config) -> Graph:
-    """The nodes are those of the topology file, or `nodes` many, or else one for each match of the data's pattern."""
-    unnamed = config.nodes is None and is_shape(config.topology) and "{node}" in config.data
-    return load_graph(config.topology, (unnamed and _sites(config.data)) or config.nodes, config.seed)
+    """The nodes are those of the topology file, or one for each match of the data's pattern, or else `nodes` many."""
+    sites = _sites(config.data) if is_shape(config.topology) and "{node}" in config.data else []
+    are_the_nodes = sites and config.nodes in (None, len(sites))  # a run's saved config gives their number
+    return load_graph(config.topology, sites if are_the_nodes else config.nodes, config.seed)

@@ -62,6 +62,11 @@ class NodeFolder:
         """Where Slurm last put the node."""
         return self.path / "allocation.json"
 
+    @property
+    def inputs(self) -> Path:
+        """The settings and the code that the node last ran with."""
+        return self.path / "inputs.json"
+
     def upload(self, round: int) -> Path:
         """For an audit: the update that the node sent in a round, and the weights that it was trained from."""
         return self.path / "uploads" / f"{round:06}.safetensors"
@@ -138,6 +143,13 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             raise InputError(f"{self.path} already exists; choose another --out, or go on with `covey resume`")
 
+    def check_writable(self) -> None:
+        """Raise if the folder cannot be written to or, where it is yet to be made, the one that will hold it."""
+        there = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not there.is_dir() or not os.access(there, os.W_OK | os.X_OK):
+            problem = "is read-only for you" if there.is_dir() else "is not a folder"
+            raise InputError(f"cannot write to {self.path}, as {there} {problem}; use a folder that you can write to")
+
     @property
     def config_file(self) -> Path:
         return self.path / "config.toml"
@@ -166,6 +178,10 @@ class RunFolder:
     def key_file(self, name: str) -> Path:
         return self.own_key or self.path / "keys" / f"node-{file_name(name)}.key"
 
+    def fingerprint_file(self, name: str) -> Path:
+        """It lies with the secret keys, as whoever has the hash of a site's data can test guesses at a row."""
+        return self.path / "keys" / f"data-{file_name(name)}.json"
+
     def node(self, name: str) -> NodeFolder:
         return NodeFolder(name, self.path / "nodes" / file_name(name))
 
@@ -174,6 +190,10 @@ class RunFolder:
 
     def save_config(self, config: Config) -> None:
         write_file(self.config_file, dump_config(_with_code_moved(config, f"{self.code}/", "code/")))
+
+    def save_total(self, rounds: int) -> None:
+        with self.locked():
+            self.save_config(self.config().model_copy(update={"rounds": rounds}))
 
     def roster(self, name: str | None = None) -> SignedRoster:
         """The operator's roster or, if that node has since been given a newer one, the node's."""

@@ -1,16 +1,18 @@
 """Starts and resumes a run's daemons. Cheap checks come before torch is imported."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..text import counted, printable
-from ..topology.graph import Graph, listed
+from ..topology.graph import Graph, listed, quoted
 from ..topology.roster import Roster
 from .addresses import Address, address_of
 from .config import Config
 from .config_file import locating
+from .descriptors import check_descriptors, check_descriptors_in
 from .founding import check_members, choose_folder, found, local_members
 from .naming import first_graph
 from .operating import RosterCourier, TopologyWatch, take_up_saved_topology
@@ -33,37 +35,79 @@ def start(
         return run, False
     graph = graph or first_graph(config)
     check_members(config, graph.names)
-    from .experiment import prepare
+    from . import inputs
+    from .experiment import prepare_new
 
-    experiment = prepare(config, graph.names, graph.names)
+    experiment = prepare_new(config, graph.names)
+    check_descriptors(experiment, [graph])
     found(run, experiment.config, graph, *local_members(config, graph.names))
     run.save_encoding(experiment.task.encoding)
+    inputs.record(run, experiment)
     return run, _fly(run, experiment, graph.names, quiet)
 
 
-def reopen(run: RunFolder, founders: Sequence[str], local: Sequence[str]) -> "Experiment":
-    from .experiment import prepare
+def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
+    """Load what the `local` nodes need. Raises if something has changed that their state cannot follow."""
+    from . import inputs
+    from .experiment import check_settings, prepare
+    from .unused import refuse_unused, unused_by_task
 
-    names = [*founders, *(name for name in local if name not in founders)]
+    roster, config = run.roster().roster, run.config()
+    names = max(map(roster.nodes_for, local), key=len)
+    begun = [name for name in local if run.node(name).history().round]
     with locating(run.config_file, {}):
-        experiment = prepare(run.config(), names, local, run.encoding())
-    for name in local:
-        history = run.node(name).history()
-        if history.round and history.start.get("data") not in (None, experiment.fingerprint(name)):
-            raise InputError(
-                f"the data of node {name} is not what it was when the run began, so rows that it trained on could now "
-                f"be held out; put {experiment.config.data} back as it was, or start a new run"
-            )
+        settled = check_settings(config)
+        for old in filter(None, (inputs.Inputs.load(run.node(name)) for name in begun)):
+            inputs.check_settings_kept(run, old, settled)  # first, or the data or the model would get the blame
+        experiment = prepare(config, names, local, run.encoding())
+        if not begun and not roster.is_local:  # `covey init` had no data to build the model with
+            refuse_unused(unused_by_task(config, experiment.task, experiment.model), config.optional - {"model"})
+    for name in begun:
+        for change in inputs.check_kept(run, experiment, name):
+            experiment.task.warn("changed", f"since the run last went on, {change}")
     return experiment
 
 
+def take_up(run: RunFolder, local: Sequence[str]) -> "Experiment":
+    """`reopen` the run to start these nodes, and record what they will train with."""
+    from . import inputs
+
+    run.check_writable()
+    _check_total(run, run.config().rounds, local)
+    experiment = reopen(run, local)
+    inputs.record(run, experiment)
+    return experiment
+
+
+def _check_total(run: RunFolder, rounds: int, names: Sequence[str]) -> None:
+    reached = {name: run.node(name).history().round for name in names}
+    if rounds < reached[furthest := max(reached, key=reached.__getitem__)]:
+        raise InputError(
+            f"the total of {counted(rounds, 'round')} counts from the start of the run, and node {quoted(furthest)} "
+            f"has done {reached[furthest]}; give --rounds {reached[furthest]} or more"
+        )
+
+
+@contextmanager
+def new_total(run: RunFolder, rounds: int | None) -> Iterator[None]:
+    """Raise or lower the run's total of rounds, and put it back if the block fails."""
+    old = run.config().rounds
+    if rounds is None or rounds == old:
+        yield
+        return
+    run.check_writable()
+    _check_total(run, Config.parse({"rounds": rounds}).rounds, run.roster().roster.names)
+    run.save_total(rounds)
+    try:
+        yield
+    except BaseException:
+        run.save_total(old)
+        raise
+
+
 def extend(run: RunFolder, rounds: int | None) -> None:
-    config = run.config()
-    if rounds is not None and rounds != config.rounds:
-        if rounds < config.rounds:
-            raise InputError(f"--rounds counts from the start of the run, so give more than its {config.rounds}")
-        with run.locked():
-            run.save_config(config.model_copy(update={"rounds": rounds}))
+    with new_total(run, rounds):
+        pass
 
 
 def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bool:
@@ -80,11 +124,10 @@ def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bo
         raise InputError("this run's nodes are started by hand; go on with `covey node`, which takes --rounds, at each")
     if running := [name for name in roster.names if run.node(name).pid()]:
         raise InputError(f"{listed(running)} still run; use `covey stop` first, or `covey node` to bring back one node")
-    experiment = reopen(run, roster.founders, roster.names)
-    if rounds is not None:
-        extend(run, rounds)
-        experiment = experiment.lasting(rounds)
+    with new_total(run, rounds):
+        experiment = take_up(run, roster.names)
     announce(take_up_saved_topology(run))
+    check_descriptors_in(run, experiment)
     return _fly(run, experiment, roster.names, quiet)
 
 

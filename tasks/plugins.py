@@ -86,12 +86,27 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+def file_of(spec: str) -> Path:
+    """The file that `file.py:name` names."""
+    return Path(spec.rpartition(":")[0]).expanduser().resolve()
+
+
+def imported_from(folder: Path) -> list[Path]:
+    """The files of the modules and packages that have been imported from this folder, relative to it."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
+        if isinstance(file, str) and top != "covey" and file.startswith((f"{folder / top}.py", f"{folder / top}/")):
+            found.append(Path(file).relative_to(folder))
+    return sorted(found)
+
+
 def load_object(spec: str) -> Any:
     """The object that `file.py:name` names. The file may import its siblings."""
     if spec.endswith(".py"):
         raise InputError(f"{spec}: say which object to use, as in {spec}:NAME")
     file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser().resolve()
+    path = file_of(spec)
     if not path.is_file():
         raise InputError(f"{file}: no such file")
     _admit(path)
@@ -135,4 +150,4 @@ def find_class(spec: str, base: type[Base]) -> type[Base]:
 
 def section_of(plugin: type) -> str:
     """The table of the config file that holds a method's or task's settings."""
-    return str(vars(plugin).get("name", plugin.__name__.lower()))
+    return str(vars(plugin).get("name", plugin.__name__)).strip().lower()

@@ -6,6 +6,8 @@ from covey.tasks.base import Task
 
 
 class Period(Task):
+    higher_is_better = {"mae": False}
+
     def data(self, node):
         return self.divide(Swings(seed=self.setup.nodes.index(node)), node)
 

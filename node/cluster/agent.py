@@ -20,7 +20,7 @@ from ..addresses import check_can_listen
 from ..descriptors import check_descriptors_in
 from ..files import read_piece
 from ..run_folder import RunFolder
-from ..runs import reopen, threads_for
+from ..runs import take_up, threads_for
 from .sites import write_files
 from .ssh import GREETING, MAX_PIECE, packed, unpacker
 from .surveys import source_digest, survey
@@ -65,7 +65,7 @@ class Agent:
         for name, address in addresses.items():
             check_can_listen(address, None)
             groups.setdefault(roster.nodes_for(name), []).append(name)
-        self._experiments = [reopen(self._run, nodes, local) for nodes, local in groups.items()]
+        self._experiments = [take_up(self._run, local) for local in groups.values()]
         if addresses.keys() <= set(roster.names):  # a newcomer has no peers until it is on the roster
             self._check_descriptors()
         return [notice for experiment in self._experiments for notice in experiment.task.notices]

@@ -74,12 +74,12 @@ def _settled(config: Config, names: Sequence[str]) -> Config:
     check_members(config, names)
     from ...methods.attacks import faulty_nodes
     from ...tasks.plugins import is_user_code, load_object
-    from ..experiment import check_settings
+    from ..experiment import check_new_settings
 
     faulty_nodes(config.attack, names, config.seed)
     if config.model and is_user_code(config.model):
         load_object(config.model)
-    settled = check_settings(config.model_copy(update={"device": "cpu"}))
+    settled = check_new_settings(config.model_copy(update={"device": "cpu"}))
     return settled.model_copy(update={"device": config.device, "transport": "tcp"})
 
 

@@ -11,7 +11,7 @@ from ..descriptors import check_descriptors_in
 from ..keys import SecretKey
 from ..progress import Progress, announce
 from ..run_folder import RunFolder
-from ..runs import extend, reopen, threads_for
+from ..runs import extend, take_up, threads_for
 from . import slurm
 
 
@@ -72,7 +72,7 @@ def serve(run: RunFolder, name: str | None, bind: str | None, rounds: int | None
             _check_not_left_behind(run, roster, name, config.rounds)
         if address := address_of(run, roster.member(name)):
             check_can_listen(address, bind)
-        experiment = reopen(run, roster.nodes_for(name), [name])
+        experiment = take_up(run, [name])
         check_descriptors_in(run, experiment)
     announce(experiment.task.notices)
     from ..process import Placement, run_daemon

@@ -41,7 +41,7 @@ def attention_panel(run: RunView, images: dict[str, Tensor]) -> Panel:
     ]
     rows.append(["an even gaze", *(bottom - top for _, top, _, bottom in BANDS)])
     note = (
-        f"How strongly the features of node {run.finished_node()}'s final model answer to each place in the image, "
+        f"How strongly the features of node {run.finished_node()}'s newest model answer to each place in the image, "
         f"averaged over up to {MAX_IMAGES} held-out images of each node. Brighter is stronger."
     )
     pictures = Pictures("By place", {f"node {node}": _png(shares) for node, shares in maps.items()})

@@ -47,7 +47,7 @@ def _rows(run: RunView, options: VsrOptions) -> Iterator[Pictures]:
 
 def crops_panel(run: RunView, options: VsrOptions) -> Panel:
     note = (
-        f"Node {run.finished_node()}'s final model on the held-out crop of each node that bicubic gets most wrong, "
+        f"Node {run.finished_node()}'s newest model on the held-out crop of each node that bicubic gets most wrong, "
         "with luma PSNR. These pictures come from the nodes' own video: mind who gets this page."
     )
     return Panel("Crops", note, list(_rows(run, options)))

@@ -55,7 +55,7 @@ def test_a_run_learns_and_is_scored_put_to_work_and_reported_on_an_unseen_site(w
     assert "sites/a: there are no keypoints, so the body parts are horizontal bands" in told
     workplace(f"{RUN}-0 --rounds 1 --epochs 0")
     trained, untrained = (json.loads(workplace(f"evaluate {run} --data unseen --json").out) for run in ("run", "run-0"))
-    assert list(trained) == ["map", "rank1", "rank5", "rank10"] and trained["map"] > untrained["map"] + 0.1
+    assert list(trained) == ["map", "rank1", "rank5", "rank10", "round"] and trained["map"] > untrained["map"] + 0.1
 
     workplace("report run")
     page = Page(workplace.folder / "run/report.html")

@@ -6,6 +6,7 @@ import pytest
 from covey.errors import InputError
 from covey.node.config import OPTIONS, SECTIONS, Config
 from covey.node.config_file import dump_config, load_config, parse_assignments
+from covey.node.experiment import check_settings
 from covey.node.naming import first_graph
 
 CLEAN = 'rounds = 7\nbatch_size = 8\nmode = "leader"\n[leader]\ncount = 2\n[murmura]\nself_weight = 0.6\n'
@@ -25,7 +26,7 @@ def load(tmp_path, text, *assignments):
     ],
 )
 def test_a_file_as_people_write_it_reads_as_the_clean_one(tmp_path, text):
-    assert load(tmp_path, text) == load(tmp_path, CLEAN)
+    assert check_settings(load(tmp_path, text)) == check_settings(load(tmp_path, CLEAN))
 
 
 def test_the_command_line_wins_key_by_key(tmp_path):
@@ -77,7 +78,7 @@ def test_paths_in_a_file_are_relative_to_the_file(tmp_path):
 
 def test_a_dumped_config_reads_back_equal(tmp_path):
     config = load(tmp_path, CLEAN, "leader.voters=[0, 1]", 'label=a "b"\n')
-    assert load(tmp_path, dump_config(config)) == config
+    assert load(tmp_path, dump_config(config)).model_dump() == config.model_dump()
 
 
 def test_a_plugins_defaults_yield_to_the_users_settings(tmp_path):
@@ -91,6 +92,7 @@ def test_nodes_are_named_after_what_the_data_pattern_matches(tmp_path):
         (tmp_path / name).mkdir()
     (tmp_path / "Thumbs.db").touch()
     assert first_graph(Config(data=f"{tmp_path}/{{node}}")).names == ("lima", "oslo")
+    assert first_graph(Config(data=f"{tmp_path}/{{node}}", nodes=2)).names == ("lima", "oslo")
     assert first_graph(Config(data=f"{tmp_path}/{{node}}", nodes=3)).names == ("0", "1", "2")
 
 
