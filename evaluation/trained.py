@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..methods.base import Method
 from ..methods.weights import Layout
 from ..node.checkpoints import Checkpoints, load_model, model_in
+from ..node.compiling import uncompiled
 from ..node.config import Config
 from ..node.devices import check_device
 from ..node.experiment import build_method, build_task
@@ -102,7 +103,7 @@ class Trained:
         return cls(name, round, task, method, model.to(device).eval(), torch.device(device))
 
     def evaluate(self, data: str) -> dict[str, float]:
-        with blame_user_code(f"scoring the model on {data}"):
+        with blame_user_code(f"scoring the model on {data}"), uncompiled():
             scores = self.task.score(self.model, self.task.read(data), self.device)
         announce(self.task.notices)
         return scores
@@ -111,7 +112,7 @@ class Trained:
         """Returns how many rows or frames were written."""
         if out.exists() and Path(source).exists() and out.samefile(source):
             raise InputError(f"{out} is the input; choose another --out")
-        with blame_user_code(f"predicting for {source}"):
+        with blame_user_code(f"predicting for {source}"), uncompiled():
             written = self.task.predict(self.model, source, out, self.device, self.method.explain)
         announce(self.task.notices)
         return written

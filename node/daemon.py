@@ -21,6 +21,7 @@ from .files import write_file
 from .journal import Journal
 from .keys import SecretKey
 from .learner import Learner, Snapshot
+from .notes import UnsendableError
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
 from .stacks import describe_stack
@@ -291,6 +292,10 @@ class Daemon:
 
     def crash(self, error: BaseException) -> None:
         """No checkpoint is written: the state may be what is wrong, or the disk."""
+        if isinstance(error, UnsendableError) and not self._ending:
+            self._rounds.abort(str(error))
+            self._poll()
+            return
         self._ending = True
         if not self.ended.done():
             self.ended.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))

@@ -12,18 +12,20 @@ from torch import nn
 from ..errors import InputError
 from ..methods.attacks import corrupt, faulty_nodes
 from ..methods.base import Method, Mode, Site
+from ..methods.side_effects import left_unchanged
 from ..methods.training import build_optimiser
 from ..methods.weights import Binding, Layout, Weights
 from ..seeds import derive_seed
 from ..settings import SettingError
 from ..tasks.base import Json, Parts, Task
-from ..tasks.plugins import blame_user_code, find_class
+from ..tasks.plugins import blame_user_code, find_class, section_of
+from .compiling import build_uncompiled
 from .config import Config
 from .config_file import as_saved
 from .devices import check_device
 from .learning_rate import default_rate
 from .plugin_tables import settings_for, settle_tables
-from .unused import WatchedSetup, refuse_unused, unused_by_task, unused_settings
+from .unused import Unused, WatchedSetup, refuse_unused, unused_by_task, unused_settings
 
 
 def seed_everything(seed: int, device: torch.device) -> None:
@@ -160,7 +162,16 @@ def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
     check_new_settings(config)
     experiment = prepare(config, names, names)
     refuse_unused(unused_by_task(config, experiment.task, experiment.model), config.optional)
+    refuse_unused(unused_by_method(experiment), config.optional)
     return experiment
+
+
+def unused_by_method(experiment: Experiment) -> Unused:
+    """The method's settings that this model, task or mode leaves without effect."""
+    method, model = experiment.method, experiment.model
+    with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
+        unused = method.unused_settings(experiment.site(next(iter(experiment.data)), model, torch.device("cpu")))
+    return {f"{section_of(type(method))}.{key}": why for key, why in unused.items()}
 
 
 def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
@@ -179,7 +190,7 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
     data = {name: load_parts(task, name) for name in local}
     seed_everything(derive_seed(config.seed, "model"), cpu)
     with blame_user_code("building the model"):
-        model = task.model()
+        model = build_uncompiled(task)
         if not isinstance(model, nn.Module):
             raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
         if "lr" not in config.model_fields_set:
@@ -189,11 +200,12 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
     task.check_batch_size(config.batch_size)
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
-    with blame_user_code("trying the model on the data"), torch.no_grad():
+    with blame_user_code("trying the model on the data"), torch.no_grad(), left_unchanged(model):
         for parts in data.values():
             task.check(model.eval(), parts)
     with blame_user_code(f"setting up the method {config.method}"):
         experiment = Experiment(config, tuple(names), task, method, data, model, _first_weights(model, method), faulty)
-        for name in local:
-            experiment.method_of(name).check(experiment.site(name, model, cpu))
+        with left_unchanged(model):
+            for name in local:
+                experiment.method_of(name).check(experiment.site(name, model, cpu))
     return experiment

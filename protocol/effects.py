@@ -56,8 +56,6 @@ class Combine:
     previous: dict[str, Any]
     base: memoryview | None = None
     """What to pack the outcome against, if it is to be sent in a compressed run."""
-    withheld: bool = False
-    """Whether the own update, which is then the only feed, was packed in vain and will not be offered."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..seeds import derive_seed
 from .collection import Prospect
 from .effects import Blob, RecordVote, Store
 from .election import MAX_LEAP, Election, ballot_of
-from .messages import Orders, Role, Stamp, Status
+from .messages import MAX_REASON, Orders, Role, Stamp, Status
 from .peers import Peer, Peers
 from .rounds import Rounds, why_silent
 from .rules import Plan, Saved
@@ -34,6 +34,8 @@ class Led(Rounds):
         self._known_leader: tuple[str | None, int] = (None, 0)
         self._collecting: tuple[str | None, int] = (None, 0)
         self._watching: Hashable = None
+        self._aborted: str | None = None
+        self._aborted_at = 0.0
         self._forget_round()
         self._name_bases()
 
@@ -81,8 +83,19 @@ class Led(Rounds):
             self.election.hear(peer, status.ballot)
         if status.orders:
             self.transfers.forgive(peer.name)  # an outcome must be had, so a failed fetch is tried again at each beat
+        if status.aborted and peer.name == self.election.leader:
+            self.abort(status.aborted)
+
+    def abort(self, reason: str) -> None:
+        """A leader stays until its followers have heard why and left, or they would elect the next to fail."""
+        self._aborted, self._aborted_at = reason[:MAX_REASON], self.peers.now
 
     def advance(self) -> None:
+        if self._aborted:
+            is_needed = self._leads and any(peer.alive for peer in self._followers())
+            if not is_needed or self.peers.now - self._aborted_at > self.rules.timeout:
+                self._exit(self._aborted)
+            return
         self._elect()
         leader = self.election.leader
         if self._leads:
@@ -299,14 +312,14 @@ class Led(Rounds):
     def status_for(self, peer: Peer) -> Status:
         ballot = self.election.ballot_for(peer, self._stored)
         if self._leads:
-            return Status(self.round, ballot=ballot, orders=self._orders_for(peer.name))
+            return Status(self.round, ballot=ballot, orders=self._orders_for(peer.name), aborted=self._aborted)
         return Status(self.round, offers=tuple(update.offer for update in self.offered_to(peer)), ballot=ballot)
 
     def news(self) -> Hashable:
         election = self.election
         common = election.term, election.role, election.voted_for, election.leader, self._stamp()
         if self._leads:
-            return common, self._committed, self._sample, self._successor
+            return common, self._committed, self._sample, self._successor, self._aborted
         return common, election.is_free, self._stored, self.round, len(self.updates)
 
     def role(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 MAX_CHUNK = 1 << 20
 CHUNKS_PER_WANT = 4
+MAX_REASON = 1000
 OPERATOR = ""
 """The sender of commands. No node can have this name."""
 
@@ -101,6 +102,8 @@ class Status(Record, frozen=True, tag=1):
     """Whether the sender's trainer has stopped making progress. It still serves its models, and votes."""
     longest_steps: dict[Job, Count] = {}
     """The sender's longest step, in whole seconds, in each job that it has completed."""
+    aborted: Annotated[str, Meta(max_length=MAX_REASON)] | None = None
+    """From the leader: why it ends the run, for a fault that any other leader would meet too."""
 
 
 class Want(Record, frozen=True, tag=2):

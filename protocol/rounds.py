@@ -198,6 +198,10 @@ class Rounds(ABC):
             reasons = "; ".join(f"{name}: {reason}" for name, reason in list(self.waiting().items())[:10])
             self._exit(f"gave up after {patience:g} s: {problem}" + (f" ({reasons})" if reasons else ""))
 
+    def abort(self, reason: str) -> None:
+        """The worker cannot do its job, and no other node's could."""
+        self._exit(reason)
+
     def _exit(self, failure: str | None = None) -> None:
         self.exited, self.failure = True, failure
 

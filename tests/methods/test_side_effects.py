@@ -127,3 +127,18 @@ def test_a_tensor_that_the_first_pass_fills_is_filled_again_after_a_trial():
         model(torch.randn(2, 12))
     model(torch.randn(2, 12))
     assert model.level == 5
+
+
+class Deeper(Blobs):
+    name = "toy"
+
+    def model(self):
+        model = nn.Sequential(MODELS["data"](), nn.Linear(4, 4))
+        nn.init.zeros_(model[0].linear.bias)
+        return model
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedalign"])
+def test_the_checks_before_the_start_leave_the_first_weights_as_they_were_built(method):
+    first = Federation(task=f"{__file__}:Deeper", method=method, nodes=2).experiment.first
+    assert not first.tensors["0.linear.bias"].any()

@@ -54,3 +54,8 @@ def test_a_setting_that_the_mode_the_task_or_the_number_of_nodes_leaves_idle_is_
     assert unused("trust", {"label_prior": False}, task="Line") == ["label_prior"]
     assert (unused("trimmed-mean", {"share": 0.2}), unused("trimmed-mean", {"share": 0.2}, nodes=5)) == (["share"], [])
     assert (unused("krum", {"keep": 5}), unused("krum", {"keep": 4})) == (["keep"], [])
+
+
+def test_a_new_run_refuses_an_unused_setting(workplace):
+    command = workplace.toy("--method fedavg --nodes 2 --set fedavg.keep_local=no_such_layer").wait(2)
+    assert "fedavg.keep_local: has no effect, as it matches none of the model's tensors" in command.err

@@ -75,3 +75,19 @@ def test_an_outcome_that_cannot_be_sent_is_explained(monkeypatch, outcome, messa
 def test_notes_that_cannot_be_sent_are_explained(monkeypatch, notes, message):
     with pytest.raises(UnsendableError, match=message):
         step_with(monkeypatch, notes)
+
+
+@pytest.mark.parametrize("rounds", [2, 5], ids=["in the last round", "earlier"])
+def test_an_outcome_that_cannot_be_sent_ends_the_run_under_its_first_leader(workplace, rounds):
+    (workplace.folder / "careless.py").write_text(
+        "from dataclasses import replace\n"
+        "from covey.methods.base import Method\n"
+        "class Careless(Method):\n"
+        "    def combine(self, site, updates):\n"
+        "        return replace(super().combine(site, updates), carried={'a': {1}} if site.round == 2 else {})\n"
+    )
+    command = workplace.toy(f"--method careless.py:Careless --mode leader --nodes 3 --rounds {rounds}").wait(1)
+    assert (command.out + command.err).count("carried is not JSON") == 1
+    for node in range(3):
+        assert len(workplace.events(node, "leader")) == 1
+        assert "carried is not JSON" in workplace.events(node, "exit")[0]["reason"]
