@@ -48,7 +48,9 @@ def install_prior(site: Site) -> None:
     if not torch.allclose(moved.log_softmax(1), (logits + trial.shift).log_softmax(1), rtol=0.02, atol=0.05):
         return
     batches = site.task.batches(site.data.train, site.batch_size, site.generator("prior"))
-    log_counts = torch.cat([targets for _, targets in batches]).bincount(minlength=classes).log1p()
+    if not (seen := [targets for _, targets in batches]):
+        return
+    log_counts = torch.cat(seen).bincount(minlength=classes).log1p()
     prior = LabelPrior(trial.bias, log_counts - log_counts.mean())
     site.binding.load(prior.add_to(site.weights))  # on a GPU the model holds a copy
     site.memory["prior"] = vars(prior)

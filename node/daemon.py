@@ -159,6 +159,8 @@ class Daemon:
             case fx.Feed() | fx.Close():
                 worker.hand(effect)
             case fx.Train():
+                if self._config.audit:  # its uploads must not pile up behind a slow disk
+                    self._thread.submit(journal.wait_for_room, lambda _: None)
                 self._submit("train", lambda: worker.train(effect), self._on_trained)
             case fx.Combine():
                 self._submit("combine", lambda: worker.combine(effect, self._adopters), self._on_combined)

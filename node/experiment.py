@@ -161,17 +161,17 @@ def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
     """`prepare` a new run on one machine."""
     check_new_settings(config)
     experiment = prepare(config, names, names)
-    refuse_unused(unused_by_task(config, experiment.task, experiment.model), config.optional)
-    refuse_unused(unused_by_method(experiment), config.optional)
+    refuse_unused(unused_in(experiment, config), config.optional)
     return experiment
 
 
-def unused_by_method(experiment: Experiment) -> Unused:
-    """The method's settings that this model, task or mode leaves without effect."""
+def unused_in(experiment: Experiment, given: Config) -> Unused:
+    """The settings that turn out to have no effect once the data is loaded and the model is built."""
     method, model = experiment.method, experiment.model
     with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
         unused = method.unused_settings(experiment.site(next(iter(experiment.data)), model, torch.device("cpu")))
-    return {f"{section_of(type(method))}.{key}": why for key, why in unused.items()}
+    by_method = {f"{section_of(type(method))}.{key}": why for key, why in unused.items()}
+    return unused_by_task(given, experiment.task, model) | by_method
 
 
 def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:

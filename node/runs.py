@@ -49,8 +49,8 @@ def start(
 def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
     """Load what the `local` nodes need. Raises if something has changed that their state cannot follow."""
     from . import inputs
-    from .experiment import check_settings, prepare, unused_by_method
-    from .unused import refuse_unused, unused_by_task
+    from .experiment import check_settings, prepare, unused_in
+    from .unused import refuse_unused
 
     roster, config = run.roster().roster, run.config()
     names = max(map(roster.nodes_for, local), key=len)
@@ -61,8 +61,7 @@ def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
             inputs.check_settings_kept(run, old, settled)  # first, or the data or the model would get the blame
         experiment = prepare(config, names, local, run.encoding())
         if not begun and not roster.is_local:  # `covey init` had no data to build the model with
-            refuse_unused(unused_by_task(config, experiment.task, experiment.model), config.optional - {"model"})
-            refuse_unused(unused_by_method(experiment), config.optional)
+            refuse_unused(unused_in(experiment, config), config.optional - {"model"})
     for name in begun:
         for change in inputs.check_kept(run, experiment, name):
             experiment.task.warn("changed", f"since the run last went on, {change}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..protocol.messages import Report
+from ..protocol.peers import FINISHED
 from ..text import columns, printable
 from ..topology.graph import quoted
 from ..topology.roster import Member, Roster
@@ -18,7 +19,6 @@ NodeStatus = dict[str, Any]
 
 MAY_DIFFER = ("running", "failed", "unreachable")
 """A node that all refuse soon gives up, but its peers still know why."""
-FINISHED = "it has finished"
 NOT_ASKED = Silence("unreachable", "only the operator can ask it")
 
 

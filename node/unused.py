@@ -8,7 +8,7 @@ from torch import nn
 
 from ..methods.base import Method
 from ..settings import SettingError
-from ..tasks.base import Setup, Task
+from ..tasks.base import NODE, Setup, Task
 from ..tasks.plugins import find_class, section_of
 from .config import Config
 from .config_file import flatten, settings_of
@@ -60,6 +60,8 @@ def unused_by_task(given: Config, task: Task, model: nn.Module) -> Unused:
     assert isinstance(task.setup, WatchedSetup)
     name = type(task).__name__
     reasons = {key: f"the task {name} never reads it" for key in TASK_OPTIONS if key not in task.setup.read}
+    if NODE in given.data:  # the pattern still names the nodes
+        reasons.pop("data", None)
     if "model" in reasons:
         reasons["model"] = f"the task {name} builds a model of its own"
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -23,6 +23,8 @@ EAGER_BEAT = 0.25
 CUT_GRACE = 0.3
 """How long a broken connection may take to come back before its peer counts as dead."""
 MAX_FACTS = 4000
+FINISHED = "it has finished"
+"""The absence of a peer that left at the end of the run, which `covey status` tells from the others."""
 STUCK = "its trainer is stuck"
 STUCK_GRACE = 30.0
 """How long a node with no other peer waits for a stuck one, which has kept it waiting already."""
@@ -178,7 +180,7 @@ class Peers:
         peer.status, peer.status_sequence = status, envelope.sequence
         self._note_stuck(peer, status.stuck)
         if status.leaving:
-            peer.absence, peer.expected_until, self.any_finished = "it has finished", float("-inf"), True
+            peer.absence, peer.expected_until, self.any_finished = FINISHED, float("-inf"), True
         elif status.watching:
             peer.watches_until = self.now + self.rules.timeout
             self._add_contact(peer)

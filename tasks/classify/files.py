@@ -118,6 +118,8 @@ class _ArrayUnpickler(pickle.Unpickler):
                 return super().find_class(module, name)
             case "numpy.core.multiarray", "_reconstruct":
                 return np.empty(0).__reduce__()[0]
+            case "numpy.core.numeric", "_frombuffer":  # in protocol 5, which is the default from Python 3.14
+                return np.empty(1).__reduce_ex__(5)[0]
             case "numpy.core.multiarray", "scalar":
                 return np.float64().__reduce__()[0]
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only NumPy arrays are let in")

@@ -21,6 +21,7 @@ from PIL import Image
 from covey.errors import InputError
 from covey.node.learner import Learner, Result
 from covey.tasks.classify import wearables
+from covey.tasks.classify.files import unpickle_arrays
 from covey.tasks.classify.known import KNOWN_SETS
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Request
@@ -171,6 +172,13 @@ def test_ppg_dalia_is_downloaded_and_read_from_the_zip_in_its_zip(load, tmp_path
 
     monkeypatch.setattr("pooch.retrieve", retrieve)
     assert load("ppg-dalia", nodes=1).task.encoding["shape"] == [6, 32]
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_arrays_are_read_from_every_pickle_protocol(protocol):
+    grid = np.arange(24.0).reshape(2, 3, 4)
+    arrays = [grid, grid.T, grid.transpose(1, 0, 2), grid[..., ::2], np.frombuffer(b"abc", "u1"), np.float32(2)]
+    np.testing.assert_equal(unpickle_arrays(pickle.dumps(arrays, protocol)), arrays)
 
 
 def test_a_pickle_that_calls_anything_else_is_refused(load, tmp_path):
