@@ -17,6 +17,8 @@ SPACES = " "
 """As a separator, any run of spaces and tabs."""
 HEAD_ROWS = 200
 """The rows that the separator and the header are looked for in."""
+HEAD_LINES = 100_000
+"""The lines that those rows are looked for in, as any number of them may be blank."""
 MAX_COLUMNS = 100_000
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?|\d*[.,]\d+)([eE][-+]?\d+)?\s*")
@@ -61,7 +63,8 @@ def first_records(rows: Iterable[Record]) -> list[Record]:
     head, size = [], 0
     for row in islice(rows, HEAD_ROWS):
         head.append(row)
-        if (size := size + len(row.cells) + sum(map(len, row.cells))) > MAX_ROW_BYTES // 2:
+        size += len(row.cells) + sum(map(len, row.cells))
+        if size > (MAX_ROW_BYTES if len(head) < 10 else 2**19):
             break
     return head
 
@@ -78,7 +81,7 @@ class _Cut:
         self.separator = separator
         rows: list[Record] = []
         with suppress(InputError):  # a quote that only this separator leaves open; a true fault comes up again
-            rows = first_records(records(lines, separator))
+            rows = first_records(records(islice(lines, HEAD_LINES), separator))
         split = [row for row in rows if len(row.cells) > 1]
         self.width = usual_width(split if 2 * len(split) >= len(rows) else rows)
         usual = [row.cells for row in rows if len(row.cells) == self.width]

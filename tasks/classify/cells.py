@@ -13,7 +13,7 @@ from ...text import counted
 from .features import NO_VALUE
 from .pool import Array, listing
 from .sheets import Column, Sheet
-from .units import split_units, unit_key
+from .units import has_unit, unit_key, units_of, without_units
 
 SAMPLE_ROWS = 1000
 SAMPLE_CELLS = 100_000
@@ -31,6 +31,10 @@ _DOTTED_DATE = r"^\d{1,4}\.\d{1,2}\.\d{1,4}$"
 
 def _matches(text: Column, pattern: str) -> Array:
     return np.asarray(pc.match_substring_regex(text, pattern), bool)
+
+
+def _is_empty(text: Column) -> Array:
+    return np.asarray(pc.is_in(pc.utf8_lower(text), value_set=pa.array(NO_VALUE)), bool)
 
 
 def _floats(column: Column) -> Array:
@@ -55,8 +59,8 @@ def decimal_mark(sheet: Sheet, columns: list[Column]) -> str | None:
         return "."
     count = min(len(columns[0]), SAMPLE_ROWS, 1 + SAMPLE_CELLS // len(columns))
     rows = np.linspace(0, len(columns[0]) - 1, count).astype(np.int64)
-    cells = _signed(pa.chunked_array([chunk for column in columns for chunk in column.take(rows).chunks]))
-    cells = split_units(cells).numbers
+    cells = _signed(pa.concat_arrays([chunk for column in columns for chunk in column.take(rows).chunks]))
+    cells = without_units(cells) if pc.any(has_unit(cells)).as_py() else cells
     point, comma = (_matches(cells, pattern) for pattern in _NUMBER.values())
     lead = int((point & ~comma).sum()) - int((comma & ~point).sum())
     if lead:
@@ -137,13 +141,13 @@ class Cells:
 
     def _without_unit(self, text: Column, required: bool) -> Column:
         """The cells as bare numbers, if most have a unit and it is the same one. Otherwise they stay as they are."""
-        filled = text.filter(pc.invert(pc.is_in(pc.utf8_lower(text), value_set=pa.array(NO_VALUE))))
-        sample = filled.take(np.arange(0, len(filled), 1 + len(filled) // SAMPLE_ROWS))
-        if 2 * pc.sum(pc.not_equal(split_units(sample).units, ""), min_count=0).as_py() < max(1, len(sample)):
+        sample = text.take(np.arange(0, len(text), 1 + len(text) // SAMPLE_ROWS))
+        sample = sample if not _is_empty(sample).all() else text
+        if 2 * np.asarray(has_unit(sample), bool).sum() < max(1, (~_is_empty(sample)).sum()):
             return text
-        split = split_units(text)
-        units = list({unit_key(unit): unit for unit in reversed(pc.unique(split.units).to_pylist()) if unit}.values())
-        first = {unit: pc.index(split.units, unit).as_py() for unit in units[: MOST_UNITS + 1]}
+        written = units_of(text)
+        units = list({unit_key(unit): unit for unit in reversed(pc.unique(written).to_pylist()) if unit}.values())
+        first = {unit: pc.index(written, unit).as_py() for unit in units[: MOST_UNITS + 1]}
         units = sorted(first, key=first.__getitem__)
         where = f"{self.sheet.path}: column {listing([self.name])}"
         if len(units) > 1:
@@ -160,13 +164,13 @@ class Cells:
             raise self.fault(unclear.argmax(), "may be a share or a percentage; write it with % like the others")
         also = f", and so are its {counted(int(bare.sum()), 'number')} without a unit" * bool(bare.any())
         self.notices.append(f"{where} is read as numbers in {units[0]!r}{also}")
-        return split.numbers
+        return without_units(text)
 
     def _written_numbers(self, mark: str | None, required: bool) -> Array | None:
         text = self._without_unit(_signed(self._text), required)
         good = _matches(text, _NUMBER[mark or "."])
         rest = text.filter(pa.array(~good))
-        empty = np.asarray(pc.is_in(pc.utf8_lower(rest), value_set=pa.array(NO_VALUE)), bool)
+        empty = _is_empty(rest)
         if not required and not good.any() and empty.all():
             return None  # `none` may be a category at other sites
         if not empty.all():

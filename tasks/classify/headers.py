@@ -9,6 +9,7 @@ from .features import NO_VALUE
 from .pool import key_of, listing
 
 COLUMNS_COMPARED = 200
+LONGEST_NAME = 4000
 SURE_RUN = 8
 """So many cells that count up from 0 or 1 are a header, whatever stands below them."""
 
@@ -48,7 +49,7 @@ def numbered_names(width: int) -> list[str]:
 
 def named_in(cells: Sequence[str], keys: set[str]) -> int:
     """Return how many of the keys a row holds. NumPy writes its header after a `#`."""
-    return len(keys.intersection([*map(key_of, cells), key_of(cells[0].lstrip("# "))]))
+    return len(keys.intersection(key_of(cell) for cell in (*cells, cells[0].lstrip("# ")) if len(cell) < LONGEST_NAME))
 
 
 class _Column:
@@ -120,8 +121,11 @@ def find_layout(head: list[Record], expected: Expected) -> Layout:
     width, keys = usual_width(head), expected.keys
     wide = [index for index, row in enumerate(head) if 2 * sum(map(bool, map(str.strip, row.cells))) > width]
     wide.sort(key=lambda index: len(head[index].cells) != width)
-    # A row that holds all of the run's columns is the header, unless those are only numbered.
-    matches = {index: named_in(head[index].cells, keys) for index in wide} if expected.by_name else {}
+    matches: dict[int, int] = {}
+    for index in wide if expected.by_name else ():
+        matches[index] = named_in(head[index].cells, keys)
+        if matches[index] >= max(1, len(expected.features)):
+            break
     if any(matches.values()):
         top, has_header = max(matches, key=matches.__getitem__), True
         if expected.label and not expected.features:
@@ -152,9 +156,12 @@ def _first_row(head: list[Record], wide: list[int], width: int, expected: Expect
 
 def _refuse_data_as_header(titles: list[Record], header: Record, below: list[Record], label: str) -> None:
     """A value given as --label would make a header of the first row that holds it."""
+    place = next((place for place, cell in enumerate(header.cells) if key_of(cell) == label), 0)
     if len(header.cells) > 2 and titles and all(map(str.strip, titles[-1].cells)) and _is_data(titles[-1], below):
         problem = f"line {titles[-1].line} above it is a row of data"
-    elif _is_data(header, below) and any(named_in(row.cells, {label}) and row.cells != header.cells for row in below):
+    elif any(
+        row.cells != header.cells and row.cells[place : place + 1] == [header.cells[place]] for row in below
+    ) and _is_data(header, below):
         problem = "is a row of data"
     else:
         return

@@ -12,7 +12,7 @@ import pyarrow.csv
 
 from ...errors import InputError
 from ...tabular.decoding import BLOCK_BYTES, MAX_ROW_BYTES, TextFile, format_suffix, is_gzip
-from ...tabular.delimited import MAX_COLUMNS, SPACES, Record, find_separator, first_records, records
+from ...tabular.delimited import HEAD_LINES, MAX_COLUMNS, SPACES, Record, find_separator, first_records, records
 from ...tabular.json_lines import JSON_SUFFIXES, json_records
 from ...tabular.workbooks import WORKBOOK_SUFFIXES, worksheets
 from ...text import counted
@@ -114,7 +114,9 @@ class _Delimited:
     def __init__(self, file: TextFile, expected: Expected) -> None:
         self._file, keys = file, expected.keys
         self._separator = find_separator(file.lines, lambda cells: expected.by_name and named_in(cells, keys) > 0)
-        self._layout = _layout(first_records(records(file.lines(), self._separator)), expected)
+        self._layout = _layout(
+            first_records(records(itertools.islice(file.lines(), HEAD_LINES), self._separator)), expected
+        )
         self._comments: list[str] = []
 
     def sheet(self) -> Sheet:

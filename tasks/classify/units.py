@@ -1,36 +1,33 @@
 """Parts numbers from the units that are typed beside them, as in `65.3 kg`, `12%` and `$1,200`."""
 
-from dataclasses import dataclass
-
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from .sheets import Column
 
+_GAP = "[ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
 _CURRENCY = "[$€£¥₹]"
-_SYMBOL = "%|‰|°[CF]?|℃|[kmµμ]g|g|lbs?|oz|[kcmµμn]?m|ft|in|m[lL]|[mµμ]?s|min|h|yrs?|[kMGT]B|[kMG]?Hz|kWh?|mmHg|bpm"
-_WORD = r"[\pL°%][\pL°%/²³^\d.]{0,15}"
-_PATTERN = (
-    rf"^(?P<sign>[-+]?)(?:(?P<before>[A-Z]{{0,2}}{_CURRENCY}|USD|EUR|GBP|CHF)\pZ?)?"
-    r"(?P<number>[-+]?[.,]?\d(?:[\d.,'\pZ]*\d)?(?:[eE][-+]?\d+)?)"
-    # Without a space only a known symbol is a unit, since `12B` and `4G` are names.
-    rf"(?:(?P<symbol>{_CURRENCY}|{_SYMBOL})|\pZ+(?P<word>{_CURRENCY}|{_WORD}))?$"
-)
+_SYMBOL = "%|‰|°[CF]?|℃|[kmµμ]?g|lbs?|oz|[kcmµμn]?m|ft|in|m[lL]|[mµμ]?s|min|h|yrs?|[kMGT]B|[kMG]?Hz|kWh?|mmHg|bpm"
+_LETTERS = "A-Za-zÀ-\u04ffµ°%"
+_BEFORE = f"(?:[A-Z]{{0,2}}{_CURRENCY}|USD|EUR|GBP|CHF){_GAP}?"
+_NUMBER = rf"[-+]?[.,]?\d(?:(?:[\d.,']|{_GAP})*\d)?(?:[eE][-+]?\d+)?"
+# Without a space only a known symbol is a unit, since `12B` and `4G` are names.
+_AFTER = rf"(?:{_GAP}*(?:{_CURRENCY}|{_SYMBOL})|{_GAP}+[{_LETTERS}][{_LETTERS}/²³^\d.]*)"
 
 
-@dataclass(frozen=True)
-class Quantities:
-    numbers: Column
-    """Each cell without its unit, or as it was if it has none."""
-    units: Column
-    """Each cell's unit as it is written, or empty text."""
+def has_unit(text: Column) -> Column:
+    return pc.match_substring_regex(text, f"^(?:[-+]?{_BEFORE}{_NUMBER}{_AFTER}?|{_NUMBER}{_AFTER})$")
 
 
-def split_units(text: Column) -> Quantities:
-    parts = pc.extract_regex(text, _PATTERN)
-    sign, before, number, symbol, word = (pc.struct_field(parts, place) for place in range(5))
-    units = pc.fill_null(pc.binary_join_element_wise(before, symbol, word, ""), pa.scalar(""))
-    return Quantities(pc.coalesce(pc.binary_join_element_wise(sign, number, ""), text), units)
+def without_units(text: Column) -> Column:
+    """Return each cell without its unit, or as it is if it has none."""
+    bare = pc.replace_substring_regex(pc.replace_substring_regex(text, f"{_AFTER}$", ""), _BEFORE, "")
+    return pc.if_else(has_unit(text), bare, text)
+
+
+def units_of(text: Column) -> Column:
+    """Return each cell's unit as it is written, or empty text."""
+    rest = pc.replace_substring_regex(text, f"{_GAP}*{_NUMBER}{_GAP}*", "", max_replacements=1)
+    return pc.if_else(has_unit(text), pc.utf8_ltrim(rest, "-+"), "")
 
 
 def unit_key(unit: str) -> str:
