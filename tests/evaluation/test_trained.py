@@ -59,7 +59,7 @@ def test_predict_on_the_test_rows_gives_the_reported_accuracy_with_names_and_unc
     said = json.loads(place("predict run unlabelled.csv --node =1+1 --out predictions.csv --json").out)
     assert said == {"node": "=1+1", "round": 3, "predictions": len(rows), "out": "predictions.csv"}
     predicted = read_rows(place.folder / "predictions.csv")
-    assert list(predicted[0]) == ["row", "class", "probability", "epistemic", "aleatoric"]
+    assert list(predicted[0]) == ["row", "class", "probability", "epistemic", "aleatoric", "out_of_range"]
     assert {row["class"] for row in predicted} == {SCRIPT, "'=1+1", "plain"}
     assert all(1 / 3 <= float(row["probability"]) <= 1 and 0 < float(row["epistemic"]) <= 1 for row in predicted)
     right = [guess["class"].removeprefix("'") == row["kind"] for guess, row in zip(predicted, rows, strict=True)]

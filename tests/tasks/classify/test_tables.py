@@ -52,12 +52,12 @@ def test_numbers_are_scaled_by_training_rows_only_and_categories_are_one_hot(tab
     rows = np.concatenate([run.task.origins(node).train for node in run.names]) - 1
     doses = rows / 4 - 3
     dose, _, city = run.task.encoding["columns"]
-    assert (dose["mean"], dose["scale"]) == pytest.approx((doses.mean(), doses.std()))
+    assert (dose["mean"], dose["scale"]) == (4.5, 4.0)  # 4.48 and 4.10, rounded
     assert city["values"] == ["oslo", "zürich"]
     inputs, targets = (
         torch.cat(pieces) for pieces in zip(*(parts.train.tensors for parts in run.data.values()), strict=True)
     )
-    assert inputs[:, 0].tolist() == pytest.approx((doses - doses.mean()) / doses.std(), abs=1e-6)
+    assert inputs[:, 0].tolist() == pytest.approx((doses - 4.5) / 4.0, abs=1e-6)
     assert inputs[:, 2:].tolist() == np.eye(2)[rows % 2].tolist()
     assert [run.task.encoding["classes"][target] for target in targets] == [ROWS[row][3] for row in rows]
 
@@ -154,8 +154,8 @@ def test_sites_with_other_classes_and_column_order_agree(load, sites):
     assert run.task.encoding["classes"] == ["=1+1", "ill", "well"]
     assert [set(parts.train.tensors[1].tolist()) for parts in run.data.values()] == [{0, 2}, {0, 1}]
     numbers = torch.cat([parts.train.tensors[0][:, 2:] for parts in run.data.values()])
-    assert numbers.mean(0).tolist() == pytest.approx([0, 0], abs=1e-6)
-    assert numbers.std(0, correction=0).tolist() == pytest.approx([1, 1])
+    assert numbers.mean(0).tolist() == pytest.approx([0, 0], abs=1 / 16)
+    assert numbers.std(0, correction=0).tolist() == pytest.approx([1, 1], rel=1 / 32)
 
 
 def test_a_host_needs_only_its_own_file_and_the_encoding(load, sites, tmp_path):
@@ -195,7 +195,7 @@ def test_predictions_on_the_test_rows_reproduce_the_score_without_the_training_d
     assert np.mean(right) == task.score(model, run.data["0"].test, cpu)["accuracy"]
 
     task.predict(model, new, out, cpu, lambda logits: {"probabilities": torch.eye(3)[[0] * len(logits)]})
-    assert out.read_text().splitlines()[:2] == ["row,class,probability", "1,'=1+1,1.0"]
+    assert out.read_text().splitlines()[:2] == ["row,class,probability,out_of_range", "1,'=1+1,1.0,0"]
 
 
 def test_new_data_must_have_the_runs_columns_and_classes(table, write):
