@@ -18,6 +18,7 @@ from ..methods.weights import Binding, Layout, Weights
 from ..seeds import derive_seed
 from ..settings import SettingError
 from ..tasks.base import Json, Parts, Task
+from ..tasks.partition import FORMAT_1
 from ..tasks.plugins import blame_user_code, find_class, section_of
 from .compiling import build_uncompiled
 from .config import Config
@@ -174,8 +175,13 @@ def unused_in(experiment: Experiment, given: Config) -> Unused:
     return unused_by_task(given, experiment.task, model) | by_method
 
 
-def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
-    """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it."""
+def prepare(
+    config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None, format_1: bool = False
+) -> Experiment:
+    """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it.
+
+    `format_1` is for a run that began with that format of encoding, and stored none.
+    """
     torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
     cpu = torch.device("cpu")
     seed_everything(derive_seed(config.seed, "data"), cpu)
@@ -186,7 +192,11 @@ def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding
         raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
 
     with blame_user_code("surveying the data"):
-        task.encoding = task.agree({name: task.survey(name) for name in local}) if encoding is None else encoding
+        if encoding is None:
+            task.encoding = mark = {FORMAT_1: True} if format_1 else {}
+            encoding = task.agree({name: task.survey(name) for name in local})
+            encoding = encoding | mark if format_1 else encoding
+        task.encoding = encoding
     data = {name: load_parts(task, name) for name in local}
     seed_everything(derive_seed(config.seed, "model"), cpu)
     with blame_user_code("building the model"):

@@ -25,7 +25,7 @@ from .keys import SecretKey
 from .signed_roster import SignedRoster
 
 ENCODING_FORMAT = 2
-ENCODING_MIGRATIONS = {1: lambda encoding: encoding | {"copies_apart": True}}
+ENCODING_MIGRATIONS = {1: lambda encoding: encoding | {"format_1": True}}
 MAX_FILE_NAME = 200
 LOCK_PATIENCE = 0.5
 CODE_KEYS = ("model", "task", "method")

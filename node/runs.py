@@ -13,6 +13,7 @@ from .addresses import Address, address_of
 from .config import Config
 from .config_file import locating
 from .descriptors import check_descriptors, check_descriptors_in
+from .events import EventReader
 from .founding import check_members, choose_folder, found, local_members
 from .naming import first_graph
 from .operating import RosterCourier, TopologyWatch, take_up_saved_topology
@@ -59,7 +60,8 @@ def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
         settled = check_settings(config)
         for old in filter(None, (inputs.Inputs.load(run.node(name)) for name in begun)):
             inputs.check_settings_kept(run, old, settled)  # first, or the data or the model would get the blame
-        experiment = prepare(config, names, local, run.encoding())
+        format_1 = any(next(EventReader(run.node(name).events).new()).get("format") == 1 for name in begun)
+        experiment = prepare(config, names, local, run.encoding(), format_1)
         if not begun and not roster.is_local:  # `covey init` had no data to build the model with
             refuse_unused(unused_in(experiment, config), config.optional - {"model"})
     for name in begun:

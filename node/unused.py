@@ -71,6 +71,7 @@ def unused_by_task(given: Config, task: Task, model: nn.Module) -> Unused:
         if faster and [group["lr"] for group in optimiser.param_groups] == [g["lr"] for g in faster.param_groups]:
             keys.append("lr")
         reasons |= dict.fromkeys(keys, f"the task {name} builds an optimiser of its own")
+    reasons |= task.unused_settings()
     return {key: reasons[key] for key in sorted(given_keys(given) & reasons.keys())}
 
 

@@ -15,7 +15,7 @@ from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from .baseline import Baseline, baseline_of
-from .partition import COPIES_APART, divide_rows
+from .partition import FORMAT_1, divide_rows
 from .plugins import load_object
 from .predictions import class_columns, number_columns, write_columns
 
@@ -150,6 +150,10 @@ class Task:
         inputs, targets = take(parts.train, torch.arange(min(2, len(parts.train))))
         self.loss(model(inputs), targets)
 
+    def unused_settings(self) -> dict[str, str]:
+        """Why each of these settings, by dotted key, has no effect on this data. A new run refuses those given."""
+        return {}
+
     def check_batch_size(self, size: int) -> None:
         """Raise if `batches` cannot make batches of this size."""
 
@@ -195,7 +199,7 @@ class Task:
 
     def divide(self, samples: Samples, node: str) -> Parts:
         """A seeded 70/10/20 division, for samples that are independent of one another."""
-        pieces = divide_rows(samples, derive_seed(self.setup.seed, node, "parts"), COPIES_APART in self.encoding)
+        pieces = divide_rows(samples, derive_seed(self.setup.seed, node, "parts"), FORMAT_1 in self.encoding)
         if isinstance(samples, TensorDataset):
             return Parts(*(TensorDataset(*take(samples, piece)) for piece in pieces))
         return Parts(*(Subset(samples, piece.tolist()) for piece in pieces))

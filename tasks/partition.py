@@ -8,8 +8,8 @@ from torch.utils.data import TensorDataset
 
 from .copies import Array, columns_of, find_copies, hash_rows, parts_in_order
 
-COPIES_APART = "copies_apart"
-"""The key in the encoding of a run whose rows were divided without regard to copies, and must be so again."""
+FORMAT_1 = "format_1"
+"""Marks an encoding that was migrated from format 1. Its run must get the rows and the parts that it had then."""
 
 
 def _as_array(tensor: Tensor) -> Array:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import InputError
-from ..partition import COPIES_APART
+from ..partition import FORMAT_1
 from . import leaf, pictures, wearables
 from .arrays import Arrays
 from .files import cached, download
@@ -64,7 +64,7 @@ class KnownSet:
 
     def read(self, path: Path | None, request: Request) -> Pool:
         groups, source = self._arrays(path), str(path or self.name)
-        if not request.encoding.get(COPIES_APART):  # a run that began with the repeats must go on with them
+        if not request.encoding.get(FORMAT_1):  # a run that began with the repeats must go on with them
             groups = self.without_repeats(groups)
         x, y, recordings = groups.pop("x"), groups.pop("y"), groups.pop("recording", None)
         inputs = Arrays(source, x, pixels=x.dtype.kind == "u", standardise=self.standardise and request.options.scale)

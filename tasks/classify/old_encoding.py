@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..base import Json
-from ..partition import COPIES_APART
+from ..partition import FORMAT_1
 from .arrays import Arrays, agree_on_arrays
 from .features import Features, agree_on_table
 from .pool import Array, Pool
@@ -36,4 +36,4 @@ def old_encoding(pool: Pool, training: Array, in_file_order: bool, notices: list
         encoding = agree_on_arrays({"": inputs.survey(training, lambda name: {})}, {})
         if isinstance(inputs, Arrays) and inputs.standardise:
             encoding["channels"] = [_exact_scaling(each)["agreed"] for each in np.moveaxis(inputs.x[training], 1, 0)]
-    return encoding | {COPIES_APART: True}
+    return encoding | {FORMAT_1: True}

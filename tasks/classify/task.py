@@ -14,7 +14,7 @@ from ...text import counted
 from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task, take
 from ..dealing import NOT_HELD_OUT
 from ..memory import require_memory
-from ..partition import COPIES_APART
+from ..partition import FORMAT_1
 from ..plugins import blame_user_code, is_user_code
 from ..predictions import class_columns, write_columns
 from .arrays import agree_on_arrays
@@ -60,7 +60,7 @@ class Classify(Task):
     @property
     def _is_old(self) -> bool:
         """Whether the run began under Covey 0.1.0, and must get the tensors that it had then."""
-        return COPIES_APART in self.encoding
+        return FORMAT_1 in self.encoding
 
     def _dealt(self, node: str) -> Dealt:
         source = self._source.of(node)
@@ -123,8 +123,6 @@ class Classify(Task):
         shared = not self._source.per_node
         if shared:
             surveys = dict(list(surveys.items())[:1])
-        elif self.setup.split:
-            self.notices.append(f"each node has its own data, so the split {self.setup.split} is not applied")
         (node, first), encoding = next(iter(surveys.items())), self._agree_on_classes(surveys)
         if self._is_old:
             dealt = self._dealt(node)
@@ -256,6 +254,18 @@ class Classify(Task):
             self._tell_once(
                 f"{name} takes the integers in x as amounts; for token ids, give a --model that embeds them"
             )
+
+    def unused_settings(self) -> dict[str, str]:
+        if "columns" in self.encoding:
+            unused = dict.fromkeys(("classify.image_size", "classify.grey"), "the data is a table")
+        else:
+            of_tables = ["classify.ignore", "classify.categorical", "classify.decimal"]
+            unused = dict.fromkeys(of_tables + ["label"] * (self.setup.label != "y"), "the data is not a table")
+        if self._source.per_node:
+            unused |= dict.fromkeys(("split", "classify.groups_per_node"), "each node has its own data")
+        elif not self._split.column:
+            unused["classify.groups_per_node"] = "it is for a split by:COLUMN"
+        return unused
 
     def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
         """As many batches as usual, but even: a last step on two or three samples can wreck a model with BatchNorm."""

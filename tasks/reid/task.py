@@ -13,7 +13,7 @@ from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import NODE, Batch, Explain, Json, Parts, Samples, Setup, Task
 from ..dealing import Dealer, overlap
-from ..partition import COPIES_APART
+from ..partition import FORMAT_1
 from .batches import training_batches
 from .layouts import Shot, read_site
 from .losses import IdentityLoss, triplet_loss
@@ -48,7 +48,7 @@ class Reid(Task):
         """Which images are in each of a node's parts."""
 
     def _deal(self, source: str, split: str, nodes: int, seed: int) -> list[Shots]:
-        is_old = COPIES_APART in self.encoding  # a run of Covey 0.1.0, which trained on those images too
+        is_old = FORMAT_1 in self.encoding  # a run of Covey 0.1.0, which trained on those images too
         return deal(Path(source), read_site(Path(source), self.notices, with_list_val=is_old), split, nodes, seed)
 
     def _folder(self, node: str) -> Path:

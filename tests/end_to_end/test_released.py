@@ -136,6 +136,20 @@ def test_a_cluster_goes_on_with_its_keys_and_changed_roster(workplace, release):
     check_went_on(workplace, logs, 6)
 
 
+def test_nodes_that_skipped_the_surveys_go_on_with_the_same_rows(workplace, release):
+    folder, hosts = workplace.folder, ",".join(map("=".join, zip(NAMES, addresses(3), strict=True)))
+    release(folder, f"init run --data new.csv --label kind --rounds 4 --threads 1 --hosts {hosts}")
+    for node in [release.start(folder, f"node run --name {name}") for name in NAMES]:
+        finish(node)
+    assert not workplace.run().encoding_file.exists()
+    for rounds in (5, 6):
+        logs = stored(workplace)
+        for node in [workplace.start(f"node run --name {name} --rounds {rounds}") for name in NAMES]:
+            node.wait()
+        workplace("gather run")
+        check_went_on(workplace, logs, rounds)
+
+
 def test_a_comparison_is_reported_and_its_runs_are_not_done_again(workplace, release):
     command = f"compare {TABLES} --rounds 2 --methods local,fedavg --seeds 1 --set fedavg.by_size=false --out table"
     release(workplace.folder, command)

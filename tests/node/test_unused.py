@@ -5,6 +5,7 @@ import pytest
 from covey.errors import InputError
 from covey.node.config_file import dump_config, load_config, parse_assignments
 from covey.node.experiment import prepare_new
+from support.clusters import write_samples
 
 TASKS = """
 import torch
@@ -87,6 +88,29 @@ def test_a_setting_without_effect_is_refused(start, assignments, message):
 def test_a_setting_with_an_effect_is_taken_and_its_saved_config_runs_again(start, assignments):
     config = start(assignments).config
     assert start(text=dump_config(config)).config == config
+
+
+@pytest.mark.parametrize(
+    ("assignments", "message"),
+    [
+        ("data=a.npz label=kind", "label: has no effect, as the data is not a table"),
+        ("data={node}.npz split=dirichlet:0.5", "split: has no effect, as each node has its own data"),
+        ("data=a.npz classify.groups_per_node=2", "classify.groups_per_node: has no effect"),
+    ],
+)
+def test_a_setting_that_does_not_suit_the_data_is_refused(start, tmp_path, assignments, message):
+    for seed, name in enumerate("ab"):
+        write_samples(tmp_path / f"{name}.npz", seed)
+    with pytest.raises(InputError, match=re.escape(message)):
+        start(assignments, 'method = "fedavg"')
+
+
+def test_the_default_rate_suits_the_optimiser_and_a_given_one_stands(start):
+    assert [start(given).config.lr for given in ("", "optimiser.name=adam", "optimiser.name=adam lr=0.1")] == [
+        0.1,
+        0.001,
+        0.1,
+    ]
 
 
 def test_a_file_may_hold_the_settings_of_another_method(start):

@@ -25,7 +25,7 @@ from covey.tasks.classify.files import unpickle_arrays
 from covey.tasks.classify.known import KNOWN_SETS
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Request
-from covey.tasks.partition import COPIES_APART
+from covey.tasks.partition import FORMAT_1
 
 
 def write(path, content):
@@ -229,7 +229,7 @@ def test_femnist_keeps_an_image_once_though_leaf_repeats_it(load, tmp_path):
     [
         (["all_data", "sampled_data", "train"], {}, {"f0_1": 10, "f1_1": 10}),
         (["sampled_data", "train"], {}, {"0": 6, "1": 6}),
-        (["all_data", "train"], {COPIES_APART: True}, {"f0_1": 10, "f1_1": 10, "0": 5, "1": 5}),
+        (["all_data", "train"], {FORMAT_1: True}, {"f0_1": 10, "f1_1": 10, "0": 5, "1": 5}),
     ],
 )
 def test_femnist_keeps_an_image_once_though_leafs_iid_renames_its_writer(tmp_path, folders, encoding, writers):

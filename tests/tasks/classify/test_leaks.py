@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from covey.tasks.base import Setup, Task
-from covey.tasks.partition import COPIES_APART
+from covey.tasks.partition import FORMAT_1
 
 
 def named(x):
@@ -89,7 +89,7 @@ def test_divide_keeps_copies_together_unless_the_run_is_older(random):
     task = Task(Setup(("a",)), Task.Options())
     assert_apart([part.tensors[1].tolist() for part in vars(task.divide(samples, "a")).values()], 600)
     distinct = task.divide(TensorDataset(torch.arange(600), originals), "a")
-    task.encoding = {COPIES_APART: True}
+    task.encoding = {FORMAT_1: True}
     assert torch.equal(task.divide(samples, "a").test.tensors[1], distinct.test.tensors[1])
 
 

@@ -43,14 +43,14 @@ def task(save):
 
 
 def test_a_stored_run_keeps_its_split_and_its_outliers(task):
-    task.encoding = ENCODING | {"copies_apart": True}
+    task.encoding = ENCODING | {"format_1": True}
     assert digests(task) == PARTS
 
 
 def test_a_node_that_stored_no_encoding_reaches_the_old_one_again(task):
-    task.encoding = {"copies_apart": True}
+    task.encoding = {"format_1": True}
     task.encoding = task.agree({"b": task.survey("b")})
-    assert task.encoding == ENCODING | {"copies_apart": True}
+    assert task.encoding == ENCODING | {"format_1": True}
     assert digests(task) == PARTS
 
 
