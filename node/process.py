@@ -29,7 +29,7 @@ from .ledger import add_to_ledger
 from .run_folder import RunFolder
 from .supervision import OwnSupervision, Supervision
 from .terms import rules_for
-from .watchdog import count_optimiser_steps, read_process
+from .watchdog import BLIND_LIMIT, count_optimiser_steps, read_process
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_STATUS = {"finished": 0, "failed": 1, "stopped": 130}
@@ -105,8 +105,9 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     torch.set_num_threads(experiment.config.threads or placement.threads)
     log = events.EventLog(run.node(name).events)
     try:
-        log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
         with supervision.attached():
+            supervision.beat(BLIND_LIMIT)  # the user's code runs in setting up too
+            log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
             serving = _serve(run, experiment, name, placement, log, supervision.beat)
             state, journal = uvloop.new_event_loop().run_until_complete(serving)
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))

@@ -83,7 +83,7 @@ class Supervision:
 
     def _end(self, pid: int, dump: str) -> None:
         line, stack = describe_stack(_trainers_stack(dump))
-        reason = f"its trainer is stuck at {line}, and has held Python's interpreter lock for {self._silence:.0f} s"
+        reason = f"its trainer is stuck at {line}, and has kept its daemon silent for {self._silence:.0f} s"
         try:
             log = EventLog(self._events)
             log.write("stuck", seconds=self._silence, at=line, stack=stack)

@@ -89,7 +89,7 @@ class Gossip(Rounds):
 
     @property
     def _is_overdue(self) -> bool:
-        return self._collecting_since is not None and self._overdue(self._collecting_since)
+        return self._collecting_since is not None and self._may_drop_stragglers(self._collecting_since)
 
     def _lacking(self) -> dict[str, str]:
         """The peers for which the round is held, as it would otherwise have no model but this node's."""

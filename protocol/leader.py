@@ -274,7 +274,7 @@ class Led(Rounds):
         if self._awaited_back():
             self._opened_at = self.peers.now  # the deadline does not run while there is nobody to miss it
             return
-        overdue = self._overdue(self._opened_at)
+        overdue = self._may_drop_stragglers(self._opened_at)
         collection.advance(self._prospect, not overdue or collection.assured(self._prospect) < self.rules.quorum)
         if collection.complete and collection.fed < self.rules.quorum:
             collection.close(wanted=False)

@@ -32,7 +32,7 @@ class Rounds(ABC):
         self._ids_made = 0
         self._blocked_since: float | None = None
         self._needed_at = peers.now
-        self._goes_alone = False
+        self._was_alone = self._goes_alone = False
 
     @property
     def finished(self) -> bool:
@@ -102,7 +102,7 @@ class Rounds(ABC):
         alone = bool(self.rules.size and contacts) and not has_others and not any(peer.active for peer in contacts)
         if alone and not self._goes_alone:
             self.peers.log("alone", round=self.round, peers={peer.name: why_silent(peer) for peer in contacts})
-        self._goes_alone = alone
+        self._was_alone, self._goes_alone = not has_others, alone
 
     def leave_if_stuck(self) -> None:
         """A stuck node stays while its peers go on, as it may recover and they may need its vote."""
@@ -181,6 +181,12 @@ class Rounds(ABC):
 
     def _overdue(self, since: float) -> bool:
         return self.rules.deadline is not None and self.peers.now - since >= self.rules.deadline
+
+    def _may_drop_stragglers(self, since: float) -> bool:
+        """After a round alone, the deadline counts only while some peer answers: this node may have been cut off."""
+        if not self._overdue(since):
+            return False
+        return not self._was_alone or any(peer.confirmed_at >= since for peer in self.peers.contacts)
 
     def _blocked_for(self, blocked: bool) -> float:
         """For how long the node has been unable to go on by any peer's mere slowness."""

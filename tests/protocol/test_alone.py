@@ -34,11 +34,12 @@ def test_a_node_whose_peers_are_all_frozen_loses_no_round(mode):
 
 
 @EVERY_MODE
-def test_a_deadline_does_not_run_once_every_peer_is_known_to_be_away(mode):
-    network = under_way(3, mode, deadline=2)
+@pytest.mark.parametrize(("deadline", "most"), [(6, 0), (0.1, 2)])
+def test_a_deadline_does_not_use_up_the_rounds_of_a_node_that_is_cut_off(mode, deadline, most):
+    network = under_way(3, mode, timeout=5, deadline=deadline)
     network.partition([0])
     network.run(15)
-    assert not rounds_alone(network[0])
+    assert len(rounds_alone(network[0])) <= most
 
 
 @pytest.mark.parametrize("mode", ["gossip", "async"])
