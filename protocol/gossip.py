@@ -52,6 +52,13 @@ class Gossip(Rounds):
     def _neighbours(self, names: Iterable[str]) -> list[Peer]:
         return [self.peers[name] for name in names if name != self.name]
 
+    def _partners(self) -> Iterable[Peer]:
+        """Also those that wait for this node in a later round of a changing graph, which it must not hold up."""
+        for peer in self.peers.contacts:
+            is_waiting = peer.active and peer.status and peer.status.watching and peer.status.round > self.round
+            if is_waiting or peer.name in self._mixing:
+                yield peer
+
     def _look_ahead(self) -> None:
         current = min(self.round, self.rules.rounds)
         self._graphs = {round: self._graphs[round] for round in self.updates}

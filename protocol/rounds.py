@@ -83,26 +83,30 @@ class Rounds(ABC):
         prospect = self._prospect_in(peer.status) if peer.status else why_silent(peer)
         return None if peer.stuck and isinstance(prospect, str) else prospect
 
+    def _partners(self) -> Iterable[Peer]:
+        """The peers whose updates this round could have."""
+        return self.peers.contacts
+
+    def _lost_partners(self) -> list[Peer]:
+        """All the partners if none of them is active, and if there is anything to share."""
+        return [] if not self.rules.size or any(peer.active for peer in self._partners()) else list(self._partners())
+
     def _awaited_back(self) -> dict[str, str]:
-        """If this node has no active peer, those that may yet come back. It does not finish a round without them."""
-        contacts = self.peers.contacts
-        if not self.rules.size or any(peer.active for peer in contacts):
-            return {}
+        """The lost partners that may yet come back. This node does not finish a round without them."""
         if self.collection and (self.collection.has_others or self.collection.closed):
             return {}
         return {
             peer.name: why_silent(peer)
-            for peer in contacts
+            for peer in self._lost_partners()
             if self.peers.now < peer.expected_until and not (peer.status and peer.status.round > self.rules.rounds)
         }
 
     def _note_company(self, has_others: bool) -> None:
-        """Log the first of a series of rounds that this node finishes with no active peer."""
-        contacts = self.peers.contacts
-        alone = bool(self.rules.size and contacts) and not has_others and not any(peer.active for peer in contacts)
-        if alone and not self._goes_alone:
-            self.peers.log("alone", round=self.round, peers={peer.name: why_silent(peer) for peer in contacts})
-        self._was_alone, self._goes_alone = not has_others, alone
+        """Log the first of a series of rounds that this node finishes with all its partners lost."""
+        lost = [] if has_others else self._lost_partners()
+        if lost and not self._goes_alone:
+            self.peers.log("alone", round=self.round, peers={peer.name: why_silent(peer) for peer in lost})
+        self._was_alone, self._goes_alone = not has_others, bool(lost)
 
     def leave_if_stuck(self) -> None:
         """A stuck node stays while its peers go on, as it may recover and they may need its vote."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.simulator import Network, shifting_ring
+from support.simulator import MOST_ALONE, Network, ring, shifting_ring
 
 EVERY_MODE = pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
 
@@ -90,6 +90,17 @@ def test_a_node_that_needs_no_peer_waits_for_none(mode, nodes, size):
         network[1].crash()
     network.finish(5)
     assert network[0].round == 41 and not logged(network[0], "alone")
+
+
+def test_former_neighbours_do_not_count_as_company():
+    network = under_way(5, "gossip", timeout=5)
+    network[1].crash()
+    network[4].crash()
+    network.run(1)
+    network.swap(ring, told=0)
+    network.run(10)
+    assert len(rounds_alone(network[0])) <= MOST_ALONE
+    assert set(network[0].core.rounds.waiting()) == {"1", "4"}
 
 
 def test_under_a_changing_graph_dead_neighbours_of_one_round_hold_up_nobody():

@@ -24,7 +24,7 @@ QUEUE_LIMIT = 64
 STUCK_AFTER = 1.5
 """Seconds for which a trainer hangs before its daemon says so."""
 MOST_ALONE = 2
-"""Rounds in a row: the one in flight when a node's peers went on without it, and the one that it then catches up at."""
+"""Rounds in a row that a node may finish alone while its peers move on or the graph changes."""
 
 
 class Buffer(bytearray):
