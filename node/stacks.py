@@ -6,7 +6,7 @@ from pathlib import Path
 from traceback import FrameSummary, format_list
 
 _NOT_USERS = (
-    sysconfig.get_path("stdlib"),
+    Path(sysconfig.get_path("stdlib")),
     *(Path(__file__).parents[1] / part for part in ("node", "methods", "tasks")),
 )
 

@@ -74,7 +74,7 @@ def test_a_finished_run_goes_on_with_more_rounds_as_if_it_had_had_them(workplace
     options = "--set optimiser.name=adam --lr 0.01 --set gossip.redraw_every=1 --topology ring --nodes 5"
     straight = workplace.toy(options, out="straight")
     workplace.toy(f"{options} --rounds 3").wait()
-    assert "give more than its 3" in workplace("resume run --rounds 2", status=2).err
+    assert "give --rounds 3 or more" in workplace("resume run --rounds 2", status=2).err
     workplace("resume run --rounds 6")
     straight.wait()
     assert workplace.models() == workplace.models("straight")
