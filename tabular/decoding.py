@@ -88,17 +88,20 @@ class TextFile:
 
     path: Path
     encoding: str
+    size: int
+    """In bytes, once unpacked."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
         """Fails if it is not text, or on a bomb or an endless line, before any of it is held in memory."""
-        unbroken = 0
+        size = unbroken = 0
         for count, block in enumerate(read_blocks(path)):
+            size += len(block)
             unbroken = 0 if b"\n" in block or b"\r" in block else unbroken + len(block)
             if unbroken > MAX_ROW_BYTES:
                 lines = sum(block.count(b"\n") for block in islice(read_blocks(path), count))
                 raise InputError(f"line {lines + 1}: {ROW_TOO_LONG}")
-        return cls(path, _encoding_of(read_blocks(path)))
+        return cls(path, _encoding_of(read_blocks(path)), size)
 
     def lines(self) -> Iterator[str]:
         """Yield each line with its line end. Fails on one that is too long or not in the file's encoding."""

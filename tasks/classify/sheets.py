@@ -16,6 +16,7 @@ from ...tabular.delimited import HEAD_LINES, MAX_COLUMNS, SPACES, Record, find_s
 from ...tabular.json_lines import JSON_SUFFIXES, json_records
 from ...tabular.workbooks import WORKBOOK_SUFFIXES, worksheets
 from ...text import counted
+from ..memory import require_memory
 from .headers import Expected, Layout, find_layout, named_in
 from .pool import listing
 
@@ -25,6 +26,7 @@ Column = Any
 BATCH_CELLS = 2**18
 MAX_PADDED_CELLS = 20_000_000
 """Past this many cells, a table whose file need not spell out its empty cells must have 1 in 100 filled."""
+FEWER_ROWS = "keep fewer rows or columns in the file"
 COMMENT_MARKS = ("#", "//", "%")
 
 
@@ -213,6 +215,12 @@ def _read_workbook(path: Path, expected: Expected, decimal: str) -> Sheet:
     return Sheet(path, names, columns[left:right] + beside, None, layout.has_header, lambda: lines, notices)
 
 
+def _open_text(path: Path) -> TextFile:
+    file = TextFile.open(path)
+    require_memory(file.size, "its text", FEWER_ROWS)
+    return file
+
+
 def _read_json_lines(file: TextFile, decimal: str) -> Sheet:
     names: dict[str, int] = {}
     lines: list[int] = []
@@ -225,6 +233,8 @@ def _read_parquet(path: Path) -> Sheet:
 
     try:
         with ParquetFile(path) as file:
+            rows, width = file.metadata.num_rows, file.metadata.num_columns  # a small file may unpack to any size
+            require_memory(4 * rows * width, f"its {rows:,} rows of {counted(width, 'column')}", FEWER_ROWS)
             table = file.read(use_threads=False)
     except pa.ArrowException as error:
         raise InputError(f"cannot be read as Parquet ({error}); write it again") from None
@@ -239,7 +249,7 @@ def read_sheet(path: Path, expected: Expected, decimal: str | None) -> Sheet:
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
             return _read_workbook(path, expected, decimal or ".")
         if format_suffix(path) in JSON_SUFFIXES:
-            return _read_json_lines(TextFile.open(path), decimal or ".")
-        return _Delimited(TextFile.open(path), expected).sheet()
+            return _read_json_lines(_open_text(path), decimal or ".")
+        return _Delimited(_open_text(path), expected).sheet()
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -6,9 +6,12 @@ import io
 import json
 import tracemalloc
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -294,6 +297,15 @@ def test_a_file_past_a_limit_is_refused_before_it_is_held_in_memory(read, name, 
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("name", "message"), [("t.csv.gz", "its text"), ("t.parquet", "its 60 rows of 4 columns")])
+def test_a_table_that_memory_cannot_hold_is_refused_unread(read, monkeypatch, name, message):
+    packed = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(io.BytesIO(CLEAN.encode())), packed)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(InputError, match=f"{name}: {message} would take .* keep fewer rows"):
+        read(packed.getvalue() if name == "t.parquet" else gzip.compress(CLEAN.encode()), name)
 
 
 def with_doses(spell):
