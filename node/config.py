@@ -46,11 +46,11 @@ class OptimiserConfig(Settings):
 
 class NetworkConfig(Settings):
     timeout: float = Field(default=5.0, ge=0.5, le=86400)
-    """Seconds of silence after which a peer is passed over. Training does not count as silence."""
+    """Seconds of silence after which a peer is passed over. A trainer may always pause for three times this."""
     join: float = Field(default=600.0, gt=0)
     """Seconds to wait for peers that are started one by one."""
     give_up: float = Field(default=120.0, gt=0)
-    """Seconds after which a node with no leader or no quorum stops with an error."""
+    """Seconds that a node waits for peers before it trains on alone, or for a leader or quorum before it fails."""
     deadline: float | None = Field(default=None, gt=0)
     """Seconds after which a round closes without its stragglers. Unset, it waits for every live node."""
     buffer_mb: float = Field(default=32.0, gt=0)
@@ -59,7 +59,7 @@ class NetworkConfig(Settings):
 
 class GossipConfig(Settings):
     staleness: int = Field(default=3, ge=0)
-    """In `async` mode, for how many further rounds of its own a node reuses a neighbour's model."""
+    """In `async` mode, how many rounds a node may get ahead of its neighbours' newest model, and reuse one."""
     redraw_every: int = Field(default=0, ge=0)
     """Draw the topology afresh, with the nodes in new places, every this many rounds; 0 never does."""
 

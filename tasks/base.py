@@ -63,7 +63,11 @@ def take(samples: Samples, indices: Tensor) -> Batch:
     note_step()
     if isinstance(samples, TensorDataset):
         return [tensor.index_select(0, indices) for tensor in samples.tensors]
-    batch: Batch = default_collate([samples[index] for index in indices.tolist()])
+    rows = []
+    for index in indices.tolist():
+        rows.append(samples[index])
+        note_step()  # or a large batch of slow samples would look like one very long step
+    batch: Batch = default_collate(rows)
     return batch
 
 
