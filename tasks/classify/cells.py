@@ -107,11 +107,14 @@ class Cells:
         """Fail if a stray quote has made one cell of the lines that follow, each with a full row's separators."""
         if (separator := self.sheet.separator) is None:
             return
-        others = len(self.sheet.names) - 1
+        others, place = len(self.sheet.names) - 1, self.sheet.names.index(self.name)
         for row in np.flatnonzero(_matches(self.column, r"[\r\n]")):
-            first, *lines = self.column[int(row)].as_py().strip().splitlines() or [""]
-            lines = [line for line in lines if line.strip()]
-            if lines and (first + "".join(lines)).count(separator) >= others * len(lines) > (others == 1):
+            text = self.column[int(row)].as_py()
+            lines = (line.split(separator.strip(" ") or None) for line in text.splitlines() if line.strip())
+            first, *rest = [len(cells) - 1 for cells in lines] or [0]
+            # The quote runs to the end of the file, or to another stray one in this column.
+            whole = all(count == others for count in rest[:-1]) and rest[-1:] in ([others], [place])
+            if whole and first == others - place and others * len(rest) > 1:
                 raise self.fault(row, "takes in the rows below it; close or remove its quote")
 
     def numbers(self, mark: str | None, required: bool) -> Array | None:

@@ -248,11 +248,19 @@ def test_whatever_is_passed_over_is_named(read, name, content, notice):
     assert notice in notices
 
 
+@pytest.mark.parametrize("ignore", ["", "note"])
+def test_a_note_of_several_lines_with_commas_is_one_cell(read, ignore):
+    note = '"Well, tired, pale, thin, sad,\nbut eats, sleeps, walks"'
+    found, _ = read(text_of([["note", *HEADER], *([note, *row] for row in ROWS)]), ignore=ignore)
+    assert found["y"] == expected()["y"]
+
+
 FAULTS = [
     ("t.csv", CLEAN + "Source: us\n", "line 62: has 1 cell, but the header on line 1 has 4"),
     ("t.txt", CLEAN.replace(",", " ") + "1 2 New York ill\n", "line 62: has 5 cells"),
     ("t.csv", CLEAN + CLEAN, "line 62.* repeats the header"),
     ("t.csv", CLEAN.replace("\n", ",note\n").replace("ill,note", 'ill,"5 tall', 1), "line 2.* takes in the rows"),
+    ("t.csv", CLEAN.replace("Oslo", '"Oslo', 1).replace("Oslo,très", 'Oslo",très', 1), "line 2.* takes in the rows"),
     ("t.csv", b"\x89PNG\r\n\x1a\n" + bytes(100), "is not text"),
     ("t.csv", CLEAN.encode() + b"0,0,Oslo,ill\n" * 20_000 + b"0,0,\xe9,ill\n", r"from line \d+ on, it is not text"),
     ("t.csv.gz", gzip.compress(CLEAN.encode())[:-30], "cannot be unpacked"),
