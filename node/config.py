@@ -116,7 +116,7 @@ class Config(Settings):
     data: str = "watch"
     """A known set, as NAME or NAME:PATH; a file or folder to split; or a pattern with {node}."""
     label: str | None = None
-    """The column of a table to predict."""
+    """The column of a table to predict, by name or by number from 1."""
     split: str | None = None
     """iid, dirichlet:ALPHA or by:COLUMN. Each data set has its own default."""
     model: str | None = None

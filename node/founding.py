@@ -14,6 +14,7 @@ from .addresses import free_ports
 from .config import Config
 from .files import write_file
 from .keys import SecretKey
+from .progress import announce
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
 
@@ -60,6 +61,7 @@ def found(
 ) -> None:
     """`keys` holds the secret keys that were made here, for the members that did not bring their own."""
     operator = SecretKey()
+    announce(graph.notices)
     eras = (Era.of(graph, config.topology, first_round=1),)
     roster = Roster(secrets.token_hex(8), 0, operator.public, tuple(members), graph.names, eras, is_local)
     signed = SignedRoster.sign(roster, operator)

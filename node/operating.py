@@ -15,6 +15,7 @@ from .addresses import address_of, endpoint
 from .answers import Answers, reports_in
 from .descriptors import check_change
 from .files import write_file
+from .progress import announce
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
 from .transport import Contact, OperatorLink
@@ -118,6 +119,7 @@ def amend(run: RunFolder, change: Callable[[Roster], Change]) -> tuple[Roster, A
     with run.locked():
         old = run.roster().roster
         graph, source, members = change(old)
+        announce(graph.notices)
         with link_to(run, old.members, ORDER_TIME) as link:
             answers = link.ask(Query())
             staying = {name: report for name, report in reports_in(answers).items() if name in graph.neighbours}

@@ -78,6 +78,8 @@ class Cells:
     rows: Array
     """Where those rows stand in the sheet."""
     notices: list[str]
+    units: dict[str, str] | None = None
+    """Where the column's unit is noted, under its name. Without it, a number with a unit is text."""
 
     def fault(self, row: SupportsInt, problem: str) -> InputError:
         value = listing([str(self.column[int(row)].as_py())])
@@ -144,6 +146,8 @@ class Cells:
 
     def _without_unit(self, text: Column, required: bool) -> Column:
         """The cells as bare numbers, if most have a unit and it is the same one. Otherwise they stay as they are."""
+        if self.units is None:
+            return text
         sample = text.take(np.arange(0, len(text), 1 + len(text) // SAMPLE_ROWS))
         sample = sample if not _is_empty(sample).all() else text
         if 2 * np.asarray(has_unit(sample), bool).sum() < max(1, (~_is_empty(sample)).sum()):
@@ -167,6 +171,7 @@ class Cells:
             raise self.fault(unclear.argmax(), "may be a share or a percentage; write it with % like the others")
         also = f", and so are its {counted(int(bare.sum()), 'number')} without a unit" * bool(bare.any())
         self.notices.append(f"{where} is read as numbers in {units[0]!r}{also}")
+        self.units[self.name] = unit_key(units[0])
         return without_units(text)
 
     def _written_numbers(self, mark: str | None, required: bool) -> Array | None:

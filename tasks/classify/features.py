@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -39,6 +39,10 @@ class Features:
     source: str
     columns: dict[str, Array | Texts]
     request: Request
+    units: dict[str, str] = field(default_factory=dict)
+    """Of the columns whose cells name one."""
+    width: int | None = None
+    """The file's number of columns, if it has no header to tell them apart."""
 
     @cached_property
     def numbers(self) -> dict[str, Array]:
@@ -69,6 +73,7 @@ class Features:
     def survey(self, rows: Array, describe: Describe, fewest: int = FEWEST_ROWS) -> Json:
         columns = [
             {"name": name}
+            | ({"unit": self.units[name]} if name in self.units else {})
             | (
                 self._of_texts(name, column, rows, fewest)
                 if isinstance(column, Texts)
@@ -76,7 +81,7 @@ class Features:
             )
             for name, column in self.columns.items()
         ]
-        return {"columns": columns}
+        return {"columns": columns} | ({"width": self.width} if self.width else {})
 
     def _of_numbers(self, name: str, column: Array, rows: Array, describe: Describe) -> Json:
         if np.isnan(column[rows[:1]]).all() and np.isnan(column[rows]).all():
@@ -166,8 +171,11 @@ def _agree_on_column(name: str, sites: Mapping[str, Json], classes: Classes, not
             f"column {listing([name])} holds numbers at node {types['number']} and text at node {text}; "
             "correct one, or add it to classify.categorical or classify.ignore"
         )
+    if len(units := {site["unit"]: node for node, site in sites.items() if "unit" in site}) > 1:
+        where = " and in ".join(f"{unit!r} at node {node}" for unit, node in units.items())
+        raise InputError(f"column {listing([name])} is in {where}; write it in one unit, or add it to classify.ignore")
     if "number" in types:
-        return {"name": name} | agree_on_scaling(sites, classes)
+        return {"name": name} | ({"unit": min(units)} if units else {}) | agree_on_scaling(sites, classes)
     if values:
         return {"name": name, "values": values}
     notices.append(
@@ -195,4 +203,6 @@ def agree_on_table(surveys: Mapping[str, Json], classes: Classes, in_file_order:
             f"no column is left to learn from (of {listing(list(holders)) or 'none besides the label'}); "
             "give columns of numbers, or of categories that repeat"
         )
-    return {"shape": [sum(len(column.get("values", [0])) for column in kept)], "columns": kept}
+    encoding = {"shape": [sum(len(column.get("values", [0])) for column in kept)], "columns": kept}
+    width, *others = {survey.get("width") for survey in surveys.values()}
+    return encoding | ({"width": width} if width and not others else {})

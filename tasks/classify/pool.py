@@ -57,6 +57,8 @@ class Request:
     """False for samples that are only to be predicted."""
     own_model: bool = False
     """Whether the model is the user's, which may take integers as ids."""
+    reads_units: bool = True
+    """False for a run of Covey 0.1.0, to which `65.3 kg` was text."""
 
     @property
     def classes(self) -> Sequence[str]:

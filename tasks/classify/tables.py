@@ -126,6 +126,15 @@ def _tell_of_gaps(path: Path, features: dict[str, Array | Texts], request: Reque
                 )
 
 
+def _refuse_other_units(path: Path, units: dict[str, str], request: Request) -> None:
+    for agreed in request.encoding.get("columns", ()):
+        if "unit" in agreed and (unit := units.get(agreed["name"], agreed["unit"])) != agreed["unit"]:
+            raise InputError(
+                f"{path}, column {listing([agreed['name']])}: is in {unit!r}, but the run knows it in "
+                f"{agreed['unit']!r}; convert it"
+            )
+
+
 def _feature_keys(sheet: Sheet, places: dict[str, int], agreed: dict[str, bool], request: Request) -> list[str]:
     if missing := [key for key in agreed if key not in places]:
         raise _lacking(sheet, f"the run needs {listing(missing)}, which it lacks")
@@ -187,15 +196,14 @@ def read_table(path: Path, request: Request) -> Pool:
         request = replace(request, label=key)
     if not sheet.columns or not (count := len(sheet.columns[0])):
         raise InputError(f"{path}: has no rows below its header; give a row for each sample")
-    rows = np.arange(count)
+    rows, noted = np.arange(count), dict[str, str]()
 
     def cells(name: str, role: str) -> Cells:
         if (place := places.get(key_of(name))) is None:
             raise _lacking(sheet, f"has no column {name!r} {role}")
         column = sheet.columns[place]
-        return Cells(
-            sheet, sheet.names[place], column if len(rows) == count else column.take(rows), rows, request.notices
-        )
+        column = column if len(rows) == count else column.take(rows)
+        return Cells(sheet, sheet.names[place], column, rows, request.notices, noted if request.reads_units else None)
 
     keys = _feature_keys(sheet, places, agreed, request)
     for place in set(range(len(sheet.names))) - {
@@ -210,12 +218,15 @@ def read_table(path: Path, request: Request) -> Pool:
     groups = {request.group: _groups(cells(request.group, "to split by"))} if request.group else {}
 
     mark = request.options.decimal or decimal_mark(sheet, [sheet.columns[places[key]] for key in keys])
-    features = {}
+    features, units = {}, {}
     for key in keys:
         features[key] = _feature(cells(key, "to learn from"), key, agreed, mark, request)
+        if unit := noted.pop(sheet.names[places[key]], None):
+            units[key] = unit
         sheet.columns[places[key]] = None  # the text of a large file is freed as its numbers arrive
     sheet.columns.clear()
     pa.default_memory_pool().release_unused()
     _tell_of_gaps(path, features, request)
-    inputs = Features(str(path), features, request)
+    _refuse_other_units(path, units, request)
+    inputs = Features(str(path), features, request, units, None if sheet.has_header else len(sheet.names))
     return Pool(str(path), inputs, labels, classes, groups=groups, origins=rows + 1)

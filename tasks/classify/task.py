@@ -55,7 +55,9 @@ class Classify(Task):
     def _request(self, group: str | None = None, labelled: bool = True) -> Request:
         own_model = is_user_code(self.setup.model or "")
         agreed = self.encoding if "shape" in self.encoding else {}
-        return Request(self.options, self.notices, self.setup.label, group, agreed, labelled, own_model)
+        return Request(
+            self.options, self.notices, self.setup.label, group, agreed, labelled, own_model, not self._is_old
+        )
 
     @property
     def _is_old(self) -> bool:

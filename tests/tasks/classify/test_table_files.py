@@ -364,3 +364,21 @@ def test_mixed_units_are_named_and_never_read_as_one(read, load, write):
 def test_names_that_start_with_a_digit_stay_categories(read, values):
     found, notices = read(with_doses(lambda number, _: values[number % 2]))
     assert (found["dose"][:2], notices) == ([value.lower() for value in values], "")
+
+
+def test_sites_and_new_data_must_use_one_unit(load, write, tmp_path):
+    kilos, pounds = (with_doses(lambda _, dose, unit=unit: f"{dose} {unit}") for unit in ("kg", "lb"))
+    task = load(write(kilos, "0.csv"), label="outcome").task
+    assert torch.equal(task.inputs(write(kilos.replace("kg", "KG"))), task.inputs(write(CLEAN)))
+    with pytest.raises(InputError, match="column 'dose': is in 'lb', but the run knows it in 'kg'"):
+        task.inputs(write(pounds, "1.csv"))
+    with pytest.raises(InputError, match="'dose' is in 'kg' at node 0 and in 'lb' at node 1"):
+        load(tmp_path / "{node}.csv", label="outcome")
+
+
+def test_new_data_without_a_header_is_matched_by_the_width_of_the_run_s_table(load, write):
+    rows = [[row[3], *row[:2], f"note {number}"] for number, row in enumerate(ROWS)]
+    task = load(write(text_of(rows)), label="1").task
+    assert torch.equal(task.inputs(write(text_of(row[1:] for row in rows))), task.inputs(write(text_of(rows))))
+    with pytest.raises(InputError, match="has 5 columns, but the run's table had 4"):
+        task.inputs(write(text_of([7, *row] for row in rows)))
