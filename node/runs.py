@@ -39,7 +39,7 @@ def start(
     from . import inputs
     from .experiment import prepare_new
 
-    experiment = prepare_new(config, graph.names)
+    experiment = prepare_new(config.model_copy(update={"nodes": len(graph.names)}), graph.names)
     check_descriptors(experiment, [graph])
     found(run, experiment.config, graph, *local_members(config, graph.names))
     run.save_encoding(experiment.task.encoding)

@@ -10,6 +10,7 @@ from ..methods.base import Method
 from ..settings import SettingError
 from ..tasks.base import NODE, Setup, Task
 from ..tasks.plugins import find_class, section_of
+from ..topology.load import is_shape
 from .config import Config
 from .config_file import flatten, settings_of
 
@@ -43,7 +44,8 @@ def unused_settings(given: Config, settled: Config) -> Unused:
     in_use = {section_of(find_class(settled.method, Method)), section_of(find_class(settled.task, Task))}
     reasons = dict.fromkeys(settled.tables.keys() - in_use, "the run uses another method or task")
     if mode == "leader":
-        reasons |= dict.fromkeys(("gossip", "topology"), "in leader mode every node talks to the leader alone")
+        idle = ["gossip"] + ["topology"] * is_shape(settled.topology)  # a file still names the nodes
+        reasons |= dict.fromkeys(idle, "in leader mode every node talks to the leader alone")
     else:
         reasons["leader"] = f"it is for --mode leader, and the mode is {mode}"
     if mode == "gossip":

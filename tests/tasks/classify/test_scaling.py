@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from covey.node.inputs import fingerprint
 from covey.tasks.classify.outliers import find_outliers
 
 SITES = ["north", "south", "east", "west"]
@@ -226,7 +227,7 @@ def test_the_warnings_of_an_agreement_reach_a_node_that_has_only_the_encoding(ru
     for node in ("north", "east"):
         again = run(sites, local=[node], encoding=json.loads(json.dumps(first.task.encoding)))
         assert again.task.warnings == first.task.warnings != []
-        assert again.fingerprint(node) == first.fingerprint(node)
+        assert fingerprint(again.data[node]) == fingerprint(first.data[node])
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".npz"])
