@@ -122,7 +122,7 @@ class Method(Settings):
         """The settings that were given but can have no effect, each with the reason. A new run refuses them."""
         return {}
 
-    def given(self, *settings: str, unused_because: str) -> dict[str, str]:
+    def _given(self, *settings: str, unused_because: str) -> dict[str, str]:
         """For `unused_settings`: those of these settings that are not at their defaults, each with the reason."""
         fields = type(self).model_fields
         return {name: unused_because for name in settings if getattr(self, name) != fields[name].default}

@@ -103,7 +103,7 @@ class FedAlign(FedAvg):
             self.loss(site, take(site.data.train, torch.arange(2)))
 
     def unused_settings(self, site: Site) -> dict[str, str]:
-        unused = {} if self.mu else self.given("width", "block", unused_because="mu is 0")
+        unused = {} if self.mu else self._given("width", "block", unused_because="mu is 0")
         return super().unused_settings(site) | unused
 
     def loss(self, site: Site, batch: Batch) -> Tensor:

@@ -59,7 +59,7 @@ class FedSr(Method):
         _first_layer(site.model)
 
     def unused_settings(self, site: Site) -> dict[str, str]:
-        return {} if self.mu else self.given("temperature", unused_because="mu is 0")
+        return {} if self.mu else self._given("temperature", unused_because="mu is 0")
 
     def contrast(self, own: Tensor, common: Tensor, previous: Tensor) -> Tensor:
         toward, away = (functional.cosine_similarity(own, other) for other in (common, previous))

@@ -60,9 +60,9 @@ class FedVsr(Method):
             )
 
     def unused_settings(self, site: Site) -> dict[str, str]:
-        unused = {} if self.wavelet_weight else self.given("wavelet", unused_because="wavelet_weight is 0")
+        unused = {} if self.wavelet_weight else self._given("wavelet", unused_because="wavelet_weight is 0")
         if not self.loss_aware:
-            unused |= self.given("threshold", "fade", unused_because="loss_aware is false")
+            unused |= self._given("threshold", "fade", unused_because="loss_aware is false")
         return unused
 
     def loss(self, site: Site, batch: Batch) -> Tensor:

@@ -38,7 +38,7 @@ class Krum(Method):
     def unused_settings(self, site: Site) -> dict[str, str]:
         if self.keep <= (nodes := len(site.members)):
             return {}
-        return self.given("keep", unused_because=f"there are only {nodes} models to choose among")
+        return self._given("keep", unused_because=f"there are only {nodes} models to choose among")
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         models = {update.name: update.weights for update in updates if update.samples}

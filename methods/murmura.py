@@ -70,8 +70,8 @@ class Murmura(Method):
 
     def unused_settings(self, site: Site) -> dict[str, str]:
         if self.min_threshold >= self.threshold:
-            return self.given("leniency", "tightening", unused_because="min_threshold is the pass mark in every round")
-        return {} if self.leniency else self.given("tightening", unused_because="leniency is 0")
+            return self._given("leniency", "tightening", unused_because="min_threshold is the pass mark in every round")
+        return {} if self.leniency else self._given("tightening", unused_because="leniency is 0")
 
     def criterion(self, site: Site) -> Criterion:
         penalty = self.kl_weight * min(1, (site.round - 1) / max(1, site.rounds / 2))

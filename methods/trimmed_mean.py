@@ -48,7 +48,7 @@ class TrimmedMean(Method):
     def unused_settings(self, site: Site) -> dict[str, str]:
         if not self.share or _cut(self.share, nodes := len(site.members)):
             return {}
-        return self.given("share", unused_because=f"it trims none of {nodes} models")
+        return self._given("share", unused_because=f"it trims none of {nodes} models")
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         return trim(site, updates, self.share)

@@ -83,10 +83,10 @@ class Trust(Method):
         if site.mode == "leader":
             in_gossip = "caution", "label_prior", "patience", "longest_pause"
             of_rule = {f"rule_settings.{name}": why for name, why in self._rule().unused_settings(site).items()}
-            return self.given(*in_gossip, unused_because="it is for gossip, and the mode is leader") | of_rule
-        unused = {} if self.longest_pause else self.given("patience", unused_because="longest_pause is 0")
+            return self._given(*in_gossip, unused_because="it is for gossip, and the mode is leader") | of_rule
+        unused = {} if self.longest_pause else self._given("patience", unused_because="longest_pause is 0")
         if not site.task.classifies:
-            unused |= self.given("label_prior", unused_because="the task has no classes")
+            unused |= self._given("label_prior", unused_because="the task has no classes")
         return unused
 
     def shares(self, tensor: str) -> bool:

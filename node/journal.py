@@ -62,7 +62,7 @@ class Journal:
         # Updates kept for peers matter only to an exact resume, which follows a stop and not a crash.
         routine = Checkpoint(checkpoint.learner, replace(checkpoint.protocol, updates=()))
         is_due = not is_last and self._writer.claim_checkpoint()
-        self._unwritten.append((event | {"baseline": self._task.baseline}, routine if is_due else None))
+        self._unwritten.append((event | {"baseline": self._task.guessing_baseline}, routine if is_due else None))
         self.flush(lambda round: len(self._unwritten) <= MAX_HELD_EVENTS)
 
     def flush(self, owes: Callable[[int], bool]) -> None:

@@ -103,7 +103,7 @@ class Task:
         self.notices: list[str] = []
         """Lines to show the user before training, such as a count of empty cells."""
         self.warnings: list[dict[str, str]] = []
-        self.baseline: Baseline | None = None
+        self.guessing_baseline: Baseline | None = None
         """How the model that `score` last saw compares with guessing. It is logged with the round."""
 
     def warn(self, kind: str, text: str) -> None:
@@ -178,7 +178,7 @@ class Task:
         def loss_of(outputs: Tensor) -> float:
             return float(self.loss(outputs.to(device), targets.to(device)))
 
-        self.baseline = baseline_of(outputs, targets, loss_of, self.classifies)
+        self.guessing_baseline = baseline_of(outputs, targets, loss_of, self.classifies)
         return scores | {"loss": loss_of(outputs)}
 
     def read(self, path: str) -> Samples:

@@ -51,11 +51,11 @@ class FedArks(Method):
             site.task.locate_parts(site.name, site.data.train)
 
     def unused_settings(self, site: Site) -> dict[str, str]:
-        unused = {} if self.rk else self.given("fusion", "fused_weight", "part_weight", unused_because="rk is false")
+        unused = {} if self.rk else self._given("fusion", "fused_weight", "part_weight", unused_because="rk is false")
         if not self.fused_weight:
-            unused |= self.given("fusion", unused_because="fused_weight is 0")
+            unused |= self._given("fusion", unused_because="fused_weight is 0")
         if not self.ks:
-            unused |= self.given("smoothing", "probe", unused_because="ks is false")
+            unused |= self._given("smoothing", "probe", unused_because="ks is false")
         return unused
 
     def loss(self, site: Site, batch: Batch) -> Tensor:

@@ -105,16 +105,16 @@ class FinP(Method):
         of_jacobian = "penalty_every", "penalty_records", "power_iterations"
         unused: dict[str, str] = {}
         if self.penalty == "rownorm":
-            unused |= self.given(*of_jacobian, unused_because="it is for the jacobian penalty")
+            unused |= self._given(*of_jacobian, unused_because="it is for the jacobian penalty")
         if not self.beta:
-            unused |= self.given("penalty", *of_jacobian, unused_because="beta is 0")
+            unused |= self._given("penalty", *of_jacobian, unused_because="beta is 0")
         if self.aggregation == "pca":
-            unused |= self.given("discount", unused_because="it is for the adaptive aggregation")
+            unused |= self._given("discount", unused_because="it is for the adaptive aggregation")
         if self.part == "server":
             of_client = "beta", "penalty", "balance", "drift", "average", *of_jacobian
-            unused |= self.given(*of_client, unused_because="with part=server the nodes train as in fedavg")
+            unused |= self._given(*of_client, unused_because="with part=server the nodes train as in fedavg")
         if self.part == "client":
-            unused |= self.given(
+            unused |= self._given(
                 "aggregation", "discount", unused_because="with part=client it combines as fedavg does"
             )
         return unused

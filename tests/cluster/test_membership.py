@@ -86,7 +86,7 @@ def test_voters_change_one_at_a_time(workplace, await_state):
 def test_changes_that_would_break_the_run_are_refused(workplace):
     (workplace.folder / "line.txt").write_text("a b\nb c\n")
     *places, spare = addresses(4)
-    workplace(f"init run --hosts {','.join(places)} --topology line.txt --set leader.voters=['a']")
+    workplace(f"init run --hosts {','.join(places)} --topology line.txt --mode leader --set leader.voters=['a']")
     for command, problem in [
         (f"add run {spare}", "{node}"),
         (f"add run b={spare}", "has a node 'b'"),

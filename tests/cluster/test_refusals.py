@@ -11,10 +11,13 @@ from msgspec.structs import replace
 
 from covey.node.keys import SecretKey
 from covey.node.signed_roster import SignedRoster
+from covey.protocol import wire
 from covey.protocol.messages import OPERATOR, Decree, Hello, Query, Stop
 from support import intruders
 from support.clusters import init, start_nodes
 from support.intruders import dialling, header
+
+MALFORMED = bytes([wire.VERSION, 0xC1])
 
 
 @pytest.fixture
@@ -67,7 +70,7 @@ def test_a_member_cannot_claim_another_name_or_give_orders(workplace, run, await
             ([header(OPERATOR, Stop())], "claims to be the operator"),
             ([header("1", Stop())], "only the operator may"),
             ([header("1", Query()), b"", b""], "more than two frames"),
-            ([b"\x01\xc1"], "malformed"),
+            ([MALFORMED], "malformed"),
         ]:
             socket.send_multipart(frames)
             assert refusal(workplace, reason)["peer"] == "1"
@@ -85,7 +88,7 @@ def test_a_member_cannot_claim_another_name_or_give_orders(workplace, run, await
 def test_a_revoked_key_is_refused_on_an_open_connection_and_on_a_new_one(workplace, run):
     key = SecretKey.load(run.key_file("2"))
     with dial(run, key) as socket:
-        socket.send(b"\x01\xc1")
+        socket.send(MALFORMED)
         refusal(workplace, "malformed")
         workplace("remove run --name 2")
         socket.send(header("2", Decree()))

@@ -62,7 +62,9 @@ def test_large_models_cross_tcp_in_both_directions_at_once_and_each_only_once(wo
 
 
 def test_large_models_cross_tcp_again_once_a_killed_node_is_back(workplace):
-    launcher = workplace.toy("--nodes 2 --rounds 100000 --transport tcp --set toy.ballast=500000")
+    launcher = workplace.toy(
+        "--nodes 2 --rounds 100000 --transport tcp --set toy.ballast=500000 --set network.give_up=2"
+    )
     workplace.until_mixed("01")
     os.kill(workplace.pid("1"), signal.SIGKILL)
     workplace.until_mixed("0")

@@ -133,11 +133,11 @@ def test_none_unsets_what_the_file_sets(tmp_path):
 
 def test_a_run_in_which_a_node_crashed_is_done_again_from_the_start(workplace):
     workplace.hold(1, 2)
-    crashing = workplace.start(f"{COMMAND} --methods fedavg --seeds 1")
+    crashing = workplace.start(f"{COMMAND} --methods fedavg --seeds 1 --set network.give_up=2")
     workplace.await_hold()
     (folder,) = workplace.folder.glob("bench/fedavg-*")
     os.kill(workplace.pid(1, folder), signal.SIGKILL)
     crashing.wait(1)
     workplace.release()
-    workplace(f"{COMMAND} --methods fedavg --seeds 1")
+    workplace(f"{COMMAND} --methods fedavg --seeds 1 --set network.give_up=2")
     assert [set(event["used"]) for event in workplace.events(0, run=folder)] == [{"0", "1"}] * 2

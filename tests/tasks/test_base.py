@@ -41,7 +41,7 @@ def test_scoring_notes_how_the_model_compares_with_guessing():
     task = Classifier(Setup(("0",)), Settings())
     task.score(torch.nn.Identity(), TensorDataset(torch.eye(4)[[0, 0, 1, 2, 0]], torch.tensor([0, 0, 0, 2, -100])), CPU)
     expected = {"zero_loss": math.log(4), "commonest": 0.75, "accuracy": 0.75, "balanced_accuracy": 5 / 6, "classes": 3}
-    assert task.baseline == pytest.approx(expected)
+    assert task.guessing_baseline == pytest.approx(expected)
 
 
 def test_a_loss_that_refuses_zeros_is_still_scored():
