@@ -1,6 +1,6 @@
 """What a table's cells mean: numbers in either decimal style and with or without a unit, text, or nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import SupportsInt
 
@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from ...text import counted
 from .features import NO_VALUE
+from .missing import EMPTY_MARKS
+from .moments import FEWEST_ROWS
 from .pool import Array, listing
 from .sheets import Column, Sheet
 from .units import has_unit, unit_key, units_of, without_units
@@ -19,6 +21,8 @@ SAMPLE_ROWS = 1000
 SAMPLE_CELLS = 100_000
 MOST_UNITS = 5
 """With more words than this after its numbers, a column is text, such as addresses."""
+MOST_LEVELS = 20
+"""With more distinct numbers than this beside a few words, a column holds measurements and not categories."""
 
 _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _NUMBER = {
@@ -53,6 +57,23 @@ def _is_numeric(column: Column) -> bool:
     return any(test(column.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
 
 
+def _measurements(text: Column) -> Array | None:
+    """Which cells are numbers, if those are too varied to be categories and the others are a few words."""
+    distinct, counts = pc.value_counts(text).flatten()
+    is_number = _matches(distinct, _LIKE_A_NUMBER) & ~_matches(distinct, _DOTTED_DATE)
+    if 2 * _matches(distinct, r"\d").sum() < len(distinct):  # spares free text the search for units
+        return None
+    if len(set(pc.unique(units_of(distinct)).to_pylist()) - {""}) == 1:
+        is_number |= np.asarray(has_unit(distinct), bool)
+    numbers, words = is_number.sum(), (~is_number & ~_is_empty(distinct)).sum()
+    rare = is_number & (np.asarray(counts) < FEWEST_ROWS)  # as categories, these would be lost
+    fractions = rare & _matches(distinct, r"[.,]\d*[1-9]")
+    is_varied = numbers > MOST_LEVELS or rare.sum() > MOST_LEVELS / 2 or fractions.sum() >= MOST_LEVELS / 4
+    if not is_varied or not 0 < words <= min(MOST_LEVELS, numbers / 2):
+        return None
+    return np.asarray(pc.is_in(text, value_set=distinct.filter(pa.array(is_number))), bool)
+
+
 def decimal_mark(sheet: Sheet, columns: list[Column]) -> str | None:
     """The mark that a sample of the numbers speaks for, or None if it may be either."""
     if sheet.separator is None or not columns or not len(columns[0]):
@@ -78,23 +99,26 @@ class Cells:
     rows: Array
     """Where those rows stand in the sheet."""
     notices: list[str]
-    units: dict[str, str] | None = None
-    """Where the column's unit is noted, under its name. Without it, a number with a unit is text."""
+    units: dict[str, str] = field(default_factory=dict)
+    """Where the column's unit is noted, under its name."""
+    is_old: bool = False
+    """For a run of Covey 0.1.0, to which `65.3 kg`, `#REF!` and any column of mostly words were text."""
 
     def fault(self, row: SupportsInt, problem: str) -> InputError:
         value = listing([str(self.column[int(row)].as_py())])
         place = self.sheet.place(int(self.rows[int(row)]))
-        return InputError(f"{self.sheet.path}, {place}, column {listing([self.name])}: {value} {problem}")
+        return InputError(f"{self.sheet.source}, {place}, column {listing([self.name])}: {value} {problem}")
 
     @cached_property
     def _text(self) -> Column:
         try:
-            return _trimmed(self.column)
+            text = _trimmed(self.column)
         except pa.ArrowException:
             raise InputError(
-                f"{self.sheet.path}, column {listing([self.name])}: holds {self.column.type}; "
+                f"{self.sheet.source}, column {listing([self.name])}: holds {self.column.type}; "
                 "give a number or a text in each cell, or add the column to classify.ignore"
             ) from None
+        return text if self.is_old else pc.if_else(pc.is_in(text, value_set=pa.array(EMPTY_MARKS)), "", text)
 
     def texts(self) -> tuple[Array, list[str]]:
         """Each row's place among the distinct texts, and those. `3.0` is `3`, and an empty cell is `""`."""
@@ -120,7 +144,7 @@ class Cells:
                 raise self.fault(row, "takes in the rows below it; close or remove its quote")
 
     def numbers(self, mark: str | None, required: bool) -> Array | None:
-        """The cells as floats, with NaN for empty ones. None if most are text, unless numbers are `required`."""
+        """The cells as floats, with NaN for empty ones. None if they are text, unless numbers are `required`."""
         values = self._plain_numbers(mark)
         if values is None:
             values = self._written_numbers(mark, required)
@@ -146,7 +170,7 @@ class Cells:
 
     def _without_unit(self, text: Column, required: bool) -> Column:
         """The cells as bare numbers, if most have a unit and it is the same one. Otherwise they stay as they are."""
-        if self.units is None:
+        if self.is_old:
             return text
         sample = text.take(np.arange(0, len(text), 1 + len(text) // SAMPLE_ROWS))
         sample = sample if not _is_empty(sample).all() else text
@@ -156,7 +180,7 @@ class Cells:
         units = list({unit_key(unit): unit for unit in reversed(pc.unique(written).to_pylist()) if unit}.values())
         first = {unit: pc.index(written, unit).as_py() for unit in units[: MOST_UNITS + 1]}
         units = sorted(first, key=first.__getitem__)
-        where = f"{self.sheet.path}: column {listing([self.name])}"
+        where = f"{self.sheet.source}: column {listing([self.name])}"
         if len(units) > 1:
             if required:
                 raise self.fault(first[units[1]], f"is not in {units[0]!r}, as the cells above are; use one unit")
@@ -184,7 +208,14 @@ class Cells:
         if not empty.all():
             alike = (_matches(rest, _LIKE_A_NUMBER) & ~_matches(rest, _DOTTED_DATE)).sum()
             if not required and 2 * (good.sum() + alike) <= len(text) - empty.sum():
-                return None
+                if self.is_old or (measured := _measurements(text)) is None:
+                    return None
+                raise self.fault(
+                    (measured | _is_empty(text)).argmin(),
+                    f"is not a number, but the column has {counted(int(measured.sum()), 'number')} that vary like "
+                    "measurements; leave such cells empty or write a number in them, or add the column to "
+                    "classify.categorical or classify.ignore",
+                )
             raise self.fault(
                 np.flatnonzero(~good)[empty.argmin()],
                 f"is not a plain, finite number with the decimal mark {mark or '.'!r}; correct it, "

@@ -1,17 +1,21 @@
 """Finds a table's header among its first rows, or finds that it has none."""
 
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...errors import InputError
 from ...tabular.delimited import Record, as_number, usual_width
 from .features import NO_VALUE
+from .missing import EMPTY_MARKS
 from .pool import key_of, listing
 
 COLUMNS_COMPARED = 200
 LONGEST_NAME = 4000
 SURE_RUN = 8
 """So many cells that count up from 0 or 1 are a header, whatever stands below them."""
+
+_EMPTY = {*NO_VALUE, *map(key_of, EMPTY_MARKS)}
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Expected:
     label: str | None
     features: Collection[str]
     """Empty until the sites have agreed."""
+    is_old: bool = False
+    """For a run of Covey 0.1.0, to which a line of dashes was a row."""
 
     @property
     def keys(self) -> set[str]:
@@ -41,6 +47,7 @@ class Layout:
     """The number of lines above the first row of data."""
     titles: list[Record]
     """What stands above the header, or above the data if there is none."""
+    underline: Record | None = None
 
 
 def numbered_names(width: int) -> list[str]:
@@ -56,7 +63,7 @@ class _Column:
     """The cells of one column in the rows below a possible header."""
 
     def __init__(self, cells: list[str]) -> None:
-        self.keys = [key for key in map(key_of, cells) if key not in NO_VALUE]
+        self.keys = [key for key in map(key_of, cells) if key not in _EMPTY]
         self.numbers = [number for number in map(as_number, self.keys) if number is not None]
         self.is_numeric = 2 * sum(map(_starts_as_number, self.keys)) > len(self.keys)
 
@@ -68,7 +75,7 @@ class _Column:
 
     def is_named_by(self, cell: str) -> bool:
         key = key_of(cell)
-        return self.is_numeric and key not in NO_VALUE and not _starts_as_number(key) and key not in self.keys
+        return self.is_numeric and key not in _EMPTY and not _starts_as_number(key) and key not in self.keys
 
 
 def _starts_as_number(key: str) -> bool:
@@ -98,7 +105,7 @@ def _is_header(row: Record, below: list[Record], expected: Expected) -> bool:
 
 def _is_data(row: Record, below: list[Record]) -> bool:
     """Whether a row is like those below it in each cell that it fills."""
-    pairs = [(key, column) for cell, column in _against(row, below) if (key := key_of(cell)) not in NO_VALUE]
+    pairs = [(key, column) for cell, column in _against(row, below) if (key := key_of(cell)) not in _EMPTY]
     alike = [_starts_as_number(key) if column.is_numeric else key in column.keys for key, column in pairs]
     return len(row.cells) == usual_width(below) and 2 * sum(alike) > len(alike)
 
@@ -116,8 +123,23 @@ def _completed(header: Record, below: list[Record], width: int) -> list[str]:
     return names
 
 
+def is_rule(text: str) -> bool:
+    """Whether a line is drawn with dashes, as database clients underline a header."""
+    return bool(re.fullmatch(r"[-=+:|,;\s]+", text)) and ("--" in text or "==" in text)
+
+
 def find_layout(head: list[Record], expected: Expected) -> Layout:
     """Return the layout that the first rows show. Fails if the header would stand among rows of data."""
+    rules = {row.line: row for row in head if not expected.is_old and is_rule("".join(row.cells))}
+    layout = _layout_of([row for row in head if row.line not in rules] or head, expected)
+    above = [row for row in rules.values() if row.line <= layout.start]
+    layout = replace(layout, titles=sorted(layout.titles + above))
+    if layout.has_header and (underline := rules.get(layout.start + 1)):
+        return replace(layout, start=underline.line, underline=underline)
+    return layout
+
+
+def _layout_of(head: list[Record], expected: Expected) -> Layout:
     width, keys = usual_width(head), expected.keys
     wide = [index for index, row in enumerate(head) if 2 * sum(map(bool, map(str.strip, row.cells))) > width]
     wide.sort(key=lambda index: len(head[index].cells) != width)

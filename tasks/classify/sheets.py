@@ -1,6 +1,7 @@
 """Reads a table's file into named columns, without yet saying what the cells mean."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +13,21 @@ import pyarrow.csv
 
 from ...errors import InputError
 from ...tabular.decoding import BLOCK_BYTES, MAX_ROW_BYTES, TextFile, format_suffix, is_gzip
-from ...tabular.delimited import HEAD_LINES, MAX_COLUMNS, SPACES, Record, find_separator, first_records, records
+from ...tabular.delimited import (
+    HEAD_LINES,
+    MAX_COLUMNS,
+    SPACES,
+    Record,
+    find_separator,
+    first_records,
+    records,
+    usual_width,
+)
 from ...tabular.json_lines import JSON_SUFFIXES, json_records
 from ...tabular.workbooks import WORKBOOK_SUFFIXES, worksheets
 from ...text import counted
 from ..memory import require_memory
-from .headers import Expected, Layout, find_layout, named_in
+from .headers import Expected, Layout, find_layout, is_rule, named_in
 from .pool import listing
 
 Column = Any
@@ -29,10 +39,14 @@ MAX_PADDED_CELLS = 20_000_000
 FEWER_ROWS = "keep fewer rows or columns in the file"
 COMMENT_MARKS = ("#", "//", "%")
 
+_ROW_COUNT = re.compile(r"\(\d+ [^\d,;|\t]+\)|\d+ rows? (selected|in set)\b.*|Completion time: \S+")
+"""What database clients print below a result, such as `(300 rows affected)`."""
+
 
 @dataclass(frozen=True)
 class Sheet:
-    path: Path
+    source: str
+    """The file, for messages, with the sheet's name if it is one of several."""
     names: list[str]
     columns: list[Column]
     separator: str | None = None
@@ -65,11 +79,17 @@ def _layout(head: list[Record], expected: Expected) -> Layout:
 
 
 def _told_of_titles(layout: Layout, separator: str) -> list[str]:
-    if not layout.titles:
-        return []
-    texts = [separator.join(filter(None, row.cells)) for row in layout.titles]
-    where = "header" if layout.has_header else "data"
-    return [f"passed over {counted(len(texts), 'line')} above the {where}: {listing(texts, 3)}"]
+    notices = []
+    if texts := [separator.join(filter(None, row.cells)) for row in layout.titles]:
+        where = "header" if layout.has_header else "data"
+        notices.append(f"passed over {counted(len(texts), 'line')} above the {where}: {listing(texts, 3)}")
+    if layout.underline:
+        notices.append(f"passed over line {layout.underline.line}, which underlines the header")
+    return notices
+
+
+def _is_comment(text: str) -> bool:
+    return text.startswith(COMMENT_MARKS) or is_rule(text) or bool(_ROW_COUNT.fullmatch(text.strip()))
 
 
 def _columns_of(rows: Iterable[Record], lines: list[int], width: int = 0) -> list[Column]:
@@ -129,7 +149,7 @@ class _Delimited:
             notices.append(f"passed over {counted(len(self._comments), 'comment')}: {listing(self._comments, 3)}")
         if self._file.encoding == "cp1252":
             notices.append("is not UTF-8, so was read as Windows-1252")
-        return Sheet(self._file.path, layout.names, columns, separator, layout.has_header, self._lines, notices)
+        return Sheet(str(self._file.path), layout.names, columns, separator, layout.has_header, self._lines, notices)
 
     def _lines(self) -> Iterator[int]:
         return (row.line for row in self._rows())
@@ -140,19 +160,22 @@ class _Delimited:
         for row in records(self._file.lines(), self._separator):
             if row.line <= self._layout.start:
                 continue
-            if len(row.cells) == width and (row.cells[0] not in COMMENT_MARKS or self._separator != SPACES):
+            text = self._separator.join(row.cells)
+            is_prose = self._separator == SPACES and (row.cells[0] in COMMENT_MARKS or _ROW_COUNT.fullmatch(text))
+            if len(row.cells) == width and not is_prose:
                 yield row
-            elif row.cells[0].startswith(COMMENT_MARKS):
-                self._comments.append(self._separator.join(row.cells))
+            elif _is_comment(text):
+                self._comments.append(text)
             else:
-                others = f"the header on line {self._layout.start} has" if self._layout.has_header else "most rows have"
+                header = self._layout.start - bool(self._layout.underline)
+                others = f"the header on line {header} has" if self._layout.has_header else "most rows have"
                 raise InputError(
                     f"line {row.line}: has {counted(len(row.cells), 'cell')}, but {others} {width}; complete or "
                     f"remove the line, and put quotes round any cell that holds {self._separator!r}"
                 )
 
     def _on_other_width(self, row: Any) -> str:
-        if row.text.startswith(COMMENT_MARKS):
+        if _is_comment(row.text):
             self._comments.append(row.text)
         elif row.text.replace(self._separator, "").strip(' \t"'):
             return "error"
@@ -189,30 +212,40 @@ class _Delimited:
         return list(_without_blank_rows(table).columns)
 
 
+def _sheet_with_data(heads: dict[str, list[Record]], keys: set[str]) -> str:
+    """The first with the most of the keys in a row. A codebook or a summary has them too, but is far smaller."""
+    matches = {name: max(named_in(row.cells, keys) for row in head) for name, head in heads.items()}
+    most = max(matches.values(), default=0)
+    sizes = {name: len(head) * usual_width(head) for name, head in heads.items() if matches[name] == most}
+    return next((name for name, size in sizes.items() if 2 * size > max(sizes.values())), "")
+
+
 def _read_workbook(path: Path, expected: Expected, decimal: str) -> Sheet:
-    """Reads the first sheet that has the most of the expected columns."""
     with worksheets(path, decimal) as sheets:
         heads = {name: head for name, rows in sheets.items() if (head := first_records(rows))}
         keys = expected.keys if expected.by_name else set()
-        name = max(heads, key=lambda name: max(named_in(row.cells, keys) for row in heads[name]), default="")
-        head = heads.get(name, [])
+        name = _sheet_with_data(heads, keys)
+        head, where = heads.get(name, []), f": sheet {listing([name])}" * (len(heads) > 1)
         width = max((len(row.cells) for row in head), default=0)
         # An empty margin is no part of the table, and nor is a note that stands beside it.
         filled = [sum(bool(row.cells[place : place + 1] not in ([], [""])) for row in head) for place in range(width)]
         used = [place for place, count in enumerate(filled) if count > (len(head) > 2)] or [0]
         named = max((len(row.cells) for row in head if named_in(row.cells, keys)), default=0)
         left, right = next((place for place, count in enumerate(filled) if count), 0), max(used[-1] + 1, named)
-        layout = _layout([row._replace(cells=(row.cells + [""] * right)[left:right]) for row in head], expected)
         lines: list[int] = []
-        rows = (row for row in itertools.chain(head, sheets[name]) if row.line > layout.start)
-        columns = _columns_of(rows, lines, right)
+        try:
+            layout = _layout([row._replace(cells=(row.cells + [""] * right)[left:right]) for row in head], expected)
+            rows = (row for row in itertools.chain(head, sheets[name]) if row.line > layout.start)
+            columns = _columns_of(rows, lines, right)
+        except InputError as error:
+            raise InputError(f"{where}: {error}".removeprefix(": ")) from None
     notices = _told_of_titles(layout, " ")
     if others := [other for other in heads if other != name]:
         notices.append(f"read the sheet {listing([name])}, and not {listing(others, 5)}")
     beside = columns[:left] + columns[right:]
     beside = [column for column in beside if pc.any(pc.not_equal(column, "")).as_py()]
     names = layout.names + [""] * len(beside)
-    return Sheet(path, names, columns[left:right] + beside, None, layout.has_header, lambda: lines, notices)
+    return Sheet(f"{path}{where}", names, columns[left:right] + beside, None, layout.has_header, lambda: lines, notices)
 
 
 def _open_text(path: Path) -> TextFile:
@@ -225,7 +258,7 @@ def _read_json_lines(file: TextFile, decimal: str) -> Sheet:
     names: dict[str, int] = {}
     lines: list[int] = []
     columns = _columns_of(json_records(file.lines(), names, decimal), lines)
-    return Sheet(file.path, list(names), columns, lines=lambda: lines)
+    return Sheet(str(file.path), list(names), columns, lines=lambda: lines)
 
 
 def _read_parquet(path: Path) -> Sheet:
@@ -238,7 +271,7 @@ def _read_parquet(path: Path) -> Sheet:
             table = file.read(use_threads=False)
     except pa.ArrowException as error:
         raise InputError(f"cannot be read as Parquet ({error}); write it again") from None
-    return Sheet(path, table.column_names, table.columns)
+    return Sheet(str(path), table.column_names, table.columns)
 
 
 def read_sheet(path: Path, expected: Expected, decimal: str | None) -> Sheet:

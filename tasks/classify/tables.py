@@ -1,5 +1,6 @@
 """Turns a sheet into a pool: finds the label, the groups and the features, and counts what is empty."""
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from .cells import Cells, decimal_mark
 from .classes import number_labels
 from .features import NO_VALUE, Features, Texts
 from .headers import Expected, numbered_names
+from .missing import codes_among
 from .pool import Array, Pool, Request, key_of, listing
 from .sheets import Sheet, read_sheet
 
@@ -31,18 +33,18 @@ def _places_by_key(sheet: Sheet, request: Request) -> dict[str, int]:
             places[key if seen[key] == 1 else f"{key} #{seen[key]}"] = place
     for name in filter(None, (request.label, request.group)):
         if seen[key_of(name)] > 1:
-            raise InputError(f"{sheet.path}: {seen[key_of(name)]} columns are named {name!r}; rename all but one")
+            raise InputError(f"{sheet.source}: {seen[key_of(name)]} columns are named {name!r}; rename all but one")
     if unnamed := len(sheet.names) - len(places):
-        request.notices.append(f"{sheet.path}: left out {counted(unnamed, 'column')} without a name")
+        request.notices.append(f"{sheet.source}: left out {counted(unnamed, 'column')} without a name")
     if repeated := [key for key, count in seen.items() if count > 1 and key not in INDEX_COLUMNS]:
-        request.notices.append(f"{sheet.path}: columns that share a name go by their order: {listing(repeated, 3)}")
+        request.notices.append(f"{sheet.source}: columns that share a name go by their order: {listing(repeated, 3)}")
     return places
 
 
 def _lacking(sheet: Sheet, what: str) -> InputError:
     if not sheet.has_header:
-        return InputError(f"{sheet.path}: {what}; it has no header, so its columns are 1 to {len(sheet.names)}")
-    return InputError(f"{sheet.path}: {what}; its columns are {listing(sheet.names, 40)}")
+        return InputError(f"{sheet.source}: {what}; it has no header, so its columns are 1 to {len(sheet.names)}")
+    return InputError(f"{sheet.source}: {what}; its columns are {listing(sheet.names, 40)}")
 
 
 def _refuse_second_header(labels: Cells, row: int) -> None:
@@ -54,15 +56,19 @@ def _refuse_second_header(labels: Cells, row: int) -> None:
 def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
     """The rows that have a label, their places among the class names, and those."""
     places, texts = cells.texts()
-    path, named = cells.sheet.path, [text for text in texts if text.lower() not in NO_VALUE]
+    path, named = cells.sheet.source, [text for text in texts if text.lower() not in NO_VALUE]
     among_numbers = named and all(text.lstrip("-").isdecimal() for text in named)
-    no_label = np.array([text.lower() in NO_VALUE if among_numbers else not text for text in texts])
+    codes = {} if cells.is_old or len(named) > MOST_CLASSES else codes_among(named)
+    lacking = [code for code, is_sure in codes.items() if is_sure and among_numbers and code not in request.classes]
+    no_label = np.array([text.lower() in NO_VALUE or text in lacking if among_numbers else not text for text in texts])
     rows = np.flatnonzero(~no_label[places])
     if not len(rows):
         raise InputError(f"{path}: no row has a label in column {cells.name!r}; fill it in")
     if unlabelled := np.flatnonzero(no_label[places]).tolist():
         where = cells.sheet.places(unlabelled[:3]) + ", ..." * (len(unlabelled) > 3)
         request.notices.append(f"{path}: left out {counted(len(unlabelled), 'row')} without a label ({where})")
+    if lacking:
+        request.notices.append(f"{path}: {listing(lacking)} is taken for no label, unless classify.classes lists it")
     if cells.sheet.has_header and cells.name.strip() in texts:
         _refuse_second_header(cells, int((places == texts.index(cells.name.strip())).argmax()))
     if not request.classes:
@@ -73,7 +79,8 @@ def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
             )
         if texts[places[-1]].lower() in SUMMARY_LABELS and (places == places[-1]).sum() == 1:
             raise cells.fault(len(places) - 1, "looks like a row of totals; remove it")
-        if doubtful := [text for text in texts if text and not among_numbers and text.lower() in NO_VALUE]:
+        kept = itertools.compress(texts, ~no_label)
+        if doubtful := [text for text in kept if text.lower() in NO_VALUE or text in codes]:
             request.notices.append(f"{path}: {listing(doubtful)} is taken as a class; an empty cell means no label")
     used, places = np.unique(places[rows], return_inverse=True)
     numbers, classes = number_labels(np.array([texts[place] for place in used], object))
@@ -144,7 +151,7 @@ def _feature_keys(sheet: Sheet, places: dict[str, int], agreed: dict[str, bool],
         raise _lacking(sheet, f"classify.categorical names {listing(missing)}, which it lacks")
     # Only a notice, since one site may have a column that the others do not.
     if missing := [name for name in request.options.ignore if key_of(name) not in places]:
-        request.notices.append(f"{sheet.path}: has no {listing(missing)}, which classify.ignore names")
+        request.notices.append(f"{sheet.source}: has no {listing(missing)}, which classify.ignore names")
     others = {key_of(name) for name in (request.label or "", request.group or "", *request.options.ignore)}
     return [key for key in places if key not in others]
 
@@ -153,11 +160,11 @@ def _numbered(sheet: Sheet, expected: Expected, request: Request) -> Sheet:
     """The sheet with its columns named as a run that goes by their numbers knows them."""
     keys, width = set(map(key_of, sheet.names)), len(sheet.names)
     if not sheet.has_header:
-        request.notices.append(f"{sheet.path}: has no header, so its columns are numbered from 1 to {width}")
+        request.notices.append(f"{sheet.source}: has no header, so its columns are numbered from 1 to {width}")
     elif expected.by_name or not expected.label:
         return sheet
     elif sheet.lines:
-        request.notices.append(f"{sheet.path}: took the row of {listing(sheet.names, 4)} for its header")
+        request.notices.append(f"{sheet.source}: took the row of {listing(sheet.names, 4)} for its header")
     if not expected.features or expected.by_name or not expected.label:
         return sheet
     if sheet.has_header and keys.issuperset(expected.features):
@@ -167,10 +174,10 @@ def _numbered(sheet: Sheet, expected: Expected, request: Request) -> Sheet:
     run_width = request.encoding.get("width", last)
     if not request.labelled and width == run_width - 1:
         names = [name for name in numbered_names(run_width) if name != str(label)]
-        request.notices.append(f"{sheet.path}: has one column fewer than the run's table, so lacks the label, {label}")
+        request.notices.append(f"{sheet.source}: has one column fewer than the run's, so lacks the label, {label}")
     elif width != request.encoding.get("width", width):
         raise InputError(
-            f"{sheet.path}: has {counted(width, 'column')}, but the run's table had {run_width}, with the label in "
+            f"{sheet.source}: has {counted(width, 'column')}, but the run's table had {run_width}, with the label in "
             f"column {label}; give the same columns in the same order"
         )
     return replace(sheet, names=names, has_header=False)
@@ -187,7 +194,7 @@ def read_table(path: Path, request: Request) -> Pool:
     if request.encoding and "columns" not in request.encoding:
         raise InputError(f"{path}: is a table, but the run was not trained on one; give data of the run's own kind")
     agreed = {column["name"]: "values" not in column for column in request.encoding.get("columns", ())}
-    expected = Expected(request.label and key_of(request.label), agreed)
+    expected = Expected(request.label and key_of(request.label), agreed, is_old=not request.reads_units)
     sheet = read_sheet(path, expected, request.options.decimal)
     request.notices.extend(f"{path}: {notice}" for notice in sheet.notices)
     sheet = _numbered(sheet, expected, request)
@@ -195,7 +202,7 @@ def read_table(path: Path, request: Request) -> Pool:
     if request.label and (key := _label_key(sheet, places, request.label)) != expected.label:
         request = replace(request, label=key)
     if not sheet.columns or not (count := len(sheet.columns[0])):
-        raise InputError(f"{path}: has no rows below its header; give a row for each sample")
+        raise InputError(f"{sheet.source}: has no rows below its header; give a row for each sample")
     rows, noted = np.arange(count), dict[str, str]()
 
     def cells(name: str, role: str) -> Cells:
@@ -203,12 +210,11 @@ def read_table(path: Path, request: Request) -> Pool:
             raise _lacking(sheet, f"has no column {name!r} {role}")
         column = sheet.columns[place]
         column = column if len(rows) == count else column.take(rows)
-        return Cells(sheet, sheet.names[place], column, rows, request.notices, noted if request.reads_units else None)
+        return Cells(sheet, sheet.names[place], column, rows, request.notices, noted, expected.is_old)
 
     keys = _feature_keys(sheet, places, agreed, request)
-    for place in set(range(len(sheet.names))) - {
-        places[key] for key in keys
-    }:  # the others are checked as they are read
+    unused = set(range(len(sheet.names))) - {places[key] for key in keys}
+    for place in unused:  # the others are checked as they are read
         Cells(sheet, sheet.names[place], sheet.columns[place], rows, request.notices).refuse_swallowed_rows()
     labels, classes = np.zeros(count, np.int64), [""]
     if request.labelled:

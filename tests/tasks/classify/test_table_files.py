@@ -382,3 +382,119 @@ def test_new_data_without_a_header_is_matched_by_the_width_of_the_run_s_table(lo
     assert torch.equal(task.inputs(write(text_of(row[1:] for row in rows))), task.inputs(write(text_of(rows))))
     with pytest.raises(InputError, match="has 5 columns, but the run's table had 4"):
         task.inputs(write(text_of([7, *row] for row in rows)))
+
+
+def column_of(cells):
+    return text_of([["crp", "outcome"], *([f'"{cell}"', number % 2] for number, cell in enumerate(cells))])
+
+
+MEASURED = {
+    "not done": ["not done", "not done", *range(40), *["not done"] * 50],
+    "<15": ["<15", *[*range(15, 60)] * 12, *["<15"] * 900, ">200", "NA"],
+    "pending": ["pending", *["none taken"] * 200, 0.83, 1.12, 0.97, 1.4, 2.05, 0.66],
+    "refused": [*["refused"] * 60, *(f"{kilos} kg" for kilos in range(60, 90))],
+    "absent": [*["absent"] * 500, *(f"{number},5" for number in range(300))],
+}
+
+
+@pytest.mark.parametrize("word", MEASURED)
+def test_measurements_among_mostly_one_word_are_not_lost(read, word):
+    with pytest.raises(InputError, match=f"line 2, column 'crp': '{word}' is not a number.*classify.categorical"):
+        read(column_of(MEASURED[word]))
+    assert read(column_of(MEASURED[word]), categorical="crp")[0]["crp"][0] == word
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [1, 2, 3, "4a", *["unknown"] * 5],
+        [*range(1, 16), *["outpatient"] * 20] * 10,
+        [0.5, 1.5, 2.5, *["placebo"] * 4] * 3,
+        [*range(30), *(f"v{number}" for number in range(40))],
+    ],
+)
+def test_categories_may_be_partly_numbers(read, cells):
+    assert read(column_of(cells)) == ({"crp": [*map(str, cells)], "y": [str(n % 2) for n in range(len(cells))]}, "")
+
+
+@pytest.mark.parametrize("encoding", [{}, {"columns": [{"name": "crp", "values": ["not done"]}]}])
+def test_a_run_of_the_first_release_reads_the_rows_and_categories_that_it_had(write, encoding):
+    text = column_of([*MEASURED["not done"], "#REF!"]).replace("\n", "\n---,---\n", 1) + "7,-9999\n"
+    pool = Source.parse(write(text)).read(Request(ClassifyOptions(), [], "outcome", None, encoding, reads_units=False))
+    assert {"---", "not done", "39", "#ref!"} < set(pool.inputs.columns["crp"].values)
+    assert set(pool.classes) == {"---", "-9999", "0", "1"}
+
+
+def labelled(*labels):
+    return text_of([["dose", "outcome"], *enumerate(labels * 2)])
+
+
+@pytest.mark.parametrize("code", ["-9999", "-99.0", "99999"])
+def test_a_code_among_numbered_classes_is_no_label(read, code):
+    found, notices = read(labelled(0, 1, code))
+    assert found == {"dose": [0, 1, 3, 4], "y": ["0", "1", "0", "1"]}
+    assert "2 rows without a label (lines 4, 7)" in notices
+    assert f"'{float(code):.0f}' is taken for no label" in notices
+    assert len(read(labelled(0, 1, code), classes=["0", "1", f"{float(code):.0f}"])[0]["y"]) == 6
+
+
+@pytest.mark.parametrize("labels", [(1, 2, 99), (0, 1, -9), (1, 2, 888), (0, 1, 5000), ("ill", "well", -9999)])
+def test_a_label_that_may_be_a_code_is_named(read, labels):
+    found, notices = read(labelled(*labels))
+    assert found["y"] == [*map(str, labels * 2)]
+    assert f"'{labels[-1]}' is taken as a class" in notices
+
+
+@pytest.mark.parametrize("labels", [(-1, 0, 1), (0, 255), (250, 401, 999), (1, 10, 100), (97, 98, 99), (-9, -3, 3)])
+def test_ordinary_numbered_classes_give_no_notice(read, labels):
+    assert read(labelled(*labels))[1] == ""
+
+
+@pytest.mark.parametrize("mark", ["\\N", "#DIV/0!", "#VALUE!", "<NA>", "#WERT!"])
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_a_null_or_a_spreadsheet_s_error_is_an_empty_cell(read, mark, name):
+    rows = [HEADER, [mark, 1, mark, "ill"], [1, 1, "Oslo", mark], *ROWS]
+    found, notices = read(text_of(rows) if name == "t.csv" else workbook(data=rows), name)
+    assert np.isnan(found["dose"][0])
+    assert found["city"][0] == ""
+    assert {key: column[1:] for key, column in found.items()} == expected()
+    assert "2 empty cells" in notices
+    assert "1 row without a label (line 3)" in notices
+
+
+DASHES = ["-" * len(name) for name in HEADER]
+PRINTED = {
+    "sqlcmd": text_of([HEADER, DASHES, *ROWS]) + "\n(60 rows affected)\n",
+    "sqlcmd, aligned": text_of([HEADER, DASHES, *ROWS], "   ") + "\n(60 row(s) affected)\n",
+    "psql": text_of([HEADER, ["-+-".join(DASHES)], *ROWS], " | ") + "(60 rows)\n",
+}
+
+
+@pytest.mark.parametrize("client", PRINTED)
+@pytest.mark.parametrize("label", ["outcome", "4"])
+def test_a_database_client_s_underline_and_count_are_passed_over(read, client, label):
+    found, notices = read(PRINTED[client], label=label)
+    assert found == expected()
+    assert "line 2, which underlines the header" in notices
+    assert "1 comment: '(60 row" in notices
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        [["variable", "meaning"], *([name, f"the {name}"] for name in HEADER)],
+        [["outcome", "dose"], ["ill", 4.1], ["well", 4.4]],
+        [HEADER, *ROWS[:3]],
+    ],
+    ids=["codebook", "summary", "example"],
+)
+@pytest.mark.parametrize("label", ["outcome", "4"])
+def test_the_sheet_with_the_data_is_read_and_errors_name_it(read, first, label):
+    assert (
+        read(workbook(first=first, data=[HEADER, *ROWS], more=[HEADER, *ROWS * 2][:90]), "t.xlsx", label)[0]
+        == expected()
+    )
+    with pytest.raises(InputError, match=r"t.xlsx: sheet 'data', line 62, column 'dose': 'high'"):
+        read(workbook(first=first, data=[HEADER, *ROWS, ["high", *ROWS[0][1:]]]), "t.xlsx", label)
+    with pytest.raises(InputError, match=r"t.xlsx: sheet 'data': line 2: it holds 'ill'"):
+        read(workbook(first=first, data=[HEADER, *ROWS]), "t.xlsx", "ill")
