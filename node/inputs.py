@@ -17,7 +17,8 @@ from torch.utils.data import TensorDataset
 
 from ..errors import InputError
 from ..tasks.base import Parts, Samples
-from ..tasks.plugins import file_of, imported_from, is_user_code
+from ..tasks.plugins import file_of, is_user_code
+from ..tasks.user_modules import imported_from
 from ..topology.load import is_shape
 from .config import Config
 from .config_file import flatten, settings_of
@@ -108,7 +109,8 @@ def _has_only_moved(key: str, old: Any, new: Any) -> bool:
         return False
     if key in CODE_KEYS:
         return is_user_code(old) and is_user_code(new) and old.rpartition(":")[2] == new.rpartition(":")[2]
-    return key == "topology" and not is_shape(old) and not is_shape(new)
+    # The fingerprint tells whether other data is the same.
+    return key == "data" or (key == "topology" and not is_shape(old) and not is_shape(new))
 
 
 def _shown(value: Any) -> str:

@@ -8,18 +8,16 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 from ..errors import CoveyError, InputError
 from .cache import cache_folder
+from .user_modules import import_file, is_users
 
 Base = TypeVar("Base")
 
-_user_folders: set[Path] = set()
 _only_familiar = ContextVar("only_familiar", default=False)
 
 
@@ -42,7 +40,7 @@ def blame_user_code(doing: str) -> Iterator[None]:
 def users_lines(error: BaseException) -> list[str]:
     """The part of a traceback that lies in the user's files."""
     frames = traceback.extract_tb(error.__traceback__)
-    return traceback.format_list([frame for frame in frames if _is_users(Path(frame.filename))])
+    return traceback.format_list([frame for frame in frames if is_users(Path(frame.filename))])
 
 
 @contextmanager
@@ -64,41 +62,9 @@ def _admit(path: Path) -> None:
         mark.touch()
 
 
-def _is_users(file: Path) -> bool:
-    return "site-packages" not in file.parts and any(file.is_relative_to(folder) for folder in _user_folders)
-
-
-@cache
-def _import_file(path: Path) -> ModuleType:
-    if path.parent not in _user_folders:
-        _user_folders.add(path.parent)
-        sys.path.insert(0, str(path.parent))
-    # Under its own name where that is free, so that a sibling's `import model` gets this same module.
-    loaded = sys.modules.get(path.stem)
-    if loaded is not None and getattr(loaded, "__file__", None) == str(path):
-        return loaded
-    name = path.stem if loaded is None else f"covey_user_{len(sys.modules)}_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with blame_user_code(f"importing {path}"):
-        spec.loader.exec_module(module)
-    return module
-
-
 def file_of(spec: str) -> Path:
     """The file that `file.py:name` names."""
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
-
-
-def imported_from(folder: Path) -> list[Path]:
-    """The files of the modules and packages that have been imported from this folder, relative to it."""
-    found = []
-    for name, module in list(sys.modules.items()):
-        file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
-        if isinstance(file, str) and top != "covey" and file.startswith((f"{folder / top}.py", f"{folder / top}/")):
-            found.append(Path(file).relative_to(folder))
-    return sorted(found)
 
 
 def load_object(spec: str) -> Any:
@@ -110,7 +76,8 @@ def load_object(spec: str) -> Any:
     if not path.is_file():
         raise InputError(f"{file}: no such file")
     _admit(path)
-    module = _import_file(path)
+    with blame_user_code(f"importing {path}"):
+        module = import_file(path)
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(f"{file} has no {name!r}; it defines {', '.join(own) or 'no class or function'}")

@@ -13,7 +13,6 @@ from covey.node.experiment import prepare_new
 from covey.node.founding import found, local_members
 from covey.node.naming import first_graph
 from covey.node.run_folder import RunFolder
-from covey.tasks import plugins
 
 TASK = """
 import random
@@ -58,7 +57,6 @@ class Begun:
         (folder / "own.py").write_text(TASK)
         (folder / "widths_of_the_net.py").write_text("WIDTH = 4\n")
         (folder / "rows.txt").write_text(" ".join(map(str, range(30))))
-        forget_code()
         config = load_config(None, {"task": f"own.py:{task}", "method": "fedavg", "nodes": 2, "rounds": 6})
         graph = first_graph(config)
         experiment = prepare_new(config, graph.names)
@@ -73,24 +71,15 @@ class Begun:
         (self.folder / file).write_text(text.replace(old, new, 1))
 
     def resume(self, rounds=None):
-        forget_code()
         with runs.new_total(self.run, rounds):
             return [warning["text"] for warning in runs.take_up(self.run, ["0", "1"]).task.warnings]
-
-
-def forget_code():
-    plugins._import_file.cache_clear()
-    for name in ("own", "widths_of_the_net"):
-        sys.modules.pop(name, None)
 
 
 @pytest.fixture
 def begin(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield lambda task="Held": Begun(tmp_path, task)
-    forget_code()
+    return lambda task="Held": Begun(tmp_path, task)
 
 
 @pytest.mark.parametrize(
