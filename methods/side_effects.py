@@ -7,11 +7,12 @@ leaves no trace, and may happen for one input in a thousand, so no trial can rul
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 PACKAGE = __name__.partition(".")[0]
@@ -24,25 +25,30 @@ def is_untouched(module: nn.Module) -> bool:
     return not hooked and "forward" not in vars(module)
 
 
+def _is_known(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith(KNOWN_LAYERS)
+
+
 def only_reads_parameters(model: nn.Module) -> bool:
     """Whether the model is made of layers that are known never to write to a parameter or to replace a tensor."""
     return all(
-        type(layer).__module__.startswith(KNOWN_LAYERS) and is_untouched(layer) and vars(layer).get("max_norm") is None
-        for layer in model.modules()
+        _is_known(layer) and is_untouched(layer) and vars(layer).get("max_norm") is None for layer in model.modules()
     )
 
 
 class SavedTensors:
-    """A copy of a model's parameters and buffers, to see what a pass has changed and to undo that."""
+    """A copy of a model's parameters, buffers and plain attributes, to see what a pass has changed and to undo that."""
 
     def __init__(self, model: nn.Module, with_parameters: bool = True) -> None:
+        own = {path: vars(layer) for path, layer in model.named_modules() if not _is_known(layer)}
         self._saved = [
             (f"{path}.{key}".lstrip("."), owner, key, tensor, tensor.detach(), tensor.detach().clone())
             for path, layer in model.named_modules()
-            for owner in (layer._parameters if with_parameters else {}, layer._buffers)
+            for owner in (layer._parameters if with_parameters else {}, layer._buffers, own.get(path, {}))
             for key, tensor in owner.items()
-            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
         ]
+        self._attributes = [(path, owner, dict(owner)) for path, owner in own.items()]
         # A model may note in a flag that it has filled a tensor, and must then fill it again.
         attributes = ((layer, key, value) for layer in model.modules() for key, value in vars(layer).items())
         self._flags = [(layer, key) for layer, key, value in attributes if value is False and key != "training"]
@@ -54,7 +60,7 @@ class SavedTensors:
             now: Any = owner.get(key)
             is_in_place = now is tensor and now.is_set_to(memory)
             is_intact = torch.equal(memory, values) or memory.allclose(values, 0, 0, equal_nan=True)
-            is_resized = now is None or (now.shape, now.dtype) != (values.shape, values.dtype)
+            is_resized = not isinstance(now, Tensor) or (now.shape, now.dtype) != (values.shape, values.dtype)
             if (is_in_place and is_intact) or (is_resized and not resized):
                 continue
             changed.append(name)
@@ -62,8 +68,21 @@ class SavedTensors:
                 memory.copy_(values)
             tensor.data = memory
             owner[key] = tensor
+        changed += self._restore_attributes() if resized else []
         for layer, key in self._flags if changed else ():
             setattr(layer, key, False)
+        return changed
+
+    def _restore_attributes(self) -> list[str]:
+        """Put back the numbers, and take away the numbers and tensors that a pass has added."""
+        changed = []
+        for path, owner, before in self._attributes:
+            for key, now in list(owner.items()):
+                old = before.get(key)
+                is_state = isinstance(now, Tensor | Real) and not isinstance(now, bool) and not isinstance(old, Tensor)
+                if is_state and now is not old and (isinstance(now, Tensor) or now != old):
+                    changed.append(f"{path}.{key}".lstrip("."))
+                    owner.update({key: old}) if key in before else owner.pop(key)
         return changed
 
 

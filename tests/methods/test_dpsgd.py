@@ -34,6 +34,16 @@ def running_peak(net, inputs):
     return net.first(inputs / net.peak)
 
 
+def peak_in_an_attribute(net, inputs):
+    net.top = torch.maximum(getattr(net, "top", torch.ones(12)), inputs.abs().amax(0)) if net.training else net.peak
+    return net.first(inputs / net.top)
+
+
+def peak_in_a_number(net, inputs):
+    net.top = max(getattr(net, "top", 1.0), float(inputs.abs().max()))
+    return net.first(inputs / net.top)
+
+
 def replaced_count(net, inputs):
     net.seen = net.seen + (inputs > 0).sum()
     return net.first(inputs)
@@ -88,6 +98,8 @@ class Scaled(nn.Module):
 RARE = 1e4
 FORWARDS = {
     "running peak": running_peak,
+    "attribute": peak_in_an_attribute,
+    "number": peak_in_a_number,
     "replaced count": replaced_count,
     "in evaluation": in_evaluation,
     "rare record": rare_record,
@@ -249,7 +261,10 @@ def test_nothing_that_is_sent_moves_but_by_the_clipped_gradient_and_its_noise(mo
         torch.testing.assert_close(update.weights.tensors, first.tensors, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("model", "value"), [("rare record", RARE), ("running peak", RARE), ("plain", torch.nan)])
+@pytest.mark.parametrize(
+    ("model", "value"),
+    [*((name, RARE) for name in ("rare record", "running peak", "attribute", "number")), ("plain", torch.nan)],
+)
 def test_one_record_changes_a_step_by_no_more_than_its_own_clipped_gradient(model, value):
     settings = {"noise": 0.01, "clip": 0.5}
     usual, changed = (movement(with_one_record(each, model, settings)) for each in (0.0, value))
