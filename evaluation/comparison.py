@@ -45,6 +45,8 @@ class Trial:
     labels: dict[str, str]
     """Its value on each axis, and its method."""
     config: Config
+    follows_older: bool = False
+    """Whether Covey 0.1.0 began the comparison. Its runs then keep to the one default rate of that release."""
 
     @property
     def held_out(self) -> str | None:
@@ -97,6 +99,36 @@ def plan_trials(
     return trials
 
 
+def _on_this_machine(config: Config) -> Config:
+    """The hosts need the device, and this machine does not."""
+    return config.model_copy(update={"device": "cpu"} if config.hosts else {})
+
+
+def _with_rate(trial: Trial) -> Config:
+    from ..node.experiment import check_settings
+
+    config = trial.config
+    if trial.follows_older and "lr" not in check_settings(_on_this_machine(config)).model_fields_set:
+        return config.model_copy(update={"lr": config.lr})
+    return config
+
+
+def _check_inputs_kept(trials: Sequence[Trial], out: Path) -> None:
+    """Refuse to reuse a run whose code or data has changed. All runs of one data set saw the same, so one is read."""
+    from ..node.inputs import Inputs, code_changes
+
+    checked = set()
+    for trial in trials:
+        if not (run := RunFolder(out / trial.folder)).roster_file.exists() or trial.config.hosts is not None:
+            continue
+        names, source = run.roster().roster.names, (trial.config.task, trial.config.data, trial.held_out)
+        if (old := Inputs.load(run.node(names[0]))) and (changes := code_changes(old, trial.config)):
+            raise InputError(f"since {run.path} was made, {'; '.join(changes)}; undo that, or give another --out")
+        if source not in checked:
+            checked.add(source)
+            runs.reopen(run, names)
+
+
 def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if run.summary_file.exists() and has_finished(stored := json.loads(read_file(run.summary_file))):
         return dict(stored if "warnings" in stored else stored | summarise(run))
@@ -113,7 +145,7 @@ def _see_through(trial: Trial, run: RunFolder) -> Summary:
     if run.roster_file.exists():
         interrupted = runs.resume(run, quiet=True)
     else:
-        _, interrupted = runs.start(trial.config, run.path, quiet=True, graph=trial.graph)
+        _, interrupted = runs.start(_with_rate(trial), run.path, quiet=True, graph=trial.graph)
     summary = write_summary(run)
     if exit_status(summary, interrupted) == 130:
         raise KeyboardInterrupt
@@ -168,15 +200,17 @@ def _checked(trials: Sequence[Trial], out: Path) -> list[Trial]:
     from ..node.experiment import check_settings
     from ..node.unused import given_keys, refuse_unused, unused_settings
 
-    configs = [trial.config.model_copy(update={"device": "cpu"} if trial.config.hosts else {}) for trial in trials]
+    configs = [_on_this_machine(trial.config) for trial in trials]
     unused = [unused_settings(config, check_settings(config)) for config in configs]
     used = {key for config, keys in zip(configs, unused, strict=True) for key in given_keys(config) - keys.keys()}
-    checked = []
+    summaries = (file for trial in trials if (file := RunFolder(out / trial.folder).summary_file).exists())
+    checked, has_older = [], any(json.loads(read_file(file))["format"] == 1 for file in summaries)
     for trial, keys in zip(trials, unused, strict=True):
         optional = trial.config.optional | (keys.keys() & used)
         if not (out / trial.folder).exists():
             refuse_unused(keys, optional)
-        checked.append(replace(trial, config=trial.config.model_copy(update={"optional": optional})))
+        config = trial.config.model_copy(update={"optional": optional})
+        checked.append(replace(trial, config=config, follows_older=has_older))
     return checked
 
 
@@ -219,6 +253,7 @@ def compare(
         RunFolder(out).check_unused()
     with locating(file, given):
         trials = _checked(trials, out)
+        _check_inputs_kept(trials, out)
         _rehearse(trials, out)
     out.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
@@ -233,6 +268,8 @@ def compare(
             if trial.held_out is not None:
                 summary = unseen.scored_on(trial.held_out, run, summary)
             measured[trial.folder], doubts = _measure(run, summary)
+            if trial.follows_older and json.loads(read_file(run.summary_file))["format"] > 1:
+                doubts.append(doubt("older", "other runs here are of Covey 0.1.0, which may split and scale otherwise"))
             warnings += [{**each, "seed": trial.config.seed} for each in doubts]
             about = f"{' '.join(labels.values())} seed {trial.config.seed}: {format_metrics(summary['metrics'])}"
             print(printable(f"{next(done)}/{len(trials)} {about}"), file=sys.stderr, flush=True)

@@ -151,7 +151,7 @@ def test_nodes_that_skipped_the_surveys_go_on_with_the_same_rows(workplace, rele
 
 
 def test_a_comparison_is_reported_and_its_runs_are_not_done_again(workplace, release):
-    command = f"compare {TABLES} --rounds 2 --methods local,fedavg --seeds 1 --set fedavg.by_size=false --out table"
+    command = f"compare {TABLES} --rounds 2 --methods local,fedavg --seeds 1 --set optimiser.name=adam --out table"
     release(workplace.folder, command)
     logs = {path: path.read_bytes() for path in workplace.folder.glob("table/*/nodes/*/events.jsonl")}
     workplace("report table --out page.html")
@@ -159,3 +159,6 @@ def test_a_comparison_is_reported_and_its_runs_are_not_done_again(workplace, rel
     workplace(command)
     assert len(logs) == 6
     assert {path: path.read_bytes() for path in workplace.folder.glob("table/*/nodes/*/events.jsonl")} == logs
+    assert "are of Covey 0.1.0" in workplace(command.replace("--seeds 1", "--seeds 2")).out
+    configs = list(workplace.folder.glob("table/*/config.toml"))
+    assert len(configs) == 4 and all("\nlr = 0.1\n" in config.read_text() for config in configs)

@@ -11,6 +11,7 @@ from covey.evaluation.comparison import compare, parse_axes, plan_trials, read_c
 from covey.evaluation.curves import converged_at
 from covey.evaluation.unseen import graph_without
 from covey.node.config import Config
+from support.clusters import write_samples
 from support.processes import TOY
 
 COMMAND = f"compare --nodes 2 --rounds 2 --epochs 1 --seeds 2 --out bench --task {TOY}:Gated"
@@ -141,3 +142,16 @@ def test_a_run_in_which_a_node_crashed_is_done_again_from_the_start(workplace):
     workplace.release()
     workplace(f"{COMMAND} --methods fedavg --seeds 1 --set network.give_up=2")
     assert [set(event["used"]) for event in workplace.events(0, run=folder)] == [{"0", "1"}] * 2
+
+
+def test_a_run_is_not_reused_once_its_code_or_data_has_changed(workplace):
+    net = workplace.folder / "net.py"
+    net.write_text("from torch import nn\ndef net(inputs, classes): return nn.Linear(inputs, classes)\n")
+    write_samples(workplace.folder / "rows.npz", 0)
+    command = "compare --data rows.npz --model net.py:net --nodes 2 --rounds 1 --seeds 1 --methods fedavg --out bench"
+    workplace(command)
+    write_samples(workplace.folder / "rows.npz", 1)
+    assert "is not what it was" in workplace(command, status=2).err
+    write_samples(workplace.folder / "rows.npz", 0)
+    net.write_text(net.read_text() + "nn.init.constant_ = None\n")
+    assert "net.py has changed" in workplace(command, status=2).err
