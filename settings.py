@@ -92,4 +92,6 @@ class Settings(BaseModel):
                     owner = owner.model_fields[part].annotation
                 raise unknown_key(key, list(getattr(owner, "model_fields", ()))) from None
             problem = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
-            raise SettingError(key or "settings", f"{problem}, not {first['input']!r}" if path else problem) from None
+            if path and not (first["type"] == "value_error" and isinstance(first["input"], dict)):
+                problem += f", not {first['input']!r}"
+            raise SettingError(key or "settings", problem) from None

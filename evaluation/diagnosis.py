@@ -19,6 +19,8 @@ ABSURD_UNSCALED = 1e12
 """The loss that counts as diverged where the log has nothing to measure it by."""
 FEW_SAMPLES = 10
 """Below this many test samples, one confident mistake can make a sound model's loss look absurd."""
+STILL_ROUNDS = 3
+"""Any step changes the last digits of a loss, so this many equal ones are no accident."""
 SOME_SKILL = 0.2
 """How far balanced accuracy must get, on the way from chance to 1, to show that the model tells classes apart."""
 
@@ -29,12 +31,14 @@ Kind = Literal[
     "dropped",
     "diverged",
     "guessing",
+    "unchanged",
     "not-a-number",
     "alone",
     "unheard",
     "missed",
     "unfinished",
     "direction",
+    "older",
 ]
 FAILURES = ("no-steps", "all-dropped")
 
@@ -185,6 +189,32 @@ class Diagnosis:
         if dropped := [name for name in dropped if name not in (absurd or since)]:
             yield doubt("dropped", f"updates from {listed(dropped)} were dropped as unusable{self._dropping(dropped)}")
         yield from guessing
+        if not (absurd or since or idle) and self._config.epochs:
+            yield from self._no_better_than_the_mean()
+            yield from self._standing_still()
+
+    def _no_better_than_the_mean(self) -> Iterator[Doubt]:
+        pairs = [
+            (node.losses[-1], (node.last.get("baseline") or {}).get("mean_loss"))
+            for node in self._scored.values()
+            if node.losses
+        ]
+        known = [(loss, usual) for loss, usual in pairs if loss is not None and usual is not None]
+        if known and (loss := fmean(loss for loss, _ in known)) >= (usual := fmean(usual for _, usual in known)):
+            yield doubt(
+                "guessing",
+                f"the model does no better than always guessing the mean target: "
+                f"its held-out loss is {format_score(loss)}, and guessing gives {format_score(usual)}",
+            )
+
+    def _standing_still(self) -> Iterator[Doubt]:
+        recent = [node.losses[-STILL_ROUNDS:] for node in self._scored.values()]
+        if recent and all(len(losses) == STILL_ROUNDS and losses[0] and len(set(losses)) == 1 for losses in recent):
+            yield doubt(
+                "unchanged",
+                f"no node's held-out loss has changed in the last {STILL_ROUNDS} rounds, so training has no effect; "
+                "check the gradients, the optimiser and --lr",
+            )
 
     def _lost_since(self, name: str) -> int | None:
         """The round from which all the node's updates were unusable, if it began with a sound one."""
@@ -210,7 +240,7 @@ class Diagnosis:
             yield doubt(
                 "guessing",
                 f"the model does no better than always guessing the commonest class: "
-                f"its held-out accuracy is {accuracy:.4f}, and guessing gives {commonest:.4f}",
+                f"its held-out accuracy is {accuracy:.4f}, and guessing gives {commonest:.4f} ± {error:.4f}",
             )
 
     def _alone(self) -> Iterator[Doubt]:
@@ -230,7 +260,8 @@ class Diagnosis:
 
         if unheard:
             yield doubt("unheard", f"{extent(unheard)}, since no usable model arrived from any other node")
-        if others := [name for name in alone if name not in unheard]:
+        take_turns = self._config.mode == "leader" and self._config.leader.sample_size(len(self._all)) == 1
+        if others := [name for name in alone if name not in unheard and not take_turns]:
             is_known = not any(alone[name].alone["unknown"] for name in others)
             yield doubt("alone", extent(others) + ", since the method left the other nodes' models out" * is_known)
 

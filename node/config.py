@@ -153,6 +153,8 @@ class Config(Settings):
     """The methods' and tasks' own settings, by name. They validate these, once torch is imported."""
     optional: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
     """The dotted keys of settings that may have no effect. For any other, that is an error."""
+    in_file: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
+    """The dotted keys that come from a file, which may hold tables for several methods."""
 
     @field_validator("hosts", mode="before")
     @classmethod
@@ -192,7 +194,6 @@ class Config(Settings):
         return Config.parse(values)
 
 
-OPTIONS = [
-    name for name, field in Config.model_fields.items() if field.description and name not in ("tables", "optional")
-]
+INTERNAL = frozenset({"tables", "optional", "in_file"})
+OPTIONS = [name for name, field in Config.model_fields.items() if field.description and name not in INTERNAL]
 SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]

@@ -13,7 +13,7 @@ import tomli_w
 from ..errors import InputError
 from ..settings import Overridable, SettingError, plain_key
 from ..topology.load import is_shape
-from .config import FORMAT, OPTIONS, SECTIONS, Config
+from .config import FORMAT, INTERNAL, OPTIONS, SECTIONS, Config
 from .files import check_format, read_file
 
 MAX_BYTES = 1 << 20
@@ -173,7 +173,7 @@ def locating(file: Path | None, given: Mapping[str, Any]) -> Iterator[None]:
 
 def _config_of(values: Values) -> Config:
     own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in OPTIONS + SECTIONS}
-    if hidden := own.keys() & {"tables", "optional"}:
+    if hidden := own.keys() & INTERNAL:
         raise SettingError(min(hidden), "unknown setting")
     own.pop("format", None)
     tables = {key: value for key, value in values.items() if isinstance(value, dict) and key not in own}
@@ -198,9 +198,9 @@ def load_config(file: Path | None, settings: Mapping[str, Any] | None = None, an
         if "format" in overrides:
             raise SettingError("format", "unknown setting")
         config = _config_of(_overlay(values, overrides))
-    # A run's saved config has every setting, and any file may have tables for several methods.
-    optional = {key for key in flatten(values) if "format" in values or key.partition(".")[0] in config.tables}
-    return config.model_copy(update={"optional": frozenset(optional - flatten(overrides).keys())})
+    in_file = frozenset(flatten(values).keys() - flatten(overrides).keys())
+    is_a_runs = file is not None and file.name == "config.toml" and file.with_name("roster.json").exists()
+    return config.model_copy(update={"in_file": in_file, "optional": in_file if is_a_runs else frozenset()})
 
 
 def settings_of(config: Config, only_given: bool = False) -> Values:

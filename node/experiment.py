@@ -86,6 +86,8 @@ class Experiment:
         optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
             parameters, config.lr, config.optimiser
         )
+        if parameters and set(parameters).isdisjoint(p for group in optimiser.param_groups for p in group["params"]):
+            raise InputError("the task's optimiser has none of the model's parameters; build it from `parameters`")
         return Site(
             name=name,
             members=self.names,
@@ -172,7 +174,7 @@ def unused_in(experiment: Experiment, given: Config) -> Unused:
     with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
         unused = method.unused_settings(experiment.site(next(iter(experiment.data)), model, torch.device("cpu")))
     by_method = {f"{section_of(type(method))}.{key}": why for key, why in unused.items()}
-    return unused_by_task(given, experiment.task, model) | by_method
+    return unused_by_task(given, experiment.task, model, method) | by_method
 
 
 def prepare(

@@ -121,7 +121,10 @@ class Learner:
             for name, tensor in tensors.items():
                 if not _is_finite(tensor) and _is_finite(before.private[kind].get(name)):
                     return name
-        return None
+        # A gradient that is huge but finite makes Adam's second moment infinite, and its weight never moves again.
+        states = getattr(self.site.optimiser, "state", {}).values()
+        moments = [value for state in states if isinstance(state, dict) for value in state.values()]
+        return None if all(map(_is_finite, moments)) else "optimiser's state"
 
     def _undo_training(self, before: Snapshot) -> None:
         site = self.site

@@ -63,7 +63,7 @@ def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
         format_1 = any(next(EventReader(run.node(name).events).new()).get("format") == 1 for name in begun)
         experiment = prepare(config, names, local, run.encoding(), format_1)
         if not begun and not roster.is_local:  # `covey init` had no data to build the model with
-            refuse_unused(unused_in(experiment, config), config.optional - {"model"})
+            refuse_unused(unused_in(experiment, config), frozenset())
     for name in begun:
         for change in inputs.check_kept(run, experiment, name):
             experiment.task.warn("changed", f"since the run last went on, {change}")

@@ -42,7 +42,9 @@ def unused_settings(given: Config, settled: Config) -> Unused:
     """Those that the other settings leave without effect. `settled` is `given` after `check_settings`."""
     mode, optimiser = settled.mode, settled.optimiser
     in_use = {section_of(find_class(settled.method, Method)), section_of(find_class(settled.task, Task))}
-    reasons = dict.fromkeys(settled.tables.keys() - in_use, "the run uses another method or task")
+    idle_tables = settled.tables.keys() - in_use
+    of_others = [key for key in given_keys(given) - given.in_file if key.partition(".")[0] in idle_tables]
+    reasons = dict.fromkeys(of_others, "the run uses another method or task")
     if mode == "leader":
         idle = ["gossip"] + ["topology"] * is_shape(settled.topology)  # a file still names the nodes
         reasons |= dict.fromkeys(idle, "in leader mode every node talks to the leader alone")
@@ -57,7 +59,7 @@ def unused_settings(given: Config, settled: Config) -> Unused:
     return {key: why for key, why in found.items() if why}
 
 
-def unused_by_task(given: Config, task: Task, model: nn.Module) -> Unused:
+def unused_by_task(given: Config, task: Task, model: nn.Module, method: Method) -> Unused:
     """Those that the task passed over, now that it has loaded its data and built its model."""
     assert isinstance(task.setup, WatchedSetup)
     name = type(task).__name__
@@ -74,7 +76,12 @@ def unused_by_task(given: Config, task: Task, model: nn.Module) -> Unused:
             keys.append("lr")
         reasons |= dict.fromkeys(keys, f"the task {name} builds an optimiser of its own")
     reasons |= task.unused_settings()
-    return {key: reasons[key] for key in sorted(given_keys(given) & reasons.keys())}
+    # A saved config also holds the task's and the method's defaults, which nobody gave.
+    section, values = section_of(type(task)), flatten(settings_of(given))
+    defaults = {key for key, value in (task.defaults | method.defaults).items() if values.get(key) == value}
+    chosen = {key for key in given_keys(given) if not key.startswith(f"{section}.")} - defaults
+    chosen |= {f"{section}.{key}" for key in task.options.model_dump(exclude_defaults=True, warnings=False)}
+    return {key: reasons[key] for key in sorted(chosen & reasons.keys())}
 
 
 def refuse_unused(unused: Mapping[str, str], optional: frozenset[str]) -> None:

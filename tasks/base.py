@@ -178,7 +178,7 @@ class Task:
         def loss_of(outputs: Tensor) -> float:
             return float(self.loss(outputs.to(device), targets.to(device)))
 
-        self.guessing_baseline = baseline_of(outputs, targets, loss_of, self.classifies)
+        self.guessing_baseline = baseline_of(outputs, targets, loss_of, self.classifies or "accuracy" in scores)
         return scores | {"loss": loss_of(outputs)}
 
     def read(self, path: str) -> Samples:

@@ -13,6 +13,8 @@ class Baseline(TypedDict, total=False):
 
     zero_loss: float
     """The loss of outputs that are all zero."""
+    mean_loss: float
+    """The loss of always giving the mean target, where outputs are in the targets' own terms."""
     commonest: float
     """The accuracy of always guessing the commonest class."""
     accuracy: float
@@ -26,7 +28,10 @@ def baseline_of(outputs: Tensor, targets: Tensor, loss_of: Callable[[Tensor], fl
     baseline: Baseline = {}
     with suppress(Exception):  # a loss may refuse zeros, as one does that takes them for variances
         baseline["zero_loss"] = loss_of(torch.zeros_like(outputs))
-    if classifies and outputs.dim() == 2 and targets.dim() == 1 and not targets.is_floating_point():
+        if not classifies and targets.is_floating_point() and outputs.numel() == targets.numel():
+            baseline["mean_loss"] = loss_of(targets.reshape(outputs.shape).mean(0).expand_as(outputs).to(outputs))
+    has_logits = classifies and outputs.dim() == 2 and outputs.shape[1] > 1
+    if has_logits and targets.dim() == 1 and not targets.is_floating_point():
         known = (targets >= 0) & (targets < outputs.shape[1])  # a loss may ignore other targets
         right, targets = (outputs.argmax(1) == targets)[known], targets[known].long()
         if len(targets):

@@ -82,6 +82,11 @@ def scored(loss, **more):
         (lambda name, round: {"alone": "unheard"} if name == "a" else {}, {"faulty": "a"}, (0, [])),
         (lambda name, round: {"alone": "declined" if round > 1 else "unheard"}, {}, (0, ["alone"])),
         (lambda name, round: {"alone": "declined"}, {"method": "local"}, (0, [])),
+        (lambda name, round: {"alone": "declined"}, {"mode": "leader", "leader.count": 1}, (0, [])),
+        (lambda name, round: scored(max(0.3, 1 / round)), {}, (0, ["unchanged"])),
+        (lambda name, round: scored(0.3) if name == "a" else {}, {}, (0, [])),
+        (lambda name, round: scored(4.0 + round, baseline={"zero_loss": 9.0, "mean_loss": 4.0}), {}, (0, ["guessing"])),
+        (lambda name, round: scored(4.0 / round, baseline={"zero_loss": 9.0, "mean_loss": 4.0}), {}, (0, [])),
         (lambda name, round: {"alone": "declined"}, {"names": "a"}, (0, [])),
     ],
 )

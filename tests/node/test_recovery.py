@@ -36,6 +36,9 @@ class Stumbling(FedAvg):
         site.memory["losses"] = [*site.memory.get("losses", []), notes["loss"]]
         if self.stumbles(site, "module"):
             site.private["own"].bias.data.fill_(math.inf)
+        if self.stumbles(site, "optimiser"):
+            for value in next(iter(site.optimiser.state.values())).values():
+                value.fill_(math.inf)
         if self.stumbles(site, "tensor"):
             site.model[1].running_mean.fill_(math.nan)
         return notes | ({"loss": math.nan} if self.stumbles(site, "note") else {})
@@ -47,7 +50,7 @@ def stumbling(how, **run):
     return Federation(method=f"{__file__}:Stumbling", task=f"{toys.__file__}:Blobs", tables=tables, **run)
 
 
-@pytest.mark.parametrize("how", ["loss", "note", "module", "tensor"])
+@pytest.mark.parametrize("how", ["loss", "note", "module", "tensor", "optimiser"])
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
 @pytest.mark.parametrize("optimiser", [{"name": "adam"}, {"momentum": 0.9}], ids=["adam", "momentum"])
 def test_one_bad_round_costs_a_node_that_round_and_no_more(how, mode, optimiser):

@@ -35,6 +35,10 @@ class Scaled(Own):
     def optimiser(self, parameters, lr):
         return torch.optim.RMSprop(parameters, lr / 10)
 
+class Detached(Own):
+    def optimiser(self, parameters, lr):
+        return torch.optim.SGD(net().parameters(), lr)
+
 class Fixed(Own):
     def optimiser(self, parameters, lr):
         return torch.optim.RMSprop(parameters, 0.01)
@@ -118,8 +122,28 @@ def test_a_file_may_hold_the_settings_of_another_method(start):
     assert config.tables["fedprox"] == {"mu": 0.5}
 
 
-def test_a_saved_config_may_hold_settings_without_effect_but_the_command_line_adds_none(start):
-    saved = 'format = 1\ntask = "own.py:Own"\nmethod = "fedavg"\nmode = "leader"\ntopology = "ring"\nlabel = "y"'
-    assert start(text=saved).config.topology == "ring"
-    with pytest.raises(InputError, match="topology: has no effect"):
-        start("topology=star", saved)
+def test_only_a_runs_own_config_may_hold_settings_without_effect(tmp_path, start):
+    saved = 'format = 1\ntask = "../own.py:Own"\nmethod = "fedavg"\nmode = "leader"\ntopology = "ring"\nlabel = "y"'
+    (tmp_path / "old").mkdir()
+    for name, text in {"roster.json": "", "config.toml": saved, "copy.toml": saved}.items():
+        (tmp_path / "old" / name).write_text(text)
+    assert prepare_new(load_config(tmp_path / "old/config.toml"), ["a", "b"]).config.topology == "ring"
+    for file, given in [("config.toml", {"topology": "star"}), ("copy.toml", {})]:
+        with pytest.raises(InputError, match="topology: has no effect"):
+            prepare_new(load_config(tmp_path / "old" / file, given), ["a", "b"])
+
+
+def test_a_file_is_held_to_the_settings_of_its_own_method(start):
+    with pytest.raises(InputError, match=r"fedavg\.keep_local: has no effect"):
+        start(text='task = "own.py:Own"\nmethod = "fedavg"\n[fedavg]\nkeep_local = "haed"')
+
+
+def test_a_copy_of_a_saved_config_is_not_refused_for_the_defaults_in_it(start, tmp_path):
+    write_samples(tmp_path / "a.npz", 0)
+    config = start("data=a.npz", 'method = "finp"').config
+    assert start(text=dump_config(config)).config.model_dump() == config.model_dump()
+
+
+def test_an_optimiser_of_other_parameters_is_refused(start):
+    with pytest.raises(InputError, match="has none of the model's parameters"):
+        start("task=own.py:Detached")

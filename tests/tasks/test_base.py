@@ -44,6 +44,15 @@ def test_scoring_notes_how_the_model_compares_with_guessing():
     assert task.guessing_baseline == pytest.approx(expected)
 
 
+def test_a_regression_is_measured_against_the_mean_target():
+    class Regression(Task):
+        loss = staticmethod(torch.nn.functional.mse_loss)
+
+    task, targets = Regression(Setup(("0",)), Settings()), torch.tensor([[1.0], [5.0]])
+    task.score(torch.nn.Identity(), TensorDataset(targets, targets), CPU)
+    assert task.guessing_baseline == {"zero_loss": 13.0, "mean_loss": 4.0}
+
+
 def test_a_loss_that_refuses_zeros_is_still_scored():
     class Spread(Task):
         def loss(self, outputs, targets):
