@@ -11,12 +11,10 @@ from xml.etree import ElementTree
 import networkx as nx
 
 from ..errors import InputError
-from ..tabular.decoding import BLOCK_BYTES
 from ..text import printable
 from .graph import MAX_NAME_LENGTH, MAX_NODES, TOO_MANY_NODES, listed
 
-MAX_XML_DEPTH = 64
-MAX_XML_ELEMENTS = 2_000_000
+MAX_XML_TAGS = 3_000_000
 
 
 @contextmanager
@@ -77,7 +75,7 @@ def read_gml(text: str, notices: list[str]) -> "nx.Graph[str]":
     text = re.sub(r"(?m)^[^#\n]*?\bgraph\s*\[", r"\g<0> multigraph 1 ", text, count=1)
     with _reading("GML"):
         graph = nx.parse_gml(text.split("\n"), label="id")
-    names = {node: _name(attributes.get("label", node)) for node, attributes in graph.nodes(data=True)}
+    names = {node: _name(fields.get("label", fields.get("name", node))) for node, fields in graph.nodes(data=True)}
     counts = Counter(names.values())
     if unfit := [name for name, count in counts.items() if count > 1 or not 0 < len(name) <= MAX_NAME_LENGTH]:
         notices.append(f"the nodes go by their ids, since labels repeat or are no names: {listed(unfit)}")
@@ -85,39 +83,20 @@ def read_gml(text: str, notices: list[str]) -> "nx.Graph[str]":
     return _as_declared(nx.relabel_nodes(graph, names), names.values())
 
 
-class _BareTree(ElementTree.TreeBuilder):
-    """Builds an XML tree without its namespaces, which programs spell in several ways, and within the limits."""
-
-    depth = size = 0
-
-    def start(self, tag: str, attributes: dict[str, str]) -> ElementTree.Element:
-        self.depth, self.size = self.depth + 1, self.size + 1
-        if self.depth > MAX_XML_DEPTH:
-            raise RecursionError
-        if self.size > MAX_XML_ELEMENTS:
-            raise InputError(f"it has over {MAX_XML_ELEMENTS:,} XML elements; keep only the nodes and edges")
-        return super().start(tag.rpartition("}")[2], attributes)
-
-    def end(self, tag: str) -> ElementTree.Element:
-        self.depth -= 1
-        return super().end(tag.rpartition("}")[2])
-
-    def doctype(self, *declaration: object) -> None:
-        raise InputError("XML entities are not read; remove the DOCTYPE and write their text in place")
-
-
 def read_graphml(data: bytes) -> "nx.Graph[str]":
+    if re.search(rb"<!ENTITY|<!DOCTYPE\s+\S+\s+(SYSTEM|PUBLIC)", data.replace(b"\0", b"")):  # also in UTF-16
+        raise InputError("XML entities are not read; remove the DOCTYPE and write their text in place")
+    if data.count(b"<") > MAX_XML_TAGS:
+        raise InputError(f"it has over {MAX_XML_TAGS:,} XML tags; keep only the nodes and edges")
     with _reading("XML"):
-        # In pieces, because the parser runs on to the end of a piece after a refusal.
-        pieces = [data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES)]
-        root = ElementTree.fromstringlist(pieces, ElementTree.XMLParser(target=_BareTree()))
-    if root.tag != "graphml" or len(graphs := list(root.iter("graph"))) != 1:
+        root = ElementTree.fromstring(data)
+    if not root.tag.endswith("graphml") or len(graphs := root.findall(".//{*}graph")) != 1:
         raise InputError("it must hold one graph, with no groups nested in it; export the graph as GraphML")
-    weights = {"weight"} | {key.get("id") for key in root.iter("key") if key.get("attr.name", "").lower() == "weight"}
-    for element in graphs[0].findall("*") + graphs:  # networkx would refuse the file for a flaw in any attribute
-        element[:] = [part for part in element if part.tag not in ("data", "port") or part.get("key") in weights]
+    weights = {"weight"} | {key.get("id") for key in root if key.get("attr.name", "").lower() == "weight"}
+    for element in [*graphs[0], *graphs]:  # networkx would refuse the file for a flaw in any attribute
+        element[:] = [part for part in element if not part.tag.endswith(("data", "port")) or part.get("key") in weights]
     reader: Any = nx.GraphMLReader(force_multigraph=True)
-    reader.NS_GRAPHML = ""
+    reader.NS_GRAPHML = "*"  # programs spell the namespace in several ways
     with _reading("GraphML"):
         graph = reader.make_graph(graphs[0], {key: {"name": "weight", "type": str.strip} for key in weights}, {})
-    return _as_declared(graph, (node.get("id") for node in graphs[0].findall("node")))
+    return _as_declared(graph, (node.get("id") for node in graphs[0].findall("{*}node")))

@@ -48,8 +48,6 @@ def _read_bytes(path: Path) -> bytes:
 def _parse(data: bytes, suffix: str, notices: list[str]) -> "nx.Graph[str]":
     if _FOREIGN_SUFFIX.fullmatch(suffix):
         raise InputError(f"{suffix} files are not read; save it as an edge list, node-link JSON, GraphML or GML")
-    if not data.strip():
-        raise InputError("it is empty; list the graph's edges in it")
     if suffix in (".graphml", ".xml") or re.match(r"\s*<(\?xml|!--|!DOCTYPE|graphml)", text := decode(data)):
         return read_graphml(data)  # XML declares its own encoding
     if suffix == ".json" or re.match(r'\s*(\{\s*["}]|\[\s*[\[{])', text):
@@ -62,7 +60,7 @@ def _parse(data: bytes, suffix: str, notices: list[str]) -> "nx.Graph[str]":
 def _checked(parsed: "nx.Graph[str]") -> Graph:
     """A list's reader gives each node, and each edge with a weight, its `line`."""
     if not 0 < len(parsed) <= MAX_NODES:
-        raise InputError(TOO_MANY_NODES if parsed else "it holds no nodes; list the graph's edges in it")
+        raise InputError(TOO_MANY_NODES if parsed else "it is empty, or holds no nodes; list the graph's edges in it")
     lines = nx.get_node_attributes(parsed, "line")
     for name in parsed:
         try:
@@ -70,8 +68,13 @@ def _checked(parsed: "nx.Graph[str]") -> Graph:
         except InputError as error:
             raise InputError(f"{_at(lines.get(name))}{error}") from None
     for one, other, edge in parsed.edges(data=True):
-        if problem := _edge_problem(edge.get("weight"), parsed.has_edge(other, one)):
-            raise InputError(f"{_at(edge.get('line'))}the edge from {quoted(one)} to {quoted(other)} {problem}")
+        if not parsed.has_edge(other, one):
+            problem = "runs one way, but neighbours exchange models both ways; mark the graph as undirected"
+        elif (weight := edge.get("weight")) not in (None, "") and (as_number(str(weight)) or 0) <= 0:
+            problem = f"has the weight {quoted(str(weight))}, which is not a positive number; correct or delete it"
+        else:
+            continue
+        raise InputError(f"{_at(edge.get('line'))}the edge from {quoted(one)} to {quoted(other)} {problem}")
     graph = Graph.from_edges(parsed, parsed.edges())
     largest, *others = graph.components()
     if others:
@@ -85,14 +88,3 @@ def _checked(parsed: "nx.Graph[str]") -> Graph:
 
 def _at(line: object) -> str:
     return f"line {line}: " if line else ""
-
-
-def _edge_problem(weight: object, runs_back: bool) -> str | None:
-    if not runs_back:
-        return "runs one way, but neighbours exchange models both ways; mark the graph as undirected, or add it back"
-    value = 1 if weight is None or weight == "" else as_number(str(weight))
-    if value == 0:  # some programs mean "no edge" by it, and others an edge that costs nothing
-        return "has a weight of 0, which may or may not mean an edge; delete the edge, or give it weight 1"
-    if value is None or value < 0:
-        return f"has the weight {quoted(str(weight))}, which is not a positive number like 2.5; correct or remove it"
-    return None

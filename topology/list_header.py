@@ -11,6 +11,8 @@ MAX_TITLES = 8
 
 _SOURCES, _TARGETS = {"source", "src", "from", "sender"}, {"target", "destination", "dest", "dst", "to", "receiver"}
 _WEIGHTS = {"weight", "weights", "w", "cost"}
+_UNNAMED = (["V1", "V2"], ["", "V1", "V2"], ["X1", "X2"], ["", "X1", "X2"], ["", "0", "1"])
+"""What R and pandas call two columns that have no names."""
 _NEIGHBOURS = re.compile(r"(neighbou?rs?|peers|adjacent|adjacency)[0-9]*")
 
 
@@ -37,26 +39,22 @@ class Columns:
 ADJACENCY = Columns(None)
 
 
-def split_header(rows: list[Record], text: str, notices: list[str]) -> tuple[list[Record], Columns | None]:
+def split_header(
+    rows: list[Record], text: str, is_adjacency: bool, notices: list[str]
+) -> tuple[list[Record], Columns | None]:
     """Return the rows of the graph and what a header says of them. Each other row gets a notice."""
     columns, count = None, 0
     for index, row in enumerate(rows[:MAX_TITLES]):
         if columns := _columns(row.cells, rows[index + 1 :]):
-            titles, header, rows = rows[:index], row, rows[index + 1 :]
+            titles, above, rows = rows[:index], rows[: index + 1], rows[index + 1 :]
             names = {name for row in rows for name in columns.names_in(row)}
-            if early := next((row for row in [*titles, header] if names.intersection(row.cells[:2])), None):
+            if early := next((row for row in above if row.cells[0] and names.intersection(row.cells[:2])), None):
                 raise InputError(f"line {early.line}: it names a node, so cannot be the header or stand above it")
             break
     else:
-        while count < min(MAX_TITLES, len(rows) - 1) and _is_title(rows[count], rows[count + 1 :]):
+        while count < min(MAX_TITLES, len(rows) - 1) and _is_title(rows[count], rows[count + 1 :], is_adjacency):
             count += 1
         titles, rows = rows[:count], rows[count:]
-        if (
-            titles
-            and titles[-1].line + 1 == rows[0].line
-            and {len(row.cells) for row in rows} == {len(titles[-1].cells)} - {2}
-        ):
-            raise InputError(f"line {titles[-1].line}: these columns are unknown; head them 'source,target,weight'")
         for comment in text.split("\n", rows[0].line - 1)[:-1] if rows else []:  # as in "# source target weight"
             words = re.findall(r"[^\s,;|#]+", comment)
             if comment.startswith("#") and (len(words) == 2 or (len(words) == 3 and _word(words[2]) in _WEIGHTS)):
@@ -76,6 +74,9 @@ def _word(cell: str) -> str:
 def _columns(cells: list[str], below: list[Record]) -> Columns | None:
     """What a row says of the columns, if it is a header."""
     words = [_word(cell) for cell in cells]
+    if cells in _UNNAMED and below and not any(re.fullmatch(r"[VX]\d+", cell) for row in below for cell in row.cells):
+        has_row_numbers = not cells[0] or all(row.cells[:-2] == [str(n)] for n, row in enumerate(below, 1))
+        return Columns((1, 2), None, 3) if has_row_numbers else Columns((0, 1), None, 2)
     if len(cells) < 2 or any(as_number(cell) is not None for cell in cells):
         return None
     if words[0] in ("", "name", "peer") and all(map(_NEIGHBOURS.fullmatch, words[1:])):
@@ -92,12 +93,14 @@ def _columns(cells: list[str], below: list[Record]) -> Columns | None:
     return Columns((0, 1), 2, 3) if weight == 2 and len(cells) == 3 and weighted else None
 
 
-def _is_title(row: Record, below: list[Record]) -> bool:
+def _is_title(row: Record, below: list[Record], is_adjacency: bool) -> bool:
     """Whether a row names no node, and is a phrase or stands above numbered nodes."""
-    starts = {*row.cells[:2]}
+    starts, has_columns = {*row.cells[:2]}, len(row.cells) > 2 and not is_adjacency
     if as_number(row.cells[0]) is not None or any(starts.intersection(other.cells) for other in below):
         return False
     words = [other for other in below if as_number(other.cells[0]) is None]
+    if has_columns and below[0].line == row.line + 1 and {len(other.cells) for other in below} == {len(row.cells)}:
+        return False  # a header in unknown words, whose columns may be in any order
     above_numbers = len(words) < min(MAX_TITLES, len(below)) and words == below[: len(words)]
     is_apart = below[0].line > row.line + 1 and len(row.cells) > 2 and as_number(row.cells[2]) is None
     is_phrase = (len(row.cells) == 1 and " " in row.cells[0]) or is_apart

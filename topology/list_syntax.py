@@ -16,7 +16,7 @@ _SYNTAX = re.compile(
     r"""(?<![^\s,;|:]) ("(?:[^"]|""){0,500}+" | '[^']{0,500}+' | \u201c[^\u201d]{0,500}+\u201d) (?![^\s,;|:])
       | ^\s*+ (?:\#(?!N/A|[A-Z/0]+[!?][,;\t]) | // | %\s | sep=.$) .*  # a spreadsheet's #REF! is a lost name
       | \s (?:\#++|//) (?:\s.*|$)
-      | \s \{ (?:['"].* | \}$)  # as networkx writes attributes: 0 1 {'weight': 2}
+      | [\s,;|] \{ (?:['"].* | \}$)  # as networkx writes attributes: 0 1 {'weight': 2}
       | (?P<arrow>\s(?:--|<?->)\s)""",
     re.VERBOSE,
 )
@@ -77,7 +77,7 @@ def _separator(sample: list[str]) -> tuple[str, bool]:
     numbers = [line.strip() for line in sample if re.fullmatch(r"[0-9.\s]+", line)]
     if 2 * len(numbers) > len(sample) and any(" " in line for line in numbers):
         return SPACES, False  # tabs and spaces may be mixed, since no number holds one
-    return find_separator(lambda: (f"{line}\n" for line in sample)), False
+    return find_separator(lambda: (f"{line}\n" for line in sample[len(sample) // 2 :])), False  # titles stand above
 
 
 def _rewritten(match: re.Match[str]) -> str:

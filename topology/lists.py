@@ -18,6 +18,9 @@ from .list_header import ADJACENCY, Columns, split_header
 from .list_syntax import read_rows
 
 _SETTLE = "put the header 'source target weight' or 'node neighbours' above the rows, with their separator"
+_MULTILINE = (
+    "it has one name, which starts another line too, as in a multiline adjacency list; give two names to a line"
+)
 # These are more likely a comment, another separator or a missing value than a name.
 _NO_NAME = re.compile(r"^#|\s#(?![0-9])|^[,;]|[,;:]$|^[(\[{][^)\]}]*$|^[0-9.]+([\s,;|]+[0-9.]+)+$|^<?-+>?$")
 _MISSING = {"nan", "na", "n/a", "<na>", "null", "none", "inf", "-inf"}
@@ -25,11 +28,14 @@ _MISSING = {"nan", "na", "n/a", "<na>", "null", "none", "inf", "-inf"}
 
 def read_list(text: str, suffix: str, notices: list[str]) -> "nx.Graph[str]":
     rows, colons, weights = read_rows(text)
-    rows, columns = split_header(rows, text, notices)
+    is_adjacency = colons or suffix in (".adjlist", ".adj")
+    rows, columns = split_header(rows, text, is_adjacency, notices)
     if not columns:
         _refuse_matrix(rows)
-        is_edges = suffix in (".edgelist", ".edges")
-        is_adjacency = colons or suffix in (".adjlist", ".adj") or (not is_edges and _is_adjacency(rows))
+        starts = Counter(row.cells[0] for row in rows)
+        if lone := next((row for row in rows if len(row.cells) == 1 and starts[row.cells[0]] > 1), None):
+            raise InputError(f"line {lone.line}: {_MULTILINE}")
+        is_adjacency = is_adjacency or (suffix not in (".edgelist", ".edges") and _is_adjacency(rows))
         columns = ADJACENCY if is_adjacency else Columns((0, 1), weight=2, width=3)
     mentions = Counter(name for row in rows for name in columns.names_in(row))
     if len(mentions) > 2 * MAX_NODES:

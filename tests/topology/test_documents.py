@@ -44,7 +44,7 @@ def test_what_networkx_writes_is_read_under_any_suffix(read, name, suffix, sourc
     [
         (nx.Graph(), "no nodes"),
         (nx.union(weighted(1), nx.empty_graph(["alone"])), "no path from 'alone'"),
-        (weighted(0), "weight of 0"),
+        (weighted(0), "weight '0', which is not a positive number"),
         (weighted(-2.5), "not a positive number"),
         (weighted(1, nx.DiGraph), "runs one way"),
         (nx.path_graph(1025), "more than 1024 nodes"),
@@ -69,6 +69,7 @@ def test_a_file_cut_short_anywhere_is_refused(read, name):
         ("d3.json", '{"nodes": [{"name": "b"}, {"name": "a"}], "links": [{"source": 0, "target": 1}]}'),
         ("bare.json", '{"Nodes": ["a", "b"], "Edges": [{"Source": "a", "Target": "b"}]}'),
         ("ids.gml", 'graph [ node [ id "a" ] node [ id 1 label "b" ] edge [ source "a" target 1 ] ]'),
+        ("igraph.gml", 'graph [ node [ id 0 name "a" ] node [ id 1 name "b" ] edge [ source 1 target 0 ] ]'),
         ("late.xml", '<graphml><graph><edge source="a" target="b"/><node id="a"/><node id="b"/></graph></graphml>'),
     ],
 )
@@ -122,7 +123,9 @@ FAULTS = [
     ("g.graphml", '<graphml><graph><node id="a"><graph/></node></graph></graphml>', "no groups nested"),
     ("g.graphml", '<!DOCTYPE g [\n<!ENTITY a "b">]><graphml/>', "XML entities"),
     ("g.graphml", '<!DOCTYPE g SYSTEM "g.dtd"><graphml><graph><node id="a&b;"/></graph></graphml>', "XML entities"),
-    ("g.graphml", "<graphml>" + "<a>" * 100, "nested too deeply"),
+    ("g.graphml", "<graphml>" + "<a>" * 100_000 + "</a>" * 100_000 + "</graphml>", "it must hold one graph"),
+    ("g.graphml", "<graphml>" + "<a/>" * 3_000_000, "XML tags"),
+    ("g.graphml", '<!DOCTYPE g [<!ENTITY a "b">]><graphml/>'.encode("utf-16"), "entities are not read"),
     ("g.graphml", "<graphml><graph/>\n<graph/></graphml>", "must hold one graph"),
     ("g.graphml", "<graphml><graph><hyperedge/></graph></graphml>", "hyperedge"),
     ("g.graphml", '<?xml version="1.0" encoding="nope"?><graphml/>', "not valid XML"),

@@ -50,6 +50,11 @@ def test_an_edge_list_reads_alike_with_any_separator_header_or_weight(read, sepa
         "0.0,1.0,0.5\n1.0,2.0,1.0\n2.0,3.0,0.5\n3.0,0.0,2.0\n",
         "0.00e+00 1.00e+00\n1 2.0\n2 3\n3 0\n",
         ",0,1\n,1,2\n,2,3\n,3,0\n",
+        '"","V1","V2"\n"1",0,1\n"2",1,2\n"3",2,3\n"4",3,0\n',
+        '"V1" "V2"\n"1" 1 2\n"2" 3 0\n"3" 0 1\n"4" 2 3\n',
+        ",0,1\n0,1,2\n1,3,0\n2,0,1\n3,2,3\n",
+        "0,1,{'weight': 2}\n1,2,{}\n2,3,{'weight': 2}\n3,0,{'kind': 'a', 'weight': 2}\n",
+        "Sites, links, costs\nsource target weight\n0 1 0,5\n1 2 0,5\n2 3 0,5\n3 0 0,5\n",
         "0 -- 1\n1 -- 2\n2 -- 3\n3 -- 0\n",
         "0 1 {}\n1 2 {'weight': 0.5, 'kind': 'wifi'}\n2 3 {}\n3 0 {}\n",
         "0 1 3\n1 0 2\n2 1 3\n3 2 0\n",
@@ -77,6 +82,10 @@ def test_a_list_as_people_write_it_gives_the_graph_they_mean(read, text):
         "Our offices, spring\nCape Town: New York, São Paulo\nNew York:\n",
         "Cape Town,New York,São Paulo\nNew York\nSão Paulo\n",
         "New York;Cape Town;0,5\nCape Town;São Paulo;0,5\n",
+        '"V1","V2"\n"New York","Cape Town"\n"Cape Town","São Paulo"\n',
+        '"","X1","X2"\n"1","New York","Cape Town"\n"2","Cape Town","São Paulo"\n',
+        "Our offices, spring\nNew York\tCape Town\t0,5\nCape Town\tSão Paulo\t0,5\n",
+        'Sites, links, costs\n\n"New York" "Cape Town" 0,5\n"Cape Town" "São Paulo" 0,5\n',
         "New York|Cape Town|0,5\nCape Town|São Paulo|0,5\n",
     ],
 )
@@ -97,6 +106,7 @@ def test_ordinary_names_need_no_quotes(read, name):
 
 def test_short_header_words_are_names_among_other_names(read):
     assert read("a b\nb c\n").names == ("a", "b", "c")
+    assert read("V1 V2\nV2 V3\n").names == ("V1", "V2", "V3")
 
 
 def test_similar_names_stay_apart_where_they_recur_or_stand_in_quotes(read):
@@ -123,6 +133,7 @@ def test_a_title_is_named_and_a_plain_list_gives_no_notice(read):
     graph = read("Ring of 2 nodes\n1 2\n")
     assert graph.edges == [("1", "2")]
     assert "graph.txt: passed over line 1 as a title: 'Ring of 2 nodes'" in describe(graph)
+    assert read("Ring of sites\n0 1 3\n1 0 2\n2 1 3\n3 2 0\n", "g.adjlist").edges == SQUARE
     assert read("# ours\nsource,target\n1,2\n").notices == ()
 
 
@@ -174,8 +185,8 @@ def test_the_suffix_settles_what_the_rows_leave_open(read):
         ("source,target\n0,1,2\n", "line 2: an edge has at most 2 values"),
         ("0,1\n,2\n", "line 2: a node's name is empty"),
         ('a,b\nb,"c\n', "line 2: the quotes"),
-        ("0 1 1\n1 2 0\n", "line 2: the edge .* a weight of 0"),
-        ("0 1 {'weight': 0}\n", "line 1: the edge .* a weight of 0"),
+        ("0 1 1\n1 2 0\n", "line 2: the edge .* the weight '0', which is not a positive number"),
+        ("0 1 {'weight': 0}\n", "line 1: the edge .* the weight '0', which is not a positive number"),
         ("a b -1\n", "line 1: the edge .* the weight '-1'"),
         ("a b nan\n", "line 1: it is not two names and a weight"),
         ("source,target,weight\na,b,high\n", "line 2: the edge .* the weight 'high'"),
@@ -192,7 +203,7 @@ def test_the_suffix_settles_what_the_rows_leave_open(read):
         ("é,a\ne\u0301,a\n", "another spelling"),
         ("source,target\nsource,a\n", "line 1: it names a node, so cannot be the header"),
         ("0,1\nsource,target\n1,2\n", "line 1: it names a node, so cannot .* stand above it"),
-        ("row,left,right\n1,1,2\n2,2,3\n", "line 1: these columns are unknown"),
+        ("row,left,right\n1,1,2\n2,2,3\n", "line 1: it is not two names and a weight.* put the header"),
         ('node,neighbours\nhub,"a,b"\na,hub\nb,hub\n', "line 2: 'a,b' looks like several neighbours"),
         ("Site: a,Site: b\nSite: b,Site: c\n", "line 1: 'Site: b' looks like several"),
         ("a " + "b" * 65, "line 1: .* 65 characters"),
@@ -240,3 +251,11 @@ def test_a_bare_list_from_networkx_is_read_rightly_or_refused(read, seed):
         except InputError:
             continue
         assert found == expected
+
+
+@pytest.mark.parametrize("name", ["g.adjlist", "g.txt"])
+@pytest.mark.parametrize("separator", " ,\t")
+@pytest.mark.parametrize("source", [nx.cycle_graph(4), nx.star_graph(5), nx.path_graph("abc")])
+def test_a_multiline_adjacency_list_is_refused(read, source, separator, name):
+    with pytest.raises(InputError, match=r"line 2: .* multiline adjacency list"):
+        read("\n".join(nx.generate_multiline_adjlist(source, separator)), name)
