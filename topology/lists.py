@@ -105,7 +105,7 @@ def _refuse_slips(graph: "nx.Graph[str]", mentions: Counter[str], text: str, is_
     spellings: dict[str, str] = {}
     lines = nx.get_node_attributes(graph, "line")
     for name, line in lines.items():
-        key = re.sub(r"\.0*$", "", " ".join(unicodedata.normalize("NFKC", name).casefold().split()))
+        key = re.sub(r"\.0*$|[\0\u200b\ufeff]", "", " ".join(unicodedata.normalize("NFKC", name).casefold().split()))
         twin, parts = spellings.setdefault(key, name), re.split(r"[\s,;|]+", name)
         if (
             is_adjacency

@@ -198,6 +198,7 @@ def test_the_suffix_settles_what_the_rows_leave_open(read):
         ("a,b #uplink\na,c\n", "line 1: 'b #uplink'"),
         ("a,#1\n#1,b\n", "line 1: '#1'"),
         ("Lima,Oslo\nOslo,Rome\nRome,LIMA\n", "line 3: 'LIMA' looks like another spelling of 'Lima' .line 1"),
+        ("a,b\nb\u200b,c\nc,a\n", "line 2: .* another spelling of 'b'"),
         ("0,1\n1,NaN\n", "line 2: 'NaN' looks like a missing value"),
         ("0,1\n#REF!,1\n", "line 2: '#REF!'"),
         ("é,a\ne\u0301,a\n", "another spelling"),
