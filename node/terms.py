@@ -2,6 +2,8 @@
 
 import json
 from hashlib import sha256
+from itertools import takewhile
+from typing import Any
 
 import xxhash
 
@@ -15,6 +17,7 @@ from .compression import codec_for
 from .config import Config
 from .config_file import settings_of
 from .experiment import Experiment
+from .notes import OutcomeNotes, read_notes
 from .signed_roster import SignedRoster
 
 EACH_SITES_OWN = frozenset(
@@ -52,6 +55,10 @@ def shared_facts(experiment: Experiment, roster: Roster) -> dict[str, str]:
     return facts | {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
 
 
+def _was_alone(notes: dict[str, Any]) -> bool:
+    return bool((read_notes(notes, OutcomeNotes) or OutcomeNotes()).alone)
+
+
 def rules_for(experiment: Experiment, roster: Roster, started_together: bool) -> Rules:
     config, layout, network = experiment.config, experiment.first.layout, experiment.config.network
     assert config.mode is not None
@@ -72,6 +79,7 @@ def rules_for(experiment: Experiment, roster: Roster, started_together: bool) ->
         quorum=config.leader.quorum,
         rotate_every=config.leader.rotate_every,
         codec=codec_for(config.compress, layout),
+        was_alone=_was_alone,
     )
 
 
@@ -80,6 +88,12 @@ def beginning(experiment: Experiment) -> Saved:
     first = experiment.first
     id = xxhash.xxh3_64_intdigest(first.buffer) >> 1 if experiment.config.compress else 0
     return Saved(Blob(Offer(id, 0, first.layout.size), first.buffer))
+
+
+def _first_round(roster: Roster, name: str) -> int:
+    """Return the round from which the node is in the graph. The roster keeps only the last few graphs."""
+    eras = list(takewhile(lambda era: name in era.names, reversed(roster.eras)))
+    return 1 if name in roster.founders and len(eras) == len(roster.eras) else eras[-1].first_round
 
 
 def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
@@ -91,5 +105,5 @@ def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
         weights = graph.mixing(name) if name in graph.neighbours else roster.newest_graph.mixing(name)
         return {other: weight for other, weight in weights.items() if other in members}
 
-    voters = roster.voters(config.leader.voters)
-    return Plan(roster.names, voters, mixing, config.leader.sample_size(len(members)), roster.version, signed.content)
+    voters, sample_size = roster.voters(config.leader.voters), config.leader.sample_size(len(members))
+    return Plan(roster.names, voters, mixing, sample_size, roster.version, signed.content, _first_round(roster, name))

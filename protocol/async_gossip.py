@@ -104,7 +104,8 @@ class AsyncGossip(Gossip):
 
     def _others_round(self) -> int:
         # Being behind is normal here. Only a node that comes back into a run under way skips rounds.
-        return super()._others_round() if self.peers.rejoined and not self._under_way else 0
+        is_back = self._is_newcomer or (self.peers.rejoined and not self._under_way)
+        return super()._others_round() if is_back else 0
 
     def _begin(self) -> None:
         super()._begin()
@@ -117,6 +118,8 @@ class AsyncGossip(Gossip):
         """A neighbour that is ahead may be waiting for this node, or have finished, so its model does not go stale."""
         if name not in self._mixing or name in self._skip:
             return False
+        if self._catching_up:
+            return self._is_recent(blob.offer.round)
         is_current = self.peers[name].active and self._is_recent(blob.offer.round)
         return self._is_recent(arrived) or is_current or blob.offer.round == self.rules.rounds
 

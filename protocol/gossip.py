@@ -2,21 +2,25 @@
 
 A node keeps an update until its live neighbours are past that round, and so never runs more than two rounds ahead of
 them. A node that finds its neighbours gone ahead without it jumps to their round, and first combines without training.
+If that round brings it no model, it tries the next, as its own model is out of date and must not be mixed into theirs.
 One that has lost all its neighbours keeps its round open for them, until they have been away for `give_up`.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
-from statistics import median_low
+from statistics import median_high, median_low
 from typing import Any
 
-from .collection import Prospect
+from .collection import Collection, Prospect
 from .effects import Blob
 from .messages import Status
 from .peers import Peer, Peers
 from .rounds import Rounds, why_silent
 from .rules import Plan, Saved
 from .transfer import Transfers
+
+MOST_AHEAD = 2
+"""By how many rounds a node can lead a neighbour that it waits for."""
 
 
 class Gossip(Rounds):
@@ -27,6 +31,8 @@ class Gossip(Rounds):
         """The neighbours in the current round, and in each round whose update is still kept."""
         self._begun = False
         self._catching_up = False
+        self._empty_catch_ups = self._rounds_done = 0
+        self._was_alone = self.rules.was_alone(saved.adopted.notes)
         self._accompanied = False
         self._collecting_since: float | None = None
         self._helping = plan.members if self.finished else ()
@@ -91,11 +97,35 @@ class Gossip(Rounds):
             self._open()
         assert self.collection
         self.collection.advance(self._prospect, patient=not self._is_overdue)
-        if self.collection.complete:
+        if self.collection.complete and self._catching_up and not self.collection.has_others:
+            self._catch_up_later(self.collection)
+        elif self.collection.complete:
             self._close(self.collection)
+
+    def _catch_up_later(self, collection: Collection) -> None:
+        """Try the next round. Along a chain of nodes that all catch up, the model moves on by one node a round."""
+        self._empty_catch_ups += 1
+        may_get_one = any(peer.active for peer in self._neighbours(self._mixing))
+        if may_get_one and self.round < self.rules.rounds and self._empty_catch_ups < len(self.plan.members):
+            collection.close(wanted=False)
+            self._skip_to(max(self.round + 1, self._others_round()))
+        elif self._is_newcomer:
+            self._exit(
+                "it was added to the run, but no neighbour has a model for it to start from; "
+                "start it while the others run and have rounds left"
+            )
+        else:
+            self._close(collection)
+
+    @property
+    def _is_newcomer(self) -> bool:
+        """Whether this node was added to a run under way, and has yet to get its model."""
+        return self.plan.first_round > 1 and not self.outcome.offer.round
 
     @property
     def _is_overdue(self) -> bool:
+        if self._catching_up and not (self.collection and self.collection.assured(self._prospect) > 1):
+            return False  # it has no update of its own to close the round with
         return self._collecting_since is not None and self._may_drop_stragglers(self._collecting_since)
 
     def _lacking(self) -> dict[str, str]:
@@ -135,19 +165,33 @@ class Gossip(Rounds):
         return not held_back
 
     def _others_round(self) -> int:
-        """The round that most neighbours could still serve. One neighbour far ahead does not drag this node along."""
+        """The round that most neighbours could still serve. One neighbour far ahead does not drag this node along.
+
+        Soon after a start, those that are behind may have been away just as this node was. So half the neighbours are
+        then enough, unless they got ahead alone. A newcomer has nothing to lose, and follows the foremost.
+        """
         statuses = [peer.status for peer in self._neighbours(self._mixing) if peer.active and peer.status]
         oldest = [min([status.round, *(offer.round for offer in status.offers)]) for status in statuses]
-        return min(median_low(oldest or [0]), self.rules.rounds)
+        target = median_low(oldest or [0])
+        if self._is_newcomer:
+            target = max([self.plan.first_round, *oldest])
+        elif oldest and self._rounds_done < len(self.plan.members):
+            half = median_high(0 if status.alone else round for status, round in zip(statuses, oldest, strict=True))
+            target = max(target, half) if half > self.round + MOST_AHEAD else target
+        return min(target, self.rules.rounds)
+
+    def _skip_to(self, round: int) -> None:
+        self.peers.log("catch-up", round=round, skipped=round - self.round)
+        self.round, self._catching_up, self._skip = round, True, frozenset()
+        self._was_alone, self._collecting_since = False, None
+        self.updates.clear()
+        self._look_ahead()
 
     def _begin(self) -> None:
         self._begun = True
         # Where nothing is shared there is nothing to catch up with, and skipping would only lose training.
         if self.rules.size and (target := self._others_round()) > self.round:
-            self.peers.log("catch-up", round=target, skipped=target - self.round)
-            self.round, self._catching_up, self._skip = target, True, frozenset()
-            self.updates.clear()
-            self._look_ahead()
+            self._skip_to(target)
         elif self.round not in self.updates:
             self._train()
 
@@ -168,7 +212,8 @@ class Gossip(Rounds):
     def adopted(self) -> None:
         super().adopted()
         self._skip, self._begun, self._catching_up = self._next_skip, False, False
-        self._collecting_since = None
+        self._collecting_since, self._empty_catch_ups = None, 0
+        self._rounds_done += 1
         self._look_ahead()
 
     @property
@@ -182,7 +227,8 @@ class Gossip(Rounds):
         return [update for round, update in self.updates.items() if peer.name in self._graphs[round]]
 
     def status_for(self, peer: Peer) -> Status:
-        return Status(self.round, self._trains, tuple(update.offer for update in self.offered_to(peer)))
+        offers = tuple(update.offer for update in self.offered_to(peer))
+        return Status(self.round, self._trains, offers, alone=self._was_alone)
 
     def news(self) -> Hashable:
         return self._trains, self._begun

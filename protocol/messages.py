@@ -104,6 +104,8 @@ class Status(Record, frozen=True, tag=1):
     """The sender's longest step, in whole seconds, in each job that it has completed."""
     aborted: Annotated[str, Meta(max_length=MAX_REASON)] | None = None
     """From the leader: why it ends the run, for a fault that any other leader would meet too."""
+    alone: bool = False
+    """In gossip: whether the sender's last round had no model but its own."""
 
 
 class Want(Record, frozen=True, tag=2):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from .effects import Blob
 from .messages import MAX_CHUNK
@@ -41,6 +41,8 @@ class Rules:
     quorum: int = 1
     rotate_every: int = 0
     codec: Unpacker | None = None
+    was_alone: Callable[[dict[str, Any]], bool] = lambda notes: False
+    """In gossip: whether the saved outcome that has these notes was made without any other node's model."""
 
     @property
     def sends_changes(self) -> bool:
@@ -58,6 +60,8 @@ class Plan:
     sample_size: int
     version: int = 0
     signed: bytes = b""
+    first_round: int = 1
+    """The round from which this node is in the graph."""
 
 
 @dataclass(frozen=True)

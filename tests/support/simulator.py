@@ -81,7 +81,7 @@ class Node:
         self.train_time = 0.05
         self.frozen_until = self.hangs_until = 0.0
         self.facts = {"run": "a"}
-        self.shuns = frozenset()
+        self.shuns, self.first_round = frozenset(), 1
         self.adoptions, self.logs, self.trainings = [], [], []
         self.buffers = weakref.WeakSet()
         self.codec = network.compress and Codec(self, on_changes=network.compress == "changes")
@@ -119,7 +119,8 @@ class Node:
         def mixing(round):
             return dict.fromkeys([*graph(network.names, self.name, round), self.name], 1.0)
 
-        return Plan(tuple(network.names), network.voters, mixing, network.sample, version, bytes([version]))
+        names = tuple(network.names)
+        return Plan(names, network.voters, mixing, network.sample, version, bytes([version]), self.first_round)
 
     def crash(self):
         self.core = None
@@ -276,7 +277,9 @@ class Network:
         self.names = [str(index) for index in range(nodes)]
         self.graphs, self.voters, self.sample = [graph], tuple(voters or self.names), sample or nodes
         rules = {"timeout": 1.0, "join": 3.0, "give_up": 20.0, "first_chunk": 8} | rules
-        self.rules = Rules(mode, rounds, {}, size, None, **rules)
+        self.rules = Rules(
+            mode, rounds, {}, size, None, was_alone=lambda notes: len(notes.get("used", ())) == 1, **rules
+        )
         self.buffer_limit = 12 + self.rules.buffered + (3 * nodes if mode == "async" else 0)
         self.buffer_limit += nodes if self.compress and mode != "leader" else 0
         self.nodes = {name: Node(self, name) for name in self.names}
