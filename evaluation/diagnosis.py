@@ -36,6 +36,8 @@ Kind = Literal[
     "alone",
     "unheard",
     "missed",
+    "late",
+    "absent",
     "unfinished",
     "direction",
     "older",
@@ -243,34 +245,9 @@ class Diagnosis:
                 f"its held-out accuracy is {accuracy:.4f}, and guessing gives {commonest:.4f} ± {error:.4f}",
             )
 
-    def _alone(self) -> Iterator[Doubt]:
-        if len(self._all) == 1 or self._config.method == "local":
-            return
-        alone = {
-            name: node
-            for name, node in self._honest.items()
-            if node.start.get("shares", True) and 2 * node.rounds_alone > node.rounds
-        }
-        unheard = [name for name, node in alone.items() if 2 * node.alone["unheard"] >= node.rounds_alone]
-
-        def extent(names: Sequence[str]) -> str:
-            most = max((alone[name] for name in names), key=lambda node: node.rounds_alone)
-            rounds = f"{'up to ' * (len(names) > 1)}{most.rounds_alone} of {counted(most.rounds, 'round')}"
-            return f"{listed(names)} trained alone in {rounds}"
-
-        if unheard:
-            yield doubt("unheard", f"{extent(unheard)}, since no usable model arrived from any other node")
-        take_turns = self._config.mode == "leader" and self._config.leader.sample_size(len(self._all)) == 1
-        if others := [name for name in alone if name not in unheard and not take_turns]:
-            is_known = not any(alone[name].alone["unknown"] for name in others)
-            yield doubt("alone", extent(others) + ", since the method left the other nodes' models out" * is_known)
-
     def warnings(self) -> list[Doubt]:
         found = list(self._training())
         if not failure_in(found):
-            found += [*left_out({name: node.last["metrics"] for name, node in self._scored.items()}), *self._alone()]
-        if missed := {name: node.missed for name, node in self._all.items() if node.missed}:
-            extent = f"up to {max(missed.values())} of the {self._config.rounds} rounds"
-            found.append(doubt("missed", f"{listed(missed)} missed {extent}"))
+            found += left_out({name: node.last["metrics"] for name, node in self._scored.items()})
         of_task = dict.fromkeys((w["kind"], w["text"]) for node in self._all.values() for w in node.warnings)
         return [*(Doubt(kind=kind, text=text) for kind, text in of_task), *found]

@@ -14,6 +14,7 @@ from ..node.run_folder import RunFolder
 from ..node.saved_models import newest_model
 from ..text import counted, printable
 from ..topology.graph import listed
+from .attendance import LEFT_OUT, Attendance
 from .curves import NodeLog
 from .diagnosis import Diagnosis, Doubt, doubt, failure_in
 from .tally import tally
@@ -53,7 +54,7 @@ def summarise(run: RunFolder) -> Summary:
             "state": by_hand.UNKNOWN if by_hand.is_unknown(run, roster, name, history) else state,
             "round": history.round,
             "model_round": saved and saved.round,
-            "missed_rounds": tallies[name].missed,
+            "missed_rounds": len(tallies[name].missed),
             "rounds_alone": tallies[name].rounds_alone,
             "honest": history.honest,
             "metrics": history.metrics,
@@ -64,7 +65,9 @@ def summarise(run: RunFolder) -> Summary:
     honest = {name: node for name, node in nodes.items() if node["honest"] and node["metrics"]}
     kept = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
     scores = over_nodes([node["metrics"] for node in kept.values()])
-    warnings = [*Diagnosis(config, tallies, list(kept)).warnings(), *_unfinished(run, nodes)]
+    warnings = Diagnosis(config, tallies, list(kept)).warnings()
+    warnings += Attendance(config, tallies, roster.founders).warnings(has_failed=bool(failure_in(warnings)))
+    warnings += _unfinished(run, nodes)
     return {"format": FORMAT, "rounds": rounds, **scores, "counted": list(kept), "warnings": warnings, "nodes": nodes}
 
 
@@ -84,9 +87,9 @@ def has_finished(summary: Summary) -> bool:
 
 
 def verdict(summary: Summary) -> int:
-    """The exit status that the rounds themselves earn: 1 if nothing was learned, 3 if a node heard nobody, or 0."""
+    """The exit status that the rounds themselves earn: 1 if nothing was learned, 3 if a node was left out, or 0."""
     warnings = summary.get("warnings", ())
-    return 1 if failure_in(warnings) else 3 if any(warning["kind"] == "unheard" for warning in warnings) else 0
+    return 1 if failure_in(warnings) else 3 if any(warning["kind"] in LEFT_OUT for warning in warnings) else 0
 
 
 def exit_status(summary: Summary, interrupted: bool) -> int:
@@ -95,13 +98,32 @@ def exit_status(summary: Summary, interrupted: bool) -> int:
     states = {node["state"] for node in summary["nodes"].values()}
     if interrupted or ("stopped" in states and "finished" not in states):
         return 130
-    return 3 if "finished" in states and verdict(summary) != 1 else 1
+    return 3 if states & {"finished", by_hand.UNKNOWN} and verdict(summary) != 1 else 1
 
 
 def describe_warnings(summary: Summary) -> list[str]:
     """A line for each warning but the cause of a failure, which is shown as an error."""
     failure = failure_in(summary["warnings"])
     return [f"warning: {warning['text']}" for warning in summary["warnings"] if warning["text"] != failure]
+
+
+def _next_steps(run: RunFolder, summary: Summary) -> Iterator[str]:
+    states = {node["state"] for node in summary["nodes"].values()}
+    kinds, behind = {warning["kind"] for warning in summary["warnings"]}, states - {"finished", by_hand.UNKNOWN}
+    is_by_hand, total = run.roster().roster.is_by_hand, 2 * summary["rounds"]
+    longer = by_hand.going_on(total) if is_by_hand else f"{run.resuming()} --rounds {total}"
+    lengthen = f"the other nodes have finished, so for every node's data to count, add rounds: {longer}"
+    mended = "once the cause is mended, " * ("failed" in states)
+    if behind and is_by_hand and behind != states:
+        yield f"nodes that have finished wait for nobody, so {mended}go on with more rounds: {longer}"
+    elif behind:
+        yield f"{mended}go on with: {run.resuming()}"
+        if "finished" in states and behind != {"stopped"} and run.config().method != "local":
+            yield lengthen
+    elif has_finished(summary):
+        if "absent" in kinds and "late" not in kinds:
+            yield lengthen
+        yield f"finished: {run.path}"
 
 
 def describe(run: RunFolder, summary: Summary) -> str:
@@ -117,10 +139,6 @@ def describe(run: RunFolder, summary: Summary) -> str:
 
         lines += describe_audit(summary["privacy"])
     lines += describe_warnings(summary)
-    states = {node["state"] for node in nodes.values()}
     if not failure_in(summary["warnings"]):  # or going on would not help
-        if states - {"finished", by_hand.UNKNOWN}:
-            lines.append("once the cause is mended, " * ("failed" in states) + f"go on with: {run.resuming()}")
-        elif has_finished(summary):
-            lines.append(f"finished: {run.path}")
+        lines += _next_steps(run, summary)
     return "\n".join(map(printable, lines))

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..node.events import Event
+from ..protocol.peers import FINISHED
 from .curves import NodeLog
 
 
@@ -14,9 +15,17 @@ class Tally:
     start: Event
     last: Event
     rounds: int = 0
-    missed: int = 0
+    """How many it logged."""
+    missed: set[int] = field(default_factory=set)
+    """The rounds that it skipped, and those in which it only took the others' model to catch up."""
     alone: Counter[str] = field(default_factory=Counter)
     """By cause: `unheard`, `declined`, or `unknown` where an older log does not say."""
+    cut_off_in: int | None = None
+    """The round from which it went on to the end without any peer, though none was known to have finished."""
+    stragglers: set[tuple[str, int]] = field(default_factory=set)
+    """The peers that it left out at the deadline, each with the round."""
+    used: Counter[str] = field(default_factory=Counter)
+    """In how many rounds each node's model counted here."""
     trained: list[int] = field(default_factory=list)
     stepped: bool = False
     """Whether it took a step, or may have: a method need not report its steps."""
@@ -34,6 +43,10 @@ class Tally:
     """The task's, from every start."""
 
     @property
+    def reached(self) -> int:
+        return int(self.last.get("round", 0))
+
+    @property
     def rounds_alone(self) -> int:
         return self.alone.total()
 
@@ -47,27 +60,47 @@ def _alone_in(event: Event, name: str, lacks_peers: bool) -> str | None:
     return "declined" if event["judgements"].keys() - {name} else "unheard" if lacks_peers else "unknown"
 
 
+def _has_trained(event: Event) -> bool:
+    return bool(event["training"] or event["seconds"].get("train"))
+
+
 def tally(name: str, log: NodeLog) -> Tally:
     absent: set[str] = set()
     alone: dict[int, str | None] = {}
+    caught_up: set[int] = set()
+    attended: set[int] = set()
     found = Tally(log.start, {})
     for event in log.events:
         match event["event"]:
             case "start":
                 absent.clear()
+                caught_up.clear()
                 found.warnings += event.get("warnings", ())
             case "peer":
                 (absent.discard if event["alive"] else absent.add)(event["peer"])
             case "dropped":
                 found.drops[event["sender"], event["round"]] = event["reason"]
+            case "catch-up":
+                caught_up.add(event["round"])
+            case "straggler" if "round" in event:
+                found.stragglers.add((event["peer"], event["round"]))
+            case "alone":
+                found.cut_off_in = None if FINISHED in event["peers"].values() else event["round"]
             case "round":
+                # A follower that comes back takes the leader's newest outcome. One that is not sampled skips none.
+                follows_gap = event["leader"] is not None and event["round"] > 1 and event["round"] - 1 not in alone
+                if _has_trained(event) or not (follows_gap or event["round"] in caught_up):
+                    attended.add(event["round"])
                 found.last, alone[event["round"]] = event, _alone_in(event, name, bool(absent))
-    reached, troubled = found.last.get("round", 0), {round for _, round in found.drops}
+    reached, troubled = found.reached, {round for _, round in found.drops}
     standing = {round: event for round, event in log.rounds.items() if round <= reached}
-    found.rounds, found.missed = len(standing), reached - len(standing)
-    found.alone.update(filter(None, map(alone.get, standing)))
+    found.rounds, found.missed = len(standing), set(range(1, reached + 1)) - attended
+    found.alone.update(filter(None, map(alone.get, standing.keys() & attended)))
+    if found.cut_off_in and not all(map(alone.get, range(found.cut_off_in, max(found.cut_off_in, reached) + 1))):
+        found.cut_off_in = None
     for round, event in standing.items():
-        if event["training"] or event["seconds"].get("train"):
+        found.used.update(event["used"].keys())
+        if _has_trained(event):
             found.trained.append(round)
             found.stepped |= event["training"].get("steps") != 0
         if event["training"].get("loss", 0) is None:

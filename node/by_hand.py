@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from ..errors import CoveyError
 from ..topology.graph import listed, quoted
 from ..topology.roster import Roster
 from .history import History
@@ -9,6 +10,12 @@ from .run_folder import RunFolder, file_name
 
 UNKNOWN = "unknown"
 """The state of a node that may have finished, failed or never started."""
+
+
+class NoLogsError(CoveyError):
+    """No node's log is here. That says nothing against the run, so the status is that of any run with unknown nodes."""
+
+    exit_status = 3
 
 
 def is_unknown(run: RunFolder, roster: Roster, name: str, history: History) -> bool:
@@ -26,10 +33,33 @@ def sightings(histories: Mapping[str, History], rounds: int) -> dict[str, str]:
     }
 
 
-def advice(run: RunFolder, names: Collection[str]) -> str:
-    """How to make these nodes known here."""
+def going_on(total: int) -> str:
+    """Return the command that brings all sites together again. A node with rounds left waits for the others."""
+    return f"covey node FOLDER --rounds {total}, at each site"
+
+
+def breaking_off(history: History) -> str:
+    """Say where a log without an end stops."""
+    return f"breaks off after round {history.round}" if history.round else "breaks off in round 1"
+
+
+def _copying(run: RunFolder, names: Collection[str]) -> str:
     folder = f"nodes/{file_name(*names) if len(names) == 1 else 'NAME'}"
-    return (
-        f"there is no log of {listed(names)} here, or none to the end; once a node has exited, "
-        f"copy {folder}/events.jsonl from its site into {run.path / folder}"
-    )
+    return f"copy {folder}/events.jsonl from its site into {run.path / folder}"
+
+
+def advice(run: RunFolder, names: Collection[str]) -> str:
+    """Say how to make these nodes known here."""
+    partial = {name: history for name in names if (history := run.node(name).history()).start}
+    parts = []
+    if missing := [name for name in names if name not in partial]:
+        parts.append(f"there is no log of {listed(missing)} here; once a node has exited, {_copying(run, missing)}")
+    if partial:
+        first, *others = partial
+        parts.append(
+            f"the log of {quoted(first)} {breaking_off(partial[first])}"
+            + (f", and there is no end to that of {listed(others)}" if others else "")
+            + f"; if the site has more of it, {_copying(run, partial)} again; if not, the node was killed: "
+            f"start it again while the others run, or else go on with: {going_on(2 * run.config().rounds)}"
+        )
+    return "; ".join(parts)

@@ -60,13 +60,15 @@ def _from_files(
     }
 
 
-def _mark_unknown(node: NodeStatus, name: str, reports: dict[str, Report], sighting: str | None, rounds: int) -> None:
+def _mark_unknown(
+    node: NodeStatus, name: str, reports: dict[str, Report], clues: list[str | None], rounds: int
+) -> None:
     """Silence says nothing of a node whose log is elsewhere, as it exits once it has finished. Its peers may know."""
     node["round"] = node["round"] or None
     if witnesses := [peer for peer, report in reports.items() if report.state["absent"].get(name) == FINISHED]:
         node |= {"state": "finished", "round": rounds, "detail": f"as it told node {quoted(witnesses[0])}"}
     elif not any(name in report.state["absent"] or name in report.state["waiting"] for report in reports.values()):
-        node |= {"state": by_hand.UNKNOWN, "detail": "; ".join(filter(None, [sighting, node["detail"]]))}
+        node |= {"state": by_hand.UNKNOWN, "detail": "; ".join(filter(None, [*clues, node["detail"]]))}
 
 
 def _mark_mismatches(nodes: dict[str, NodeStatus], reports: dict[str, Report]) -> None:
@@ -114,7 +116,8 @@ def run_status(run: RunFolder) -> dict[str, Any]:
             continue
         nodes[name] = _from_files(run, member, histories[name], answer, rounds, running.get(name))
         if answer.kind == "unreachable" and by_hand.is_unknown(run, roster, name, histories[name]):
-            _mark_unknown(nodes[name], name, reports, sightings.get(name), rounds)
+            ending = f"its log here {by_hand.breaking_off(histories[name])}" if histories[name].start else None
+            _mark_unknown(nodes[name], name, reports, [ending, sightings.get(name)], rounds)
     _mark_mismatches(nodes, reports)
     unknown = [name for name, node in nodes.items() if node["state"] == by_hand.UNKNOWN]
     advice = by_hand.advice(run, unknown) if unknown else None

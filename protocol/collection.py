@@ -22,6 +22,7 @@ class Collection:
         at_hand: Mapping[str, Blob | None],
     ) -> None:
         self._peers, self._transfers, self._mixing = peers, transfers, mixing
+        self._round = combine.round
         self._pending = deque(sorted(mixing))
         self._arrived = dict(at_hand)
         self._unconsumed = 0
@@ -85,7 +86,7 @@ class Collection:
             return False
         self._transfers.cancel(name)
         if isinstance(found, str) and not patient:
-            self._peers.log("straggler", peer=name, reason=found)
+            self._peers.log("straggler", peer=name, round=self._round, reason=found)
         return not (isinstance(found, str) and patient)
 
     def close(self, wanted: bool = True) -> None:

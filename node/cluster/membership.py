@@ -9,10 +9,11 @@ from ...topology.graph import Graph, check_name, listed, quoted
 from ...topology.load import is_shape, load_graph
 from ...topology.roster import Member, Roster
 from ..addresses import Address
-from ..answers import Answers
+from ..answers import Answers, reports_in
 from ..config import Config
 from ..keys import SecretKey, load_public
 from ..operating import Change, amend
+from ..progress import announce
 from ..run_folder import RunFolder
 from . import remote
 from .hosts import parse_hosts
@@ -91,6 +92,9 @@ def remove(run: RunFolder, name: str, topology: str | None) -> Answers:
 
     _, answers = amend(run, change)
     run.key_file(name).unlink(missing_ok=True)
+    is_out_of_reach = run.roster().roster.is_by_hand
     if leaver.login is not None:
-        remote.halt(run, [leaver])
+        is_out_of_reach = bool(remote.halt(run, [leaver])[1])
+    if is_out_of_reach and name not in reports_in(answers):
+        announce([f"node {quoted(name)} did not answer, so it was not told; if it still runs, end it at its site"])
     return {other: answer for other, answer in answers.items() if other != name}
