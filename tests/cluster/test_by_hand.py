@@ -98,7 +98,8 @@ def test_a_folder_says_only_what_it_knows_of_nodes_that_ran_elsewhere(workplace,
         known, other = status(folder).values()
         assert (known["state"], other["state"]) == ("finished", "unknown")
         assert "counted in round 4 of 4 at node '0'" in other["detail"]
-    assert "copy nodes/1/events.jsonl" in workplace("gather run", status=3).out
+    said = workplace("gather run", status=3).out
+    assert "the log of '1' breaks off" in said and "copy nodes/1/events.jsonl" in said and "--rounds 8" in said
     for folder in ("run", "run/sites/0"):
         assert [node["state"] for node in workplace.summary(folder)["nodes"].values()] == ["finished", "unknown"]
     shutil.copy(log, run.node("1").events)

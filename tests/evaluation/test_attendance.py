@@ -7,6 +7,7 @@ from covey.evaluation.curves import NodeLog
 from covey.evaluation.summary import describe, exit_status, summarise
 from covey.evaluation.tally import tally
 from covey.protocol.peers import FINISHED
+from support.clusters import init
 from support.logged_runs import LoggedRun
 
 ROUNDS = range(1, 11)
@@ -115,3 +116,12 @@ def test_a_site_whose_node_ends_cut_off_is_told_so(tmp_path, reason, unheard, ki
     run = LoggedRun.make(tmp_path / "run", rounds=10)
     play(run, "c", ROUNDS, unheard=unheard, before=[("alone", {"round": 9, "peers": {"a": reason}})])
     assert ending(run)[2] == [*kinds, "unfinished"]
+
+
+def test_a_run_by_hand_is_told_to_add_rounds_once_a_node_has_finished_and_is_no_failure_while_unknown(workplace):
+    run = LoggedRun(init(workplace, 2).path)
+    run.play("0", (1, 2), state=None)
+    assert exit_status(summarise(run), False) == 3
+    assert "the log of '0' breaks off after round 2" in describe(run, summarise(run))
+    run.play("0", (3, 4)).play("1", (), state="failed")
+    assert describe(run, summarise(run)).endswith("covey node FOLDER --rounds 8, at each site")
