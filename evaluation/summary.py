@@ -41,13 +41,14 @@ def _unfinished(run: RunFolder, nodes: Mapping[str, Mapping[str, Any]]) -> Itera
 
 def summarise(run: RunFolder) -> Summary:
     """`metrics` is the mean over the honest nodes that finished or, until one has, over all the honest nodes."""
-    config, roster = run.config(), run.roster().roster
+    roster = run.roster().roster
+    histories = {name: History(EventReader(run.node(name).events)) for name in roster.names}
+    tallies = {name: tally(name, NodeLog.of(history.refresh())) for name, history in histories.items()}
+    rounds = by_hand.total_of(run, roster, histories.values())
+    config = run.config().model_copy(update={"rounds": rounds})
     nodes: dict[str, dict[str, Any]] = {}
-    rounds, tallies = config.rounds, {}
-    for name in roster.names:
+    for name, history in histories.items():
         folder = run.node(name)
-        history = History(EventReader(folder.events))
-        tallies[name] = tally(name, NodeLog.of(history.refresh()))
         state = history.state(history.exit is None and folder.pid() is not None, rounds)
         saved = newest_model(folder, history, rounds)
         nodes[name] = {

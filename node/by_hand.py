@@ -1,6 +1,6 @@
 """What one folder can tell of nodes that were started by hand, and so keep their logs at their own sites."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ..errors import CoveyError
 from ..topology.graph import listed, quoted
@@ -21,6 +21,12 @@ class NoLogsError(CoveyError):
 def is_unknown(run: RunFolder, roster: Roster, name: str, history: History) -> bool:
     """Whether this folder cannot tell what became of the node: it did not run here, and no log of its end is here."""
     return roster.is_by_hand and history.exit is None and not (run.node(name).path / "pid").exists()
+
+
+def total_of(run: RunFolder, roster: Roster, histories: Iterable[History]) -> int:
+    """Return the run's total of rounds. Sites that start their own nodes may have raised it without this folder."""
+    reached = [history.round for history in histories if roster.is_by_hand]
+    return max([run.config().rounds, *reached])
 
 
 def sightings(histories: Mapping[str, History], rounds: int) -> dict[str, str]:
@@ -56,10 +62,12 @@ def advice(run: RunFolder, names: Collection[str]) -> str:
         parts.append(f"there is no log of {listed(missing)} here; once a node has exited, {_copying(run, missing)}")
     if partial:
         first, *others = partial
+        roster = run.roster().roster
+        total = total_of(run, roster, (run.node(name).history() for name in roster.names))
         parts.append(
             f"the log of {quoted(first)} {breaking_off(partial[first])}"
             + (f", and there is no end to that of {listed(others)}" if others else "")
             + f"; if the site has more of it, {_copying(run, partial)} again; if not, the node was killed: "
-            f"start it again while the others run, or else go on with: {going_on(2 * run.config().rounds)}"
+            f"start it again while the others run, or else go on with: {going_on(2 * total)}"
         )
     return "; ".join(parts)

@@ -104,11 +104,12 @@ def _ask_nodes(run: RunFolder, roster: Roster) -> Answers:
 
 def run_status(run: RunFolder) -> dict[str, Any]:
     """Each node's state. A `round` is None where it is not known, and `advice` then says how to find out."""
-    roster, rounds = run.roster().roster, run.config().rounds
+    roster = run.roster().roster
     answers = _ask_nodes(run, roster)
     reports, silent = reports_in(answers), [name for name, answer in answers.items() if isinstance(answer, Silence)]
     running = _ask_machines(run, roster, silent)
     histories = {name: run.node(name).history() for name in silent}
+    rounds = by_hand.total_of(run, roster, histories.values())
     sightings, nodes = by_hand.sightings(histories, rounds), {}
     for member in roster.members:
         if isinstance(answer := answers[name := member.name], Report):

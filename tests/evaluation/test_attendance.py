@@ -125,3 +125,7 @@ def test_a_run_by_hand_is_told_to_add_rounds_once_a_node_has_finished_and_is_no_
     assert "the log of '0' breaks off after round 2" in describe(run, summarise(run))
     run.play("0", (3, 4)).play("1", (), state="failed")
     assert describe(run, summarise(run)).endswith("covey node FOLDER --rounds 8, at each site")
+    run.play("0", range(5, 9))
+    play(run, "1", range(4, 9), untrained=[4])
+    summary = summarise(run)  # the sites have raised the total, which this folder's config does not know
+    assert (summary["rounds"], exit_status(summary, False)) == (8, 0)
