@@ -18,7 +18,7 @@ from ..copies import MOST_CHANCE_COLUMNS, columns_of, find_copies, hash_rows
 from ..memory import require_memory
 from .classes import number_labels
 from .options import MAX_CLASSES
-from .pool import Array, Describe, Pool, Request, listing
+from .pool import Array, Describe, Pool, Request, copies_behind_ids, listing, never_repeats
 from .scaling import ROBUST, Classes, agree_on_scaling, saturate
 
 MOST_CHANNELS = 2048
@@ -68,11 +68,7 @@ class Arrays:
         channels = np.moveaxis(self.x, -1 if last else 1, 0)
         return {f"x[{'...' if last else ':'}, {number}]": channel for number, channel in enumerate(channels)}
 
-    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
-        empty = np.isnan(values)
-        if usual is None:
-            usual = 0.0 if empty.all() else float(np.median(values[~empty]))
-        values = np.where(empty, usual, values)
+    def put(self, name: str, rows: Array, values: Array) -> None:
         if self._whole:
             values = values.round().clip(np.iinfo(self.x.dtype).min, np.iinfo(self.x.dtype).max)
         elif self.x.dtype == np.uint8:  # pictures, at a site whose peers saved theirs as floats
@@ -84,6 +80,8 @@ class Arrays:
         return self.numbers if self.x.ndim <= 2 and self.x[0].size <= MOST_CHANCE_COLUMNS else None
 
     def originals(self, labels: Array) -> Array | None:
+        if (columns := self.columns_in_use()) and any(map(never_repeats, columns.values())):
+            return copies_behind_ids(columns.values(), labels)
         return find_copies(hash_rows(self.x), columns_of(self.x), labels)
 
     def survey(self, rows: Array, describe: Describe) -> Json:

@@ -1,5 +1,6 @@
 """A source that has been read and dealt: which rows are whose, what is wrong with them, and its survey."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,9 +9,12 @@ import numpy as np
 
 from ..base import Json
 from .classes import common_classes
+from .codings import compare_codings
+from .features import Features
 from .moments import FEWEST_ROWS, figures_of
+from .options import ClassifyOptions
 from .outliers import Outliers, find_outliers
-from .pool import Array, Pool
+from .pool import Array, Pool, is_as_is
 from .scaling import agree_on_scaling
 from .splits import Rows
 
@@ -25,8 +29,7 @@ class Dealt:
     """For each row the first of its copies, if there are copies."""
     by_site: bool
     """Whether each node's rows were gathered at a place of their own, and so may have faults of their own."""
-    measured: bool
-    """Whether the survey has figures."""
+    options: ClassifyOptions
     repaired: set[str] = field(default_factory=set)
     """The nodes whose rows have been repaired in the pool."""
 
@@ -50,10 +53,26 @@ class Dealt:
             labels = self.pool.labels[rows]
             for name, column in self.pool.inputs.numbers.items():
                 values = column if len(rows) == len(column) else column[rows]
-                if (outliers := find_outliers(values, labels)) != Outliers() or np.isinf(values).any():
+                if not is_as_is(name, self.options) and (outliers := find_outliers(values, labels)) != Outliers():
                     own[name] = outliers
             found |= dict.fromkeys(nodes, own)
         return found
+
+    def categories(self, nodes: Iterable[str]) -> dict[str, Counter[str]]:
+        """By text column, how many of the nodes' training rows have each value."""
+        inputs = self.pool.inputs
+        return inputs.categories(self.rows_of(nodes, slice(1))) if isinstance(inputs, Features) else {}
+
+    def _figures(self, site: str, name: str, training: Array) -> Json:
+        column, outliers = self.pool.inputs.numbers[name], self.outliers[site].get(name, Outliers())
+        figures = figures_of(column, training, outliers)
+        if is_as_is(name, self.options):
+            return figures | {"as_is": True}
+        if not outliers.codes:
+            return figures
+        values = column[rows := self.rows_of(self._sites[site])].reshape(len(rows), -1)
+        codes = [code for code in outliers.codes if (values == code).any(1).sum() >= FEWEST_ROWS]
+        return figures | ({"codes": codes} if codes else {})
 
     @cached_property
     def survey(self) -> Json:
@@ -61,14 +80,14 @@ class Dealt:
         classes = {site: common_classes(self.pool, rows) for site, rows in training.items()}
 
         def describe(name: str) -> Json:
-            if not self.measured:
+            if not self.options.scale:
                 return {}
-            column = self.pool.inputs.numbers[name]
-            figures = {
-                site: figures_of(column, rows, self.outliers[site].get(name, Outliers()))
-                for site, rows in training.items()
-            }
+            figures = {site: self._figures(site, name, rows) for site, rows in training.items()}
             # Every node sends this survey, which would grow with their square if it had each one's figures.
             return next(iter(figures.values())) if len(figures) == 1 else {"agreed": agree_on_scaling(figures, classes)}
 
-        return self.pool.inputs.survey(self.rows_of(self.rows, slice(1)), describe)
+        survey = self.pool.inputs.survey(self.rows_of(self.rows, slice(1)), describe)
+        if len(training) == 1:
+            return survey
+        categories = {site: self.categories([site]) for site in training}
+        return survey | compare_codings(classes, categories, self.options)

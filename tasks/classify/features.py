@@ -1,7 +1,8 @@
 """A table's feature columns: what a site tells of them, what the sites agree on, and the model's inputs."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,10 +12,9 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..base import Json
-from ..copies import find_copies, hash_columns
 from ..memory import require_memory
 from .moments import FEWEST_ROWS
-from .pool import Array, Describe, Request, listing, natural_order
+from .pool import Array, Describe, Request, copies_behind_ids, listing, natural_order, never_repeats
 from .scaling import ROBUST, Classes, agree_on_scaling, saturate
 
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "\N{EN DASH}", "\N{EM DASH}")
@@ -33,6 +33,13 @@ class Texts:
     places: Array
     values: list[str]
 
+    def counts(self, rows: Array | slice) -> Counter[str]:
+        """Of the values that the rows have. An empty cell has none."""
+        counts = np.bincount(self.places[rows], minlength=len(self.values))
+        return Counter(
+            {self.values[place]: int(counts[place]) for place in np.flatnonzero(counts) if self.values[place]}
+        )
+
 
 @dataclass(frozen=True)
 class Features:
@@ -48,7 +55,7 @@ class Features:
     def numbers(self) -> dict[str, Array]:
         return {name: column for name, column in self.columns.items() if not isinstance(column, Texts)}
 
-    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
+    def put(self, name: str, rows: Array, values: Array) -> None:
         self.numbers[name] = self.columns[name] = np.require(self.numbers[name], requirements="W")
         self.numbers[name][rows] = values
 
@@ -68,12 +75,27 @@ class Features:
         return self._in_use
 
     def originals(self, labels: Array) -> Array | None:
-        return find_copies(hash_columns(self._in_use.values(), len(labels)), self._in_use.values(), labels)
+        return copies_behind_ids(self._in_use.values(), labels)
+
+    def categories(self, rows: Array) -> dict[str, Counter[str]]:
+        """How many of the rows have each value, for the text columns that may be categories."""
+        return {
+            name: column.counts(rows)
+            for name, column in self.columns.items()
+            if isinstance(column, Texts) and (len(column.values) <= MOST_CATEGORIES + 1 or name in self._in_use)
+        }
+
+    def _unit(self, name: str) -> Json:
+        # A unit is noted if half of the cells have it, so this many put ten rows behind it.
+        is_told = (
+            name in self.units and name in self.numbers and (~np.isnan(self.numbers[name])).sum() >= 2 * FEWEST_ROWS
+        )
+        return {"unit": self.units[name]} if is_told else {}
 
     def survey(self, rows: Array, describe: Describe, fewest: int = FEWEST_ROWS) -> Json:
         columns = [
             {"name": name}
-            | ({"unit": self.units[name]} if name in self.units else {})
+            | self._unit(name)
             | (
                 self._of_texts(name, column, rows, fewest)
                 if isinstance(column, Texts)
@@ -89,8 +111,7 @@ class Features:
         return {"type": "identifier"} if _is_identifier(name, column, rows) else {"type": "number"} | describe(name)
 
     def _of_texts(self, name: str, column: Texts, rows: Array | slice, fewest: int) -> Json:
-        counts = np.bincount(column.places[rows], minlength=len(column.values))
-        seen = {column.values[place]: counts[place] for place in np.flatnonzero(counts) if column.values[place]}
+        seen = column.counts(rows)
         if all(value in NO_VALUE for value in seen):
             return {"type": "empty"}
         common = [value for value, count in seen.items() if count >= fewest]
@@ -127,9 +148,14 @@ class Features:
                 inputs[np.flatnonzero(found >= 0), found[found >= 0]] = 1
             elif not isinstance(column, Texts) and "values" not in agreed:
                 numbers[start] = agreed
-            start += len(agreed.get("values", [0]))
+            start += _width(agreed)
         if numbers:
             self._encode_numbers(rows, numbers, ROBUST in encoding, inputs)
+        for start, agreed in numbers.items():
+            for place, code in enumerate(_indicated(agreed), start + 1):
+                coded = self.numbers[agreed["name"]][rows] == code
+                inputs[coded, start] = 0
+                inputs[:, place] = np.where(coded, 1, -1)  # learned as fast as a standardised column, unlike 0 and 1
         return torch.from_numpy(inputs)
 
     def _encode_numbers(self, rows: Array, columns: Mapping[int, Json], robust: bool, inputs: Array) -> None:
@@ -149,12 +175,20 @@ class Features:
             inputs[first : first + step, places] = block
 
 
+def _indicated(agreed: Json) -> list[float]:
+    """The codes that have an input of their own, after the column's."""
+    return list(agreed["codes"]) if "indicators" in agreed else []
+
+
+def _width(agreed: Json) -> int:
+    return len(agreed["values"]) if "values" in agreed else 1 + len(_indicated(agreed))
+
+
 def _is_identifier(name: str, column: Array, rows: Array | slice) -> bool:
     # `PassengerId` is told from `paid` by counting upwards. In a file sorted by class it would give the class away.
     if not (ID_NAME.fullmatch(name) or (name.endswith("id") and (np.diff(column) > 0).all())):
         return False
-    values = column[rows]
-    return bool((values == values.round()).all() and len(np.unique(values)) == len(values))
+    return never_repeats(column[rows])
 
 
 def _agree_on_column(name: str, sites: Mapping[str, Json], classes: Classes, notices: list[str]) -> Json | None:
@@ -184,7 +218,27 @@ def _agree_on_column(name: str, sites: Mapping[str, Json], classes: Classes, not
     return None
 
 
-def agree_on_table(surveys: Mapping[str, Json], classes: Classes, in_file_order: bool, notices: list[str]) -> Json:
+def with_categories_at_hand(surveys: Mapping[str, Json], sites: Iterable[Mapping[str, Counter[str]]]) -> Json:
+    """The surveys, with the categories that have enough training rows at all the `sites` together."""
+    totals: dict[str, Counter[str]] = {}
+    for categories in sites:
+        for name, counts in categories.items():
+            totals.setdefault(name, Counter()).update(counts)
+
+    def widened(column: Json) -> Json:
+        counts = totals.get(column["name"], Counter())
+        if column["type"] not in ("category", "scattered") or len(counts) > counts.total() / 2:
+            return column
+        common = {value for value, count in counts.items() if count >= FEWEST_ROWS}
+        return column | {"values": sorted(common.union(column.get("values", ())))}
+
+    return {node: survey | {"columns": list(map(widened, survey["columns"]))} for node, survey in surveys.items()}
+
+
+def agree_on_table(
+    surveys: Mapping[str, Json], classes: Classes, in_file_order: bool, notices: list[str], indicators: bool = False
+) -> Json:
+    """With `indicators`, each of a column's codes gets an input of its own."""
     sites = {node: {column["name"]: column for column in survey["columns"]} for node, survey in surveys.items()}
     holders = {name: node for node, columns in sites.items() for name in columns}
     for node, columns in sites.items():
@@ -197,12 +251,12 @@ def agree_on_table(surveys: Mapping[str, Json], classes: Classes, in_file_order:
         _agree_on_column(name, {node: columns[name] for node, columns in sites.items()}, classes, notices)
         for name in (holders if in_file_order else natural_order(holders))
     ]
-    kept = [column for column in agreed if column]
+    kept = [column | ({"indicators": True} if indicators and "codes" in column else {}) for column in agreed if column]
     if not kept:
         raise InputError(
             f"no column is left to learn from (of {listing(list(holders)) or 'none besides the label'}); "
             "give columns of numbers, or of categories that repeat"
         )
-    encoding = {"shape": [sum(len(column.get("values", [0])) for column in kept)], "columns": kept}
+    encoding = {"shape": [sum(map(_width, kept))], "columns": kept}
     width, *others = {survey.get("width") for survey in surveys.values()}
     return encoding | ({"width": width} if width and not others else {})

@@ -68,7 +68,7 @@ class Images:
     def numbers(self) -> Mapping[str, Array]:
         return {}
 
-    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
+    def put(self, name: str, rows: Array, values: Array) -> None:
         raise KeyError(name)
 
     def columns_in_use(self) -> None:

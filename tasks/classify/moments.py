@@ -20,17 +20,18 @@ def _coarse(value: float, bits: int, unit: float = 0, rounding: Callable[[float]
 
 
 def _reach(extremes: Array, centre: float, margin: float, rank: int) -> float:
-    """How far above the centre an honest row could lie, from the sorted rows that lie furthest."""
-    edge, count = extremes[-rank] - centre, min(2 * FEWEST_ROWS, len(extremes) // 4)
+    """How far above the centre an honest row could lie, from sorted rows. The `rank` furthest count as one."""
+    count = min(2 * FEWEST_ROWS, len(extremes) // 4)
+    most = min(1000, max(8, len(extremes) / 25))
     # Measured from further back, the few rows of a small site do not pass for a long tail.
-    growth = math.exp(min(7, 6 * tail_index((extremes[-count - 1 :] - centre).clip(0) + margin, count)))
-    most = 2 * (extremes[-FEWEST_ROWS:] - centre).sum()
-    return float(max(edge + margin, min((edge + margin) * growth, most)))
+    distances = (extremes[: len(extremes) - rank + 1][-count - 1 :] - centre).clip(0) + margin
+    return float(distances[-1] * math.exp(min(10 * tail_index(distances, count), math.log(most))))
 
 
 def _size(cells: Array, bits: int) -> list[float]:
     """Bounds on the geometric mean of what is not zero. It shows a change of units under any skew."""
-    logs = np.log(np.abs(cells[cells != 0]))
+    logs = np.sort(np.log(np.abs(cells[cells != 0])))
+    logs = logs.clip(logs[min(FEWEST_ROWS, len(logs) // 4)])  # or one value next to zero would move both
     middle, doubt = logs.mean(), (3 + 30 / len(logs)) * logs.std() / math.sqrt(len(logs))
     return [_coarse(math.exp(middle + min(doubt, 50) * side), bits) for side in (-1, 1)]
 
@@ -39,7 +40,7 @@ def figures_of(column: Array, training: Array, outliers: Outliers) -> Json:
     """The figures of a column's or a channel's training rows, without its outliers. Too few rows give none."""
     sample = column[training[:: (step := sample_step(len(training), column[0].size))]]
     rows = sample.reshape(len(sample), column[0].size).astype(np.float64)
-    rows[(outliers.missing(sample) | outliers.wild(sample)).reshape(rows.shape)] = np.nan
+    rows[(outliers.is_code(sample) | outliers.wild(sample)).reshape(rows.shape)] = np.nan
     cells = lows = highs = np.sort(rows[~np.isnan(rows)])
     if rows.shape[1] > 1:
         lows, highs = (ends[~np.isnan(ends)] for ends in (np.fmin.reduce(rows, 1), np.fmax.reduce(rows, 1)))
@@ -55,7 +56,7 @@ def figures_of(column: Array, training: Array, outliers: Outliers) -> Json:
     downwards, upwards, rank = np.sort(-lows), np.sort(highs), min(FEWEST_ROWS, count // 4 + 1)
     low, high = -float(downwards[-rank]), float(upwards[-rank])
     if (width := high - low) <= 1e-12 * abs(centre):
-        low, high, width = cells[0], cells[-1], cells[-1] - cells[0]
+        width = float(np.sort(np.maximum(highs - centre, centre - lows))[-rank])
     trimmed, bits = cells.clip(low - width, high + width), 3 + (count >= 20) + (count >= 100)
     if (deviation := _coarse(float(trimmed.std()), bits + 1)) <= 1e-12 * abs(centre):
         return {}

@@ -37,6 +37,8 @@ class ClassifyOptions(Settings):
     """Columns that are not features."""
     categorical: Names = ()
     """Columns whose values are categories, even if they look like numbers or are many."""
+    as_is: Names = ()
+    """Columns whose values are right, and are neither repaired nor warned of. A number is an array's channel."""
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark. Unset, its numbers decide."""
     image_size: int = Field(32, ge=4, le=4096)

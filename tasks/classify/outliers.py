@@ -15,7 +15,8 @@ _NINES = [10**digits - less for digits in range(2, 11) for less in (1, 2, 3)]
 _OTHERS = [7777, 8888, 77777, 88888, 99.9, 99.99, 999.9, 999.99, 9999.9, 9999.99, 2**15 - 1, 2**15, 2**31 - 1, 2**31]
 USUAL_CODES = np.sort([-9, 2**16 - 1, *(sign * code for code in _NINES + _OTHERS for sign in (1, -1))])
 SAMPLE_CELLS = 100_000
-MOST_WILD_SHARE = 0.1
+MOST_WILD_SHARE, MOST_ABSURD_SHARE = 0.02, 0.1
+"""More far rows than the first are a group of their own, such as the pregnant, unless they are absurdly far."""
 MANY = 10
 """From this many, rows with one value are no accident, and distinct values are a measurement and not levels."""
 
@@ -27,12 +28,11 @@ class Outliers:
     high: float = math.inf
     """Values beyond these are wild, except 0."""
 
-    def missing(self, values: Array) -> Array:
-        found: Array = np.isin(values, self.codes) | np.isinf(values) if self.codes else np.isinf(values)
-        return found
+    def is_code(self, values: Array) -> Array:
+        return np.isin(values, self.codes)
 
     def wild(self, values: Array) -> Array:
-        found: Array = ((values < self.low) | (values > self.high)) & (values != 0) & ~self.missing(values)
+        found: Array = ((values < self.low) | (values > self.high)) & (values != 0) & ~self.is_code(values)
         return found
 
 
@@ -82,9 +82,12 @@ def _bulk(distinct: Array, counts: Array) -> tuple[float, float] | None:
         outside = np.abs(distinct - centre) > reach
         if not len(far := distinct[outside & (distinct != 0)]):
             continue
-        is_few = counts[outside & (distinct != 0)].sum() <= max(1, MOST_WILD_SHARE * counts.sum())
+        rows, is_absurd = counts.sum(), distances[place + 1] > 1000 * gap * reach
+        most = min(MOST_ABSURD_SHARE * rows, math.inf if is_absurd else max(3, MOST_WILD_SHARE * rows))
+        is_few = counts[outside & (distinct != 0)].sum() <= max(1, most)
         # Many far values are a second cluster, unless they are all one code or are spread as if in other units.
-        other_units = np.ptp(far) > 30 * reach and reach / 4 < abs(centre) < abs(np.median(far)) / 10
+        in_proportion = 30 * reach < np.ptp(far) and far.std() < abs(far.mean()) / 2
+        other_units = in_proportion and reach / 2 < abs(centre) < abs(np.median(far)) / 10
         if is_few or ((~outside).sum() >= MANY and (len(far) == 1 or other_units)):
             return centre, reach
     return None
@@ -93,9 +96,11 @@ def _bulk(distinct: Array, counts: Array) -> tuple[float, float] | None:
 def _is_code(value: float, count: int, others: Array) -> bool:
     """Whether a value that often stands for "missing" does so among the `others`, which are sorted and distinct."""
     if not len(others):
-        return value <= -99 or value >= 9999
+        return value <= -99 or value >= 999
     gap, width = max(others[0] - value, value - others[-1]), others[-1] - others[0]
-    if value < 0 <= others[0] and (value < -9 or count >= 3):
+    if value in (0, -1) and (len(others) < MANY or count < 3):  # both are ordinary levels
+        return False
+    if value < 0 <= others[0] and (value < -9 or count >= (MANY if value == -1 else 3)):
         return True
     if not width:
         return bool(abs(value) >= 9999 and gap > abs(others[0]))
@@ -134,9 +139,13 @@ def find_outliers(values: Array, labels: Array) -> Outliers:
         inside = (low <= others) & (others <= high) | (others == 0)
         if (~inside).sum() == 1 and counts[~suspect][~inside][0] >= MANY <= inside.sum():
             codes = others[~inside].tolist()
-        others = others[inside]
-    suspects = zip(distinct[suspect].tolist(), counts[suspect].tolist(), strict=True)
-    found = Outliers((*codes, *(value for value, count in suspects if _is_code(value, count, others))), low, high)
+        if (~inside).sum() < MANY:  # a 97 among many far values is one of them
+            others = others[inside]
+    suspect |= (distinct == 0) | (distinct == -1)
+    for value, count in zip(distinct[suspect].tolist(), counts[suspect].tolist(), strict=True):
+        if value not in codes and _is_code(value, count, others[others != value]):
+            codes.append(value)
+    found = Outliers(tuple(codes), low, high)
     if high == math.inf or not _marks_classes(wild := found.wild(values), labels):
         return found
     # A value that would overflow in training is wild in any class.

@@ -1,14 +1,17 @@
 """What every reader gives: all the samples of one source, before they are split or encoded."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ...text import natural_key
 from ..base import Json, Samples
+from ..copies import find_copies, hash_columns
 from .options import ClassifyOptions
 
 Array = NDArray[Any]
@@ -23,8 +26,8 @@ class Inputs(Protocol):
     def numbers(self) -> Mapping[str, Array]:
         """The columns or channels that hold amounts, by name, with the rows first."""
 
-    def put(self, name: str, rows: Array, values: Array, usual: float | None) -> None:
-        """Overwrite some rows of one of the `numbers`. NaN is an empty cell, or else stands for the `usual` value."""
+    def put(self, name: str, rows: Array, values: Array) -> None:
+        """Overwrite some rows of one of the `numbers`."""
 
     def columns_in_use(self) -> Mapping[str, Array] | None:
         """The columns that a model would see, with categories as numbers. None if a sample is not a short row."""
@@ -95,6 +98,25 @@ class Pool:
 def key_of(name: str) -> str:
     """The form in which column names and categories are compared."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+
+
+def is_as_is(name: str, options: ClassifyOptions) -> bool:
+    """Whether `classify.as_is` lists a column. The channel `x[:, 3]` goes by `3`, and all channels by `x`."""
+    channel = re.fullmatch(r"x\[(?::|\.\.\.), (\d+)\]", name)
+    return any(key_of(listed) in (name, *(("x", channel[1]) if channel else ())) for listed in options.as_is)
+
+
+def never_repeats(column: Array) -> bool:
+    """Whether a column holds whole numbers that all differ, as ids do."""
+    return all(
+        (values == values.round()).all() and len(np.unique(values)) == len(values) for values in (column[:200], column)
+    )
+
+
+def copies_behind_ids(columns: Iterable[Array], labels: Array) -> Array | None:
+    """`find_copies`, without the columns that would tell all rows apart under any name."""
+    others = [column for column in columns if not never_repeats(column)]
+    return find_copies(hash_columns(others, len(labels)), others, labels)
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

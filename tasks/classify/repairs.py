@@ -1,4 +1,7 @@
-"""Brings a site's numbers, or new ones, into line with the agreed scaling, and says what was wrong with them."""
+"""Changes the few values that would swamp a site's numbers, and names them.
+
+No change loses what a value told the model, and a new row is changed by the encoding alone, never by its neighbours.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -7,12 +10,16 @@ import numpy as np
 from ...text import counted
 from ..base import Json
 from .moments import FEWEST_ROWS
-from .outliers import Outliers, find_outliers, is_usual_code, sample_of
+from .outliers import Outliers, is_usual_code, sample_of
 from .pool import Array, Pool, listing
-from .scaling import LINEAR_UP_TO
+from .scaling import CODE_CAP, LINEAR_UP_TO
 
-FEWEST_TO_SEARCH = 50
-"""In fewer new rows, a 99 or a 9999 may stand apart from the others by chance."""
+SAMPLE_ROWS = 1000
+FEW_FAR_ROWS, FEW_FAR_SHARE = 25, 0.05
+"""So many honest rows may lie outside the agreed range, since a site with a few less tells nothing of its own."""
+USUAL_DEVIATIONS = 3
+"""By Chebyshev's inequality, at most a ninth of the training values lie further from their mean."""
+OPT_OUT = "if the values are right, add the column to classify.as_is"
 
 Warn = Callable[[str, str], None]
 
@@ -28,22 +35,29 @@ def columns_named(names: list[str]) -> str:
     return f"column{'s' * (len(names) > 1)} {listing(names, 6)}"
 
 
+def _rows_with(cells: Array) -> Array:
+    return np.asarray(cells.reshape(len(cells), -1).any(1))
+
+
 def _outside(values: Array, agreed: Json) -> Array:
     found: Array = (values < agreed.get("low", -np.inf)) | (values > agreed.get("high", np.inf))
     return found
 
 
-def _converted(values: Array, own: Json, agreed: Json) -> Array:
-    converted: Array = (values - own["mean"]) * (agreed["scale"] / own["scale"]) + agreed["mean"]
-    return converted
+def _coded(values: Array, agreed: Json) -> Array:
+    return np.isin(values, np.array(agreed.get("codes", ()), np.result_type(values, np.float32)))
 
 
 def site_warnings(encoding: Json) -> Iterator[tuple[str, str]]:
     """What the comparison of the sites found. It is read from the encoding, so that every node and resume has it."""
     problems = {
-        "units": "seems to be in other units than at the other nodes, so it is rescaled to match them; convert it",
+        "units": "seems to be in other units than at the other nodes, so it is rescaled to match them; convert it, or",
+        "unlike": "is far from its values at the other nodes, as with another population or other units, and is used "
+        "as it is; check the units, and",
         "constant": "has one value throughout, though it varies at other nodes; if that stands for a missing value, "
-        "leave the cells empty or add the column to classify.ignore",
+        "leave the cells empty, and",
+        "zeros": "has zeros far from its other values, unlike at most nodes, so they are left out of the scaling; if "
+        "they stand for a missing value, leave the cells empty, and",
     }
     for kind, problem in problems.items():
         columns: dict[str, list[str]] = {}
@@ -51,36 +65,60 @@ def site_warnings(encoding: Json) -> Iterator[tuple[str, str]]:
             for node in agreed.get(kind, ()):
                 columns.setdefault(node, []).append(name)
         for node, names in columns.items():
-            yield kind, f"node {node}: {'each of ' * (len(names) > 1)}{columns_named(names)} {problem}"
+            yield kind, f"node {node}: {'each of ' * (len(names) > 1)}{columns_named(names)} {problem} {OPT_OUT}"
 
 
 def name_outliers(pool: Pool, node: str, rows: Array, outliers: Mapping[str, Outliers], warn: Warn) -> list[str]:
     """Warn of the outliers in a node's rows. Warnings are logged, so only the returned notices tell of single rows."""
-    coded, wild, codes, notices = [], [], set(), []
+    coded, wild, notices = [], [], []
     for name, found in outliers.items():
         values = pool.inputs.numbers[name][rows]
-        if held := [code for code in found.codes if (values == code).any()]:
-            coded.append(name)
-            codes |= set(held)
-        if (places := np.argwhere(found.wild(values) | np.isinf(values))).size:
+        held = [code for code in found.codes if (values == code).any()]
+        if codes := " and ".join(f"{code:.7g}" for code in held if code):
+            coded.append(f"{codes} in column {listing([name])}")
+        if 0 in held:  # as likely "off" as "not measured", so only a comparison of the sites can warn of it
+            notices.append(f"{pool.source}: 0 lies far from the other values of {listing([name])} at node {node}")
+        if (places := np.argwhere(found.wild(values))).size:
             wild.append(name)
             notices.append(
                 f"{pool.source}: {counted(len(places), 'wild value')} in {listing([name])} at node {node}, such as "
                 f"{values[tuple(places[0])]:g} in row {pool.origins_of(rows[places[0, 0]])}"
             )
     if coded:
+        more = f", and in {counted(len(coded) - 8, 'more column')}" * (len(coded) > 8)
         warn(
             "missing_codes",
-            f"node {node}: {' and '.join(f'{code:.10g}' for code in sorted(codes)[:3])} in {columns_named(coded)} "
-            "seems to stand for a missing value, and is read as an empty cell; if it is one, leave those cells empty",
+            f"node {node}: what seem to be codes are left out of the scaling: {', '.join(coded[:8])}{more}; if one "
+            f"stands for a missing value, leave those cells empty, and {OPT_OUT}",
         )
     if wild:
         warn(
             "wild_values",
             f"node {node}: some values in {columns_named(wild)} lie far from all the others, so they are left out of "
-            "the scaling and capped; correct them",
+            f"the scaling and capped; correct them, or {OPT_OUT}",
         )
     return notices[:3]
+
+
+def _repair(pool: Pool, name: str, rows: Array, encoding: Json, agreed: Json, node: str | None) -> None:
+    """Convert the node's units and cap the codes that have no input of their own, in training and new rows alike."""
+    if "low" not in agreed or "as_is" in agreed:
+        return
+    read = values = pool.inputs.numbers[name][rows]
+    coded, own = _coded(read, agreed), agreed.get("units", {}).get(node)
+    capped = _outside(read, own or agreed)
+    capped[capped] = is_usual_code(read[capped])
+    capped = capped & ~coded if "indicators" in agreed else capped | coded
+    if "columns" not in encoding:
+        capped &= read != 0  # an array's zeros may be padding
+    if own:
+        values = (read.astype(np.float64) - own["mean"]) * (agreed["scale"] / own["scale"]) + agreed["mean"]
+        values = np.where(coded & _outside(read, own), read, values)
+    if own or capped.any():
+        reach = CODE_CAP * agreed["scale"]
+        pool.inputs.put(
+            name, rows, np.where(capped, values.clip(agreed["mean"] - reach, agreed["mean"] + reach), values)
+        )
 
 
 def _caps(found: Outliers, scaling: Json) -> tuple[float, float]:
@@ -91,63 +129,55 @@ def _caps(found: Outliers, scaling: Json) -> tuple[float, float]:
     return min(found.low, scaling["mean"] - reach), max(found.high, scaling["mean"] + reach)
 
 
-def repair_site(pool: Pool, node: str, rows: Array, outliers: Mapping[str, Outliers], encoding: Json) -> list[str]:
-    """Repair a node's rows in place. Returns the columns that were emptied for lying outside the agreed range."""
-    emptied, ranges = [], ranges_in(encoding)
-    for name, column in pool.inputs.numbers.items():
-        agreed, found = ranges.get(name, {}), outliers.get(name)
-        own = agreed.get("units", {}).get(node)
-        unmeasured = node in agreed.get("unmeasured", ())
-        # A node that was too small to give figures, or came later, was never compared with the others.
-        if not (found or own or unmeasured) and not _outside(column[rows[:100]], agreed).any():
-            continue
-        values = column[rows].astype(np.float64)
-        if found:
-            wild = found.wild(column[rows])
-            values[wild] = values[wild].clip(*_caps(found, own or agreed))
-            values[found.missing(column[rows])] = np.nan
-        if own:
-            values = _converted(values, own, agreed)
-        if unmeasured or 2 * _outside(values, agreed).sum() > (~np.isnan(values)).sum():
-            values[:] = np.nan
-            emptied += [name] * (not unmeasured)
-        pool.inputs.put(name, rows, values, agreed.get("mean"))
-    return emptied
+def repair_site(
+    pool: Pool, node: str, rows: Array, outliers: Mapping[str, Outliers], encoding: Json, warn: Warn
+) -> None:
+    """Repair a node's rows in place, and warn if many lie outside the agreed range."""
+    far, ranges = [], ranges_in(encoding)
+    for name in list(pool.inputs.numbers):
+        agreed, found, column = ranges.get(name, {}), outliers.get(name), pool.inputs.numbers[name]
+        scaling = agreed.get("units", {}).get(node, agreed)
+        outside = _outside(values := column[rows[:: 1 + len(rows) // SAMPLE_ROWS]], scaling)
+        if outside.any() and "as_is" not in agreed and node not in agreed.get("unlike", ()):
+            outside &= ~(found.is_code(values) | found.wild(values)) if found else ~_coded(values, agreed)
+            known = (~np.isnan(values)).sum()
+            if outside.sum() > min(known / 2, max(FEW_FAR_ROWS * values[0].size, FEW_FAR_SHARE * known)):
+                far.append(name)
+        # A standardised table caps far values as it is encoded.
+        if found and not ("columns" in encoding and "scale" in agreed):
+            values = column[rows]
+            pool.inputs.put(name, rows, np.where(found.wild(values), values.clip(*_caps(found, scaling)), values))
+        if found or "codes" in agreed or scaling is not agreed:
+            _repair(pool, name, rows, encoding, agreed, node)
+    if far:
+        warn(
+            "out_of_range",
+            f"node {node}: many values in {columns_named(far)} lie far outside the other nodes' range, as with another "
+            f"population or other units, and do not set the scale; check the units, and {OPT_OUT}",
+        )
 
 
-def _likeliest_units(values: Array, agreed: Json) -> str | None:
-    """The node whose units the values are in, or None for the common ones."""
-    known = sample_of(values)[np.isfinite(sample_of(values))]
-    if len(values) < FEWEST_ROWS or not len(known):
-        return None
-    scalings = {None: agreed, **agreed["units"]}
-    misfits = {
-        node: np.log(own["scale"]) + np.median(np.abs(known - own["mean"])) / own["scale"]
-        for node, own in scalings.items()
-    }
-    node: str | None = min(misfits, key=misfits.__getitem__)
-    return node
-
-
-def repair_new(pool: Pool, encoding: Json, notices: list[str]) -> Array:
-    """Treat new rows as the training rows were. Returns whether each lies far outside the training range."""
+def repair_new(pool: Pool, encoding: Json, node: str | None, notices: list[str]) -> Array:
+    """Treat new rows as the `node`'s training rows were. Returns whether each lies far outside the training range."""
     rows, ranges = np.arange(len(pool.labels)), ranges_in(encoding)
     far, columns = np.zeros(len(rows), bool), []
-    for name, column in pool.inputs.numbers.items():
-        agreed = ranges.get(name, {})
-        values, missing = column, np.isinf(column)
-        if node := _likeliest_units(column, agreed) if "units" in agreed else None:
-            notices.append(f"{pool.source}: column {listing([name])} is taken to be in the units of node {node}")
-            values = _converted(column.astype(np.float64), agreed["units"][node], agreed)
-        if (outside := _outside(values, agreed) | missing).any():
+    for name in list(pool.inputs.numbers):
+        agreed, values = ranges.get(name, {}), pool.inputs.numbers[name]
+        if "low" not in agreed:
+            continue
+        scaling, where = agreed.get("units", {}).get(node, agreed), f"{pool.source}: column {listing([name])}"
+        if scaling is not agreed:
+            notices.append(f"{where} is read in the units of node {node}")
+        measured = ~_coded(values, agreed) & ~np.isnan(values)
+        if (outside := _outside(values, scaling) & measured).any():
             columns.append(name)
-            far |= outside.reshape(len(rows), -1).any(1)
-            missing |= outside & is_usual_code(column)
-        if len(rows) >= FEWEST_TO_SEARCH:
-            codes = find_outliers(column, pool.labels).missing(column)
-            missing |= codes & (outside | is_usual_code(column)) if codes.any() and "low" in agreed else codes
-        if node or missing.any():
-            pool.inputs.put(name, rows, np.where(missing, np.nan, values), agreed.get("mean"))
+            far |= _rows_with(outside)
+        distances = np.abs(sample_of(values)[known := sample_of(measured)] - scaling["mean"])
+        if _rows_with(known).sum() >= FEWEST_ROWS and np.median(distances) > USUAL_DEVIATIONS * scaling["scale"]:
+            others = [other for other in agreed.get("units", ()) if other != node]
+            hint = f", or choose the node that has them with --node: {listing(others)}" * bool(others)
+            notices.append(f"{where} lies mostly outside its usual range in training; check the units{hint}")
+        _repair(pool, name, rows, encoding, agreed, node)
     if columns:
         notices.append(
             f"{pool.source}: {counted(int(far.sum()), 'row')} of {len(rows):,} far outside the training range, in "

@@ -1,7 +1,7 @@
 """From the sites' figures of a column to one scaling, on which a site that is unlike the others has no effect."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
@@ -14,6 +14,12 @@ ROBUST = "robust"
 """The key in an encoding under which outliers are repaired and far values saturate. Older encodings lack it."""
 LINEAR_UP_TO, LARGEST_INPUT = 6.0, 12.0
 """In deviations."""
+CODE_CAP = 3.0
+"""How many deviations from the mean a code is put, where it cannot have an input of its own."""
+UNLIKE, WIDER, OTHER_UNITS = 6, 8, 50
+"""From these ratios to the other sites, one is named, may not set the scale, and is rescaled."""
+DEGREES = [(1.8, 32.0), (1.0, 273.15)]
+"""The factor and the offset from Celsius to Fahrenheit and to kelvins."""
 
 Classes = Mapping[str, Collection[str]]
 """The classes that each site is known to hold."""
@@ -62,56 +68,105 @@ def _shared_classes(first: Sequence[str], second: Sequence[str], classes: Classe
     return len(one & other) / len(one | other) if one and other else 1.0
 
 
-def _groups(sites: Mapping[str, Json], by_place: bool) -> list[list[str]]:
-    """Sites in like units, the most first. In order of size, a site joins the one before it unless they are unlike."""
+def _in_proportion(one: Json, other: Json) -> bool:
+    """Whether a factor alone could turn one site's values into the other's."""
+    first, second = (site["mean"] / site["deviation"] for site in (one, other))
+    return bool(abs(first - second) < 0.5 + min(abs(first), abs(second)) / 2)
+
+
+def _in_other_units(small: Json, large: Json) -> bool:
+    """Whether no other population could explain the difference."""
+    spread = large["deviation"]
+    in_degrees = large["mean"] - small["mean"] > 10 * (small["deviation"] + spread) and any(
+        abs(small["mean"] * factor + offset - large["mean"]) < spread for factor, offset in DEGREES
+    )
+    return in_degrees or (_size_ratio(small, large) > OTHER_UNITS and _in_proportion(small, large))
+
+
+def _are_unlike(small: Json, large: Json) -> bool:
+    return _size_ratio(small, large) > UNLIKE or _lie_apart(small, large)
+
+
+def _odd_groups(sites: Mapping[str, Json], classes: Classes, differ: Callable[[Json, Json], bool]) -> list[list[str]]:
+    """All groups but the one of the most sites. In order of size, a site joins the one before it unless they differ."""
     order = sorted(sites, key=lambda name: math.hypot(sites[name]["mean"], sites[name]["deviation"]))
     groups = [order[:1]]
     for before, name in pairwise(order):
-        if _size_ratio(sites[before], sites[name]) > 6 or (by_place and _lie_apart(sites[before], sites[name])):
+        if differ(sites[before], sites[name]):
             groups.append([])
         groups[-1].append(name)
-    return sorted(groups, key=lambda group: (-len(group), -sum(sites[name]["count"] for name in group)))
-
-
-def _in_other_units(sites: Mapping[str, Json], classes: Classes) -> list[list[str]]:
-    main, *others = _groups(sites, by_place=True)
-    if 2 * len(main) < len(sites):  # most sites lie apart, so the column describes the site, as a latitude does
-        main, *others = _groups(sites, by_place=False)
+    main, *others = sorted(groups, key=lambda group: (-len(group), -sum(sites[name]["count"] for name in group)))
 
     def is_odd(group: list[str]) -> bool:
-        # Sites with other classes have good reason to have other values.
+        # Sites with other classes have good reason to have other values, and so do all if the column is a latitude.
         shared, one, other = _shared_classes(main, group, classes), sites[main[0]], sites[group[0]]
-        return shared > 0.5 or (shared > 0 and max(_size_ratio(one, other), _size_ratio(other, one)) > 20)
+        ratio = max(_size_ratio(one, other), _size_ratio(other, one))
+        return (shared > 0.5 and (2 * len(main) >= len(sites) or ratio > UNLIKE)) or (shared > 0 and ratio > 20)
 
     return list(filter(is_odd, others))
 
 
-def agree_on_scaling(figures: Mapping[str, Json], classes: Classes) -> Json:
-    """A column's scaling and range. It is empty if no site gave figures.
+def _is_too_wide(name: str, sites: Mapping[str, Json], classes: Classes) -> bool:
+    """Whether a site's spread would squash the others', and comes of a factor or of far rows that they lack."""
+    names = [other for other in sites if other != name]
+    own, others = sites[name], sorted((sites[other] for other in names), key=lambda site: site["deviation"])
+    if not others or own["deviation"] <= WIDER * (usual := others[len(others) // 2])["deviation"]:
+        return False
+    # The share of far rows that would give this mean and deviation. A site with under ten of them shows none.
+    share = 1 - 1 / (1 + ((own["mean"] - usual["mean"]) / own["deviation"]) ** 2)
+    would_show = share * max(site["count"] for site in others) > 15
+    has_far_rows = share < 0.6 and would_show and own["deviation"] > WIDER * others[-1]["deviation"]
+    has_factor = share >= 0.6 and len(others) > 1 and _in_proportion(own, usual)
+    return (has_far_rows or has_factor) and _shared_classes([name], names, classes) > 0.5
 
-    `units` has the scaling of each site that is in other units. `constant` lists the sites where the column has one
-    value though it varies elsewhere, and `unmeasured` those of them where that value is not a usual one.
+
+def _has_odd_zeros(own: Json, sites: Mapping[str, Json]) -> bool:
+    """Whether 0 is a code at a site, and not at most of those that are large enough to say so."""
+    coded = [0 in site.get("codes", ()) for site in sites.values() if 2 * site["count"] >= own["count"]]
+    return 0 in own.get("codes", ()) and 2 * sum(coded) <= len(coded)
+
+
+def _compared(varying: dict[str, Json], flat: Mapping[str, Json], codes: set[float], classes: Classes) -> Json:
+    found: Json = {"zeros": [name for name, site in varying.items() if _has_odd_zeros(site, varying)], "units": {}}
+    for group in _odd_groups(varying, classes, _in_other_units):
+        found["units"] |= dict.fromkeys(group, _pooled([varying.pop(name) for name in group]))
+    # A site that is left out here finds its rows outside the range, and is named for that.
+    varying = {name: site for name, site in varying.items() if not _is_too_wide(name, varying, classes)}
+    found["unlike"] = [name for group in _odd_groups(varying, classes, _are_unlike) for name in group]
+
+    # A sparse column may well have one value at a site, and so may a flag that most sites seldom set.
+    varied, usual = median(site["varied"] for site in varying.values()), _pooled(list(varying.values()))
+    often_varies = varied > (0.3 if len(varying) > len(flat) else 0.5)
+    found["constant"] = [
+        name
+        for name, site in flat.items()
+        if site["constant"] and often_varies and site["count"] * -math.log(1.001 - varied) > 15
+    ]
+    pooled = list(varying.values())
+    for name, site in flat.items():
+        # Left out of the scaling, a far constant would swamp its site's inputs. It is known to within 5%.
+        if abs(site["mean"] - usual["mean"]) > 2 * usual["scale"] + abs(site["mean"]) / 20:
+            if name in found["constant"] and site["mean"] in (0, -1, -9):
+                codes.add(site["mean"])
+            else:
+                pooled.append(site)
+    return _pooled(pooled) | {key: value for key, value in (found | {"codes": sorted(codes)}).items() if value}
+
+
+def agree_on_scaling(figures: Mapping[str, Json], classes: Classes) -> Json:
+    """A column's scaling, range and `codes`. It is empty if no site gave figures.
+
+    `units` has the scaling of each site that is in other units. `unlike`, `constant` and `zeros` list sites to name.
     """
     if "agreed" in (first := next(iter(figures.values()))):  # the nodes split one source, and compared themselves
         return dict(first["agreed"])
     varying = {name: site for name, site in figures.items() if site.get("deviation")}
     flat = {name: site for name, site in figures.items() if site.get("deviation") == 0}
-    if not varying:
-        return _pooled(list(flat.values())) if flat else {}
-    units: Json = {}
-    for group in _in_other_units(varying, classes):
-        units |= dict.fromkeys(group, _pooled([varying.pop(name) for name in group]))
-    apart = [name for name in flat if not _shared_classes([name], list(varying), classes)]
-    agreed = _pooled([*varying.values(), *(flat[name] for name in apart)])
-    # In a sparse column, a small site may have only zeros by chance.
-    varied = median(site["varied"] for site in varying.values())
-    constant = [
-        name for name, site in flat.items() if site["constant"] and site["count"] * -math.log(1.001 - varied) > 15
-    ]
-    unmeasured = [
-        name
-        for name in constant
-        if name not in apart and varied > 0.5 and abs(flat[name]["mean"] - agreed["mean"]) > 2 * agreed["scale"]
-    ]
-    found = {"units": units, "constant": constant, "unmeasured": unmeasured}
-    return agreed | {key: value for key, value in found.items() if value}
+    if not varying and not flat:
+        return {}
+    if "as_is" in first:
+        return _pooled([*varying.values(), *flat.values()]) | {"as_is": True}
+    codes = {code for site in figures.values() for code in site.get("codes", ())}
+    if varying:
+        return _compared(varying, flat, codes, classes)
+    return _pooled(list(flat.values())) | ({"codes": sorted(codes)} if codes else {})

@@ -19,18 +19,23 @@ from ..plugins import blame_user_code, is_user_code
 from ..predictions import class_columns, write_columns
 from .arrays import agree_on_arrays
 from .classes import agree_on_classes, classes_at_hand, common_classes, of_named_classes, targets_of
+from .codings import coding_warnings, compare_codings
 from .dealt import Dealt
-from .features import agree_on_table
+from .features import agree_on_table, with_categories_at_hand
 from .leaks import find_leaks
 from .models import build_model, suited_to
 from .moments import FEWEST_ROWS
 from .old_encoding import old_encoding
 from .options import ClassifyOptions
-from .pool import Array, Pool, Request
+from .pool import Array, Pool, Request, is_as_is, listing, never_repeats
 from .repairs import columns_named, name_outliers, ranges_in, repair_new, repair_site, site_warnings
 from .scaling import ROBUST
 from .sources import Source
 from .splits import Rows, Split, deal, describe_groups
+
+FEWEST_IDS = 100
+"""Fewer whole numbers may all differ by chance."""
+NOTABLE_SHARE = 0.1
 
 
 def _paired(inputs: Samples, targets: Samples) -> Samples:
@@ -42,6 +47,7 @@ class Classify(Task):
     Options = ClassifyOptions
     classifies = True
     options: ClassifyOptions
+    chosen_node: str | None = None
 
     def __init__(self, setup: Setup, options: ClassifyOptions) -> None:
         super().__init__(setup, options)
@@ -51,6 +57,8 @@ class Classify(Task):
         self._read: dict[Source, Dealt] = {}
         self._waiting: set[str] = set()
         """The nodes that were surveyed here and have yet to get their data."""
+        self._kept_back: set[str] = set()
+        """The notices of classes that a survey does not name."""
 
     def _request(self, group: str | None = None, labelled: bool = True) -> Request:
         own_model = is_user_code(self.setup.model or "")
@@ -81,7 +89,7 @@ class Classify(Task):
             by_site = bool(split.column and not source.known)
             if split.column and by_site:
                 self.notices.append(f"by {split.column}: {describe_groups(pool.groups[split.column], rows)}")
-            self._read[source] = Dealt(pool, rows, originals, by_site, self.options.scale)
+            self._read[source] = Dealt(pool, rows, originals, by_site, self.options)
             if not self._is_old:
                 self._examine(self._read[source])
         return self._read[source]
@@ -96,8 +104,19 @@ class Classify(Task):
                 found += name_outliers(pool, node, dealt.rows_of([node]), outliers, self.warn)
         self.notices += found[:10]
         if not self._source.known:
+            self._tell_of_ids(pool)
             for kind, text in find_leaks(pool, dealt.originals, bool(self.options.classes)):
                 self.warn(kind, f"{pool.source}: {text}")
+
+    def _tell_of_ids(self, pool: Pool) -> None:
+        columns = pool.inputs.columns_in_use() or {}
+        numbers = [name for name in columns if name in pool.inputs.numbers and not is_as_is(name, self.options)]
+        ids = [name for name in numbers if never_repeats(columns[name])]
+        if 0 < len(ids) < len(columns) and len(pool.labels) >= FEWEST_IDS:
+            self.notices.append(
+                f"{pool.source}: the whole numbers in {columns_named(ids)} never repeat, and are learned from as "
+                "amounts; if they are ids, add them to classify.ignore"
+            )
 
     def survey(self, node: str) -> Json:
         """Nodes that split one source all give the survey of the whole, so each can reach the encoding alone."""
@@ -107,14 +126,26 @@ class Classify(Task):
         if self.options.classes:
             return survey
         named = dealt.pool.classes if self._source.known else common_classes(dealt.pool)
+        held = [dealt.pool.classes[number] for number in np.unique(dealt.pool.labels)]
+        if self._source.per_node and (rare := sorted(set(held) - set(named))):
+            notice = (
+                f"{dealt.pool.source}: the survey keeps back the classes with under {FEWEST_ROWS} rows: "
+                f"{listing(rare)}; their rows are left out unless another site or classify.classes names them"
+            )
+            self._kept_back.add(notice)
+            self._tell_once(notice)
         return survey | {"classes": named}
+
+    def _has_read(self, nodes: Iterable[str]) -> bool:
+        return all(self._source.of(node) in self._read for node in nodes)
 
     def _agree_on_classes(self, surveys: Mapping[str, Json]) -> Json:
         sites, numbered = list(surveys.values()), all(site["numbered"] for site in surveys.values())
         if self.options.classes:
             return {"classes": list(self.options.classes), "numbered": numbered}
         named, unnamed = [site["classes"] for site in sites], True
-        if all(self._source.of(node) in self._read for node in surveys):
+        if self._has_read(surveys):
+            self.notices[:] = [notice for notice in self.notices if notice not in self._kept_back]
             pools = [self._dealt(node).pool for node in surveys]
             named = classes_at_hand(pools)
             unnamed = named != [pool.classes for pool in pools]
@@ -130,15 +161,29 @@ class Classify(Task):
             dealt = self._dealt(node)
             return encoding | old_encoding(dealt.pool, dealt.rows_of(dealt.rows, slice(1)), shared, self.notices)
         classes = {node: survey.get("classes", ()) for node, survey in surveys.items()}
+        if shared:
+            encoding |= {"codings": first["codings"]} if "codings" in first else {}
+        else:
+            categories = {
+                node: {column["name"]: column.get("values", ()) for column in survey.get("columns", ())}
+                for node, survey in surveys.items()
+            }
+            encoding |= compare_codings(classes, categories, self.options)
         if "columns" in first:
-            encoding |= agree_on_table(surveys, classes, shared, self.notices)
+            if not shared and self._has_read(surveys):
+                surveys = with_categories_at_hand(surveys, (self._dealt(node).categories([node]) for node in surveys))
+            # A model of the user's may have been written for one input to a column.
+            encoding |= agree_on_table(surveys, classes, shared, self.notices, not self._request().own_model)
         else:
             encoding |= agree_on_arrays(surveys, classes)
             if not shared and len(surveys) == 1 < len(self.setup.nodes):
                 encoding.pop("ranges", None)  # nodes that skip the surveys must still reach the same encoding
-        for warning in site_warnings(encoding):
-            self.warn(*warning)
+        self._warn_of_sites(encoding)
         return encoding | {ROBUST: True}
+
+    def _warn_of_sites(self, encoding: Json) -> None:
+        for warning in (*site_warnings(encoding), *coding_warnings(encoding)):
+            self.warn(*warning)
 
     def _with_named_class(self, pool: Pool, rows: Array) -> Array:
         """The rows, without those of a class that had too few to be named."""
@@ -157,16 +202,24 @@ class Classify(Task):
         targets = torch.from_numpy((targets_of(pool, rows, classes) + shift) % len(classes))
         return _paired(pool.inputs.encode(rows, self.encoding), targets)
 
+    def _tell_of_rare_categories(self, dealt: Dealt) -> None:
+        categories = dealt.categories(dealt.rows)
+        for agreed in self.encoding.get("columns", ()):
+            if "values" in agreed and (counts := categories.get(agreed["name"])):
+                lost = counts.total() - sum(counts[value] for value in agreed["values"])
+                if lost >= max(FEWEST_ROWS, NOTABLE_SHARE * counts.total()):
+                    self.notices.append(
+                        f"{dealt.pool.source}: {lost:,} of {counts.total():,} training cells in "
+                        f"{listing([agreed['name']])} are read as no category, as their values have under "
+                        f"{FEWEST_ROWS} rows each; merge such values into larger groups"
+                    )
+
     def _repair(self, dealt: Dealt, node: str) -> None:
-        for warning in site_warnings(self.encoding):
-            self.warn(*warning)
+        if not dealt.repaired:
+            self._warn_of_sites(self.encoding)
+            self._tell_of_rare_categories(dealt)
         dealt.repaired.add(node)
-        if names := repair_site(dealt.pool, node, dealt.rows_of([node]), dealt.outliers[node], self.encoding):
-            self.warn(
-                "out_of_range",
-                f"node {node}: most values in {columns_named(names)} lie far outside the other nodes' range, so all "
-                "are read as empty cells; check the units",
-            )
+        repair_site(dealt.pool, node, dealt.rows_of([node]), dealt.outliers[node], self.encoding, self.warn)
 
     def _check_size(self, node: str) -> None:
         """For all the nodes that are yet to be encoded here, so that a refusal comes before the first."""
@@ -196,7 +249,7 @@ class Classify(Task):
         rows = np.arange(len(pool.labels))
         pool.inputs.encode(rows[:0], self.encoding)  # data of another kind or shape is refused here
         pool.inputs.check_size(len(rows), self.encoding)
-        far = repair_new(pool, self.encoding, self.notices) if ROBUST in self.encoding else None
+        far = repair_new(pool, self.encoding, self.chosen_node, self.notices) if ROBUST in self.encoding else None
         return pool, rows, far if any("low" in agreed for agreed in ranges_in(self.encoding).values()) else None
 
     def read(self, path: str) -> Samples:

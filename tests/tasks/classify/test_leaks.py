@@ -52,6 +52,16 @@ def test_copies_are_found_behind_ids_and_gaps_and_when_only_a_rare_class_was_ove
     assert all((part >= 500).any() for part in parts)
 
 
+@pytest.mark.parametrize("name", ["all.csv", "all.npz"])
+def test_whole_numbers_that_never_repeat_are_named_and_hide_no_copies(load, save, random, name):
+    x, y, originals = random.normal(size=(200, 4)), random.integers(0, 2, 200), np.arange(600) % 200
+    run = load(
+        save(name, MRN=random.choice(10**6, 600, replace=False), **named(x[originals]), y=y[originals]), label="y"
+    )
+    assert_apart([originals[rows - 1] for rows in parts_of(run)], 600)
+    assert f"column {'mrn' if 'csv' in name else 'x[:, 0]'!r} never repeat" in run.task.notices[-1]
+
+
 def test_copies_stay_in_one_part_among_rows_that_overlap(load, save, random):
     x, y = random.normal(size=(300, 4)), np.arange(300) // 150
     parts = parts_of(load(save("all.csv", **named(np.tile(x, (2, 1))), y=np.tile(y, 2)), label="y", overlap=1))

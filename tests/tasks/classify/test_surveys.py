@@ -9,7 +9,9 @@ import pytest
 from covey.errors import InputError
 from covey.tasks.base import Setup
 from covey.tasks.classify import Classify
+from covey.tasks.classify.moments import figures_of
 from covey.tasks.classify.options import ClassifyOptions
+from covey.tasks.classify.outliers import Outliers
 
 
 @pytest.fixture
@@ -68,6 +70,81 @@ def test_a_few_rows_among_zeros_and_a_category_of_nine_rows_are_not_told(apart, 
     ]
 
 
+@pytest.mark.parametrize("count", [30, 300])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_no_figure_follows_one_row(count, sparse):
+    column = np.random.default_rng(1).lognormal(2, 0.8, count)
+    if sparse:
+        column = np.r_[column[:7], -column[7:14], np.zeros(count - 14)]
+    for values in ([150, 600, 4800, 1e9], [1e-3, 1e-30]):
+        found = [figures_of(np.r_[value, column[1:]], np.arange(count), Outliers()) for value in values]
+        assert "high" in found[0] and all(figures == found[0] for figures in found)
+
+
+@pytest.mark.parametrize(("cells", "told"), [(1, False), (9, False), (100, True)])
+def test_a_unit_or_a_code_is_told_only_from_ten_rows(apart, save, cells, told):
+    columns = rows(300, history=np.where(np.arange(300) < cells, "2 relapses", ""))
+    columns["pay"][:cells] = -9999
+    save("0.csv", **columns)
+    text = json.dumps(apart("0"))
+    assert ("relapse" in text) == ("-9999" in text) == told
+
+
+def test_on_one_machine_a_category_needs_ten_rows_in_all(apart, load, save, tmp_path):
+    towns = [f"town {number}" for number in range(20)]
+    for node in range(5):
+        save(f"{node}.csv", **rows(121, node, town=[*towns * 6, f"hamlet {node}"]))
+    run = load(tmp_path / "{node}.csv", nodes=5, label="y")
+    assert run.task.encoding["columns"][1] == {"name": "town", "values": towns} and not run.task.notices
+    assert [column["name"] for column in apart("01234")[1]["columns"]] == ["pay"]
+
+
+def test_a_notice_counts_the_cells_of_rare_categories(load, save):
+    towns = np.r_[["ayr"] * 200, [f"town {number % 25}" for number in range(100)]]
+    run = load(save("all.csv", **rows(300, town=towns)), nodes=1, label="y")
+    training = run.task.origins("0").train
+    assert f"{(training > 200).sum()} of {len(training)} training cells in 'town' are read as no" in run.task.notices[0]
+
+
+@pytest.mark.parametrize("one_file", [False, True])
+@pytest.mark.parametrize(("column", "kind"), [("y", "label_coding"), ("town", "category_coding")])
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["ill well", "0 1"], "1"),
+        (["ill well", "sick fit", "ill well"], "1"),
+        (["female male", "female male", "f m"], "2"),
+        (["cat dog", "cow hen"], ""),
+        (["cat dog", "cow hen", "ant bee"], ""),
+        (["cat dog", "cat dog", "hen"], ""),
+        (["cat dog", "cat dog", "dog hen"], ""),
+        (["a b", "a b", "c d", "c d"], ""),
+    ],
+    ids=str,
+)
+def test_a_site_that_writes_the_same_things_otherwise_is_named(
+    load, save, tmp_path, one_file, column, kind, words, named
+):
+    sites = [rows(90, node, **{column: np.resize(np.repeat(own.split(), 3), 90)}) for node, own in enumerate(words)]
+    for node, columns in enumerate(sites):
+        save(f"{node}.csv", **columns)
+    joined = {key: np.concatenate([columns[key] for columns in sites]) for key in sites[0]}
+    save("all.csv", **joined, site=np.repeat(range(len(sites)), 90))
+    data, settings = (tmp_path / "all.csv", {"split": "by:site"}) if one_file else (tmp_path / "{node}.csv", {})
+    settings |= {"nodes": len(sites), "label": "y", "categorical": "town"}
+    task = load(data, **settings).task
+    assert [(each["kind"], each["text"][:7]) for each in task.warnings] == [(kind, f"node {node}:") for node in named]
+    assert load(data, local=["0"], encoding=task.encoding, **settings).task.warnings == task.warnings
+    assert not load(data, as_is="town", classes=task.encoding["classes"], **settings).task.warnings
+
+
+def test_a_site_is_told_of_the_classes_that_it_keeps_back(save, tmp_path):
+    save("0.csv", **rows(100, y=labels(ill=45, well=52, kuru=3)))
+    task = Classify(Setup(("0", "1"), str(tmp_path / "{node}.csv"), label="y"), ClassifyOptions())
+    assert "kuru" not in json.dumps(task.survey("0"))
+    assert "keeps back the classes with under 10 rows: 'kuru'" in task.notices[-1]
+
+
 def labels(**counts):
     return np.repeat(list(counts), list(counts.values()))
 
@@ -91,7 +168,7 @@ def test_on_one_machine_a_class_needs_ten_rows_in_all_and_one_file_keeps_every_c
         path = save(f"{node}.csv", **rows(100, node, y=labels(ill=45, well=50, gout=5)))
     for data in (tmp_path / "{node}.csv", path):
         run = load(data, label="y")
-        assert run.task.encoding["classes"] == ["gout", "ill", "well"] and not run.task.warnings
+        assert run.task.encoding["classes"] == ["gout", "ill", "well"] and not run.task.notices
 
 
 @pytest.mark.parametrize(("common", "rare"), [("0", "1"), ("No", "Yes")])
