@@ -116,7 +116,8 @@ def _is_too_wide(name: str, sites: Mapping[str, Json], classes: Classes) -> bool
     share = 1 - 1 / (1 + ((own["mean"] - usual["mean"]) / own["deviation"]) ** 2)
     would_show = share * max(site["count"] for site in others) > 15
     has_far_rows = share < 0.6 and would_show and own["deviation"] > WIDER * others[-1]["deviation"]
-    has_factor = share >= 0.6 and len(others) > 1 and _in_proportion(own, usual)
+    # Values that start near zero, as ages do, are in proportion in any two populations.
+    has_factor = abs(own["mean"]) > 3 * own["deviation"] and len(others) > 1 and _in_proportion(own, usual)
     return (has_far_rows or has_factor) and _shared_classes([name], names, classes) > 0.5
 
 
@@ -144,12 +145,11 @@ def _compared(varying: dict[str, Json], flat: Mapping[str, Json], codes: set[flo
     ]
     pooled = list(varying.values())
     for name, site in flat.items():
-        # Left out of the scaling, a far constant would swamp its site's inputs. It is known to within 5%.
-        if abs(site["mean"] - usual["mean"]) > 2 * usual["scale"] + abs(site["mean"]) / 20:
-            if name in found["constant"] and site["mean"] in (0, -1, -9):
-                codes.add(site["mean"])
-            else:
-                pooled.append(site)
+        distance = (abs(site["mean"] - usual["mean"]) - abs(site["mean"]) / 20) / usual["scale"]  # known to 5%
+        if distance > LINEAR_UP_TO and name in found["constant"] and site["mean"] in (0, -1, -9):
+            codes.add(site["mean"])
+        elif distance > 2:  # left out of the scaling, it would swamp its site's inputs
+            pooled.append(site)
     return _pooled(pooled) | {key: value for key, value in (found | {"codes": sorted(codes)}).items() if value}
 
 

@@ -174,6 +174,16 @@ def test_another_population_is_named_and_left_as_it_is(run, layout, children, ol
     assert np.corrcoef(np.concatenate(ages), inputs)[0, 1] == pytest.approx(1, abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    "ranges", [[(30, 90), (30, 90), (0, 0)], [(0, 10), (0, 10), (0, 100)]], ids=["newborns", "all"]
+)
+def test_a_site_of_newborns_or_of_all_ages_is_scaled_with_the_others(run, ranges):
+    ages = [np.random.default_rng(number).uniform(*ends, 300) for number, ends in enumerate(ranges)]
+    found = run([site(number) | {"mass": own} for number, own in enumerate(ages)])
+    assert found.task.encoding["shape"] == [2]
+    assert_standard(np.concatenate([masses(found, node) for node in SITES[:3]]))
+
+
 @pytest.mark.parametrize(("layout", "name"), [("{node}.csv", "Mass"), ("all.csv", "mass"), ("{node}.npz", "0")])
 def test_a_column_that_is_listed_as_is_is_neither_repaired_nor_warned_of(run, layout, name):
     sites = [site(number) for number in range(4)]
