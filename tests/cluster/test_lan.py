@@ -44,7 +44,7 @@ def test_five_hosts_reach_the_models_of_one_machine(workplace, over_ssh, mode):
     for number, name in enumerate("abcde"):
         write_samples(hosts[name].home / f'my "data"/{number}.npz', number, (number % 2, 2))
     options = [
-        f"run {SMALL} --mode {mode} --topology ring",
+        f"run {SMALL} --mode {mode}" + " --topology ring" * (mode != "leader"),
         f"--model={code}/net.py:build",
         "--data",
         'my "data"/{node}.npz',
