@@ -170,7 +170,7 @@ def _running_by_hand(run: RunFolder, roster: Roster) -> list[str]:
     answering = reports_in(operating.query(run, roster.members)) if run.operator_key_file.exists() else {}
     running = [name for name in roster.names if name in held or name in answering]
     if not running and not any(run.node(name).events.exists() for name in roster.names):
-        raise CoveyError(by_hand.advice(run, roster.names))
+        raise by_hand.NoLogsError(by_hand.advice(run, roster.names))
     return running
 
 

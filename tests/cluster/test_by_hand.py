@@ -90,7 +90,7 @@ def test_a_folder_says_only_what_it_knows_of_nodes_that_ran_elsewhere(workplace,
 
     assert [(node["state"], node["round"]) for node in status().values()] == [("unknown", None)] * 2
     assert "copy nodes/NAME/events.jsonl from its site into run/nodes/NAME" in workplace("status run").out
-    assert "no log of '0', '1' here" in workplace("gather run", status=1).err and not run.summary_file.exists()
+    assert "no log of '0', '1' here" in workplace("gather run", status=3).err and not run.summary_file.exists()
 
     shutil.copy(workplace.run("run/sites/0").node("0").events, run.node("0").events)
     run.node("1").events.write_bytes(unfinished)

@@ -236,8 +236,8 @@ def test_a_node_that_stays_frozen_holds_up_neither_the_progress_nor_the_end(work
     assert "for '1', frozen by a signal" in launcher.err
     assert "round 6/6" in launcher.out
     workplace.release()
-    assert "'1' missed up to" in workplace("resume run").out
-    assert workplace.summary()["nodes"]["1"]["missed_rounds"] > 0
+    assert "resume run --rounds 12" in workplace("resume run", status=3).out
+    assert workplace.summary()["nodes"]["1"]["missed_rounds"] >= 5
 
 
 def test_a_node_whose_peers_are_frozen_waits_for_them(workplace):
