@@ -82,6 +82,7 @@ class Trained:
         cls, run: RunFolder, name: str | None = None, device: str = "cpu", overrides: Mapping[str, Any] | None = None
     ) -> "Trained":
         """Needs none of the training data. `overrides`, by dotted key, set the task's options or name a moved file."""
+        chosen = name
         (name, saved), config = choose_model(run, name), _overridden(run, overrides or {})
         check_device(device)
         folder, method = run.node(name), build_method(config)
@@ -91,6 +92,7 @@ class Trained:
             about, state = load_model(saved.path)
         encoding = about["encoding"] if about else run.encoding() or {}
         task, round = task_of(run, config, encoding), about.get("round", saved.round)
+        task.chosen_node = chosen
         with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
             model = task.blank_model()
             if trained_with := Inputs.load(folder):

@@ -91,6 +91,9 @@ class Task:
     higher_is_better: ClassVar[dict[str, bool]] = {}
     """Which way each of the task's scores is better, by name. `loss` and `accuracy` need no entry."""
 
+    chosen_node: str | None = None
+    """In `evaluate` and `predict`, the node that the user named, if any."""
+
     def __init__(self, setup: Setup, options: Settings) -> None:
         directions = self.higher_is_better
         if not isinstance(directions, dict) or not all(isinstance(value, bool) for value in directions.values()):

@@ -28,7 +28,7 @@ def _mention_lost(fleet: Fleet, consequence: str) -> None:
     announce(f"{error} ({listed(fleet.machines[login].names)} {consequence})" for login, error in fleet.lost.items())
 
 
-def _agree(run: RunFolder, fleet: Fleet) -> None:
+def _agree(run: RunFolder, fleet: Fleet) -> list[str]:
     fleet.each(Machine.install)
     found = fleet.each(lambda machine: machine.call("survey", machine.names))
     _require_all(fleet)
@@ -38,16 +38,16 @@ def _agree(run: RunFolder, fleet: Fleet) -> None:
             f"{run.config().data} is not the same file on {listed([first])} and {listed(others)}, but the nodes would "
             "split it as one; if each has its own data, put {node} in the path"
         )
-    surveys.agree(run, {name: each for text, _ in found.values() for name, each in json.loads(text).items()})
+    return surveys.agree(run, {name: each for text, _ in found.values() for name, each in json.loads(text).items()})
 
 
-def _prepare(fleet: Fleet, names: Collection[str]) -> None:
+def _prepare(fleet: Fleet, names: Collection[str], said: Collection[str] = ()) -> None:
     def prepare(machine: Machine) -> list[str]:
         machine.install()
         addresses = {member.name: member.address for member in machine.members if member.name in names}
         return list(machine.call("prepare", addresses)) if addresses else []
 
-    announce(notice for notices in fleet.each(prepare).values() for notice in notices)
+    announce(notice for notices in fleet.each(prepare).values() for notice in notices if notice not in said)
 
 
 def _start(fleet: Fleet, names: Collection[str]) -> None:
@@ -80,8 +80,7 @@ def _ready(run: RunFolder, config: Config) -> Fleet:
         roster, fleet = run.roster().roster, Fleet(run)
         try:
             _require_all(fleet.connect(roster.members))
-            _agree(run, fleet)
-            _prepare(fleet, roster.names)
+            _prepare(fleet, roster.names, said=_agree(run, fleet))
             _require_all(fleet)
         except BaseException:
             fleet.close()

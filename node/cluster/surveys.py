@@ -48,8 +48,8 @@ def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
     return _survey(_task(run), names)
 
 
-def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> None:
-    """Store the encoding that the founders' surveys come to."""
+def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Store the encoding that the founders' surveys come to. Prints the task's notices, and returns them."""
     from ...tasks.plugins import blame_user_code
 
     founders = run.roster().roster.remaining_founders
@@ -59,6 +59,7 @@ def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> None:
     with blame_user_code("joining the surveys"):
         run.save_encoding(task.agree({name: surveys[name] for name in founders}))
     announce(task.notices)
+    return task.notices
 
 
 def source_digest(data: str) -> str | None:

@@ -47,7 +47,6 @@ class Classify(Task):
     Options = ClassifyOptions
     classifies = True
     options: ClassifyOptions
-    chosen_node: str | None = None
 
     def __init__(self, setup: Setup, options: ClassifyOptions) -> None:
         super().__init__(setup, options)
