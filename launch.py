@@ -60,6 +60,15 @@ def _given(assignments: tuple[str, ...], options: dict[str, Any]) -> dict[str, A
     return parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
 
 
+def _check_destinations(*files: Path | None) -> None:
+    """Refuse, before any work, a file that cannot be made. One such as /dev/stdout needs no folder."""
+    from covey.node.files import check_writable
+
+    for file in files:
+        if file and not (file.is_char_device() or file.is_fifo() or file.is_dir()):
+            check_writable(file.parent)
+
+
 def _raise_failure(run: "RunFolder", summary: dict[str, Any], status: int) -> int:
     """Return the status, unless the run learned nothing: then raise the cause, with that status."""
     from covey.evaluation.diagnosis import failure_in
@@ -118,6 +127,7 @@ def resume(run: "RunFolder", rounds: int | None) -> int:
     """Go on with a stopped, crashed or finished run."""
     from covey.node import runs
 
+    run.check_writable(run.roster().roster.names)
     return _conclude(run, runs.resume(run, rounds))
 
 
@@ -173,6 +183,7 @@ def survey(run: "RunFolder", name: str, out: Path) -> None:
     """At a site: write what the others must know of its data to encode theirs alike."""
     from covey.node.cluster import surveys
 
+    _check_destinations(out)
     surveys.write_survey(run, name, out)
     print(printable(f"read {out}, and send it to the operator"))
 
@@ -184,6 +195,7 @@ def agree(run: "RunFolder", files: tuple[Path, ...]) -> None:
     """Join the sites' surveys into the one encoding that all will use."""
     from covey.node.cluster import surveys
 
+    run.check_writable()
     surveys.agree(run, surveys.read_surveys(run, files))
     print(printable(f"copy {run.encoding_file} into each site's folder"))
 
@@ -219,6 +231,7 @@ def add(run: "RunFolder", host: str, key: Path | None, graph: str | None) -> Non
     """Add a node to a cluster, which may be running."""
     from covey.node.cluster import membership
 
+    run.check_writable()
     member, answers = membership.add(run, host, key, graph)
     then = "it has started" if member.login else "`covey pack` makes its folder"
     print(printable(f"added node {member.name} at {member.address} ({_told(answers)}); {then}"))
@@ -232,6 +245,7 @@ def remove(run: "RunFolder", name: str, graph: str | None) -> None:
     """Remove a node, and revoke its key."""
     from covey.node.cluster import membership
 
+    run.check_writable()
     print(printable(f"removed node {name} and revoked its key ({_told(membership.remove(run, name, graph))})"))
 
 
@@ -272,12 +286,15 @@ def stop(run: "RunFolder") -> None:
     """Have every node write a checkpoint and exit."""
     from covey.node.cluster import remote
 
-    stopped, silent = remote.stop(run)
-    if stopped:
-        print(printable(f"stopped {counted(len(stopped), 'node')}; go on with: {run.resuming()}"))
+    stopped, failed, silent = remote.stop(run)
+    for name, reason in failed.items():
+        print(printable(f"node {name} failed: {reason}"))
+    if stopped or failed:
+        others = f", and {len(failed)} failed" if failed else ""
+        print(printable(f"stopped {counted(len(stopped), 'node')}{others}; go on with: {run.resuming()}"))
     if silent:
         print(printable(f"no answer from {listed(silent)}, so any daemon there was not stopped"))
-    elif not stopped:
+    elif not stopped and not failed:
         print("no node runs")
 
 
@@ -302,6 +319,7 @@ def compare(
     """Run methods by settings by seeds, and tabulate them. Runs that are already in the folder are not done again."""
     from covey.evaluation import comparison
 
+    _check_destinations(out / comparison.INDEX)
     rows = comparison.compare(file, _given(assignments, options), methods, seeds, varied, out, hold_out)
     print(comparison.format_comparison(rows), flush=True)
     return comparison.exit_status_of(rows)
@@ -320,6 +338,8 @@ def report(folders: tuple[Path, ...], out: Path | None, table: Path | None, logs
     """Write one HTML page, which works offline, for runs or a comparison."""
     from covey.evaluation.report import write_report
 
+    page = out or (folders[0] / "report.html" if folders[0].is_dir() else None)
+    _check_destinations(page, table, logs and logs / "events")
     for written in write_report(folders, out, table, logs):
         print(printable(f"wrote {written}"))
 
@@ -358,6 +378,7 @@ def predict(
     """Put a run's newest model to work on new inputs."""
     from covey.evaluation.trained import Trained
 
+    _check_destinations(out)
     trained = Trained.load(run, name, device, _given(assignments, {}))
     written = trained.predict(source, out)
     if as_json:
@@ -383,6 +404,7 @@ def keypoints(site: Path, out: Path | None, model: str, device: str) -> None:
 
     check_device(device)
     names, out = pose.training_images(site), pose.check_destination(site, out)
+    _check_destinations(out)
     poses = pose.estimate_poses(pose.load_estimator(model), site, names, device)
     write_file(out, pose.as_coco(track(poses, "images", len(names), console=Console(stderr=True), transient=True)))
     print(printable(f"wrote the keypoints of {len(names)} images to {out}"))
@@ -404,6 +426,7 @@ def topology_show(graph: str, nodes: int | None, seed: int, picture: Path | None
     from covey.topology.load import load_graph
     from covey.topology.show import describe, draw
 
+    _check_destinations(picture)
     loaded = load_graph(graph, nodes, seed)
     print(describe(loaded))
     if picture:

@@ -18,13 +18,14 @@ from .checkpoints import Checkpoint
 from .events import Event
 from .experiment import Experiment
 from .files import write_file
+from .forks import withholding_sockets
 from .journal import Journal
 from .keys import SecretKey
 from .learner import Learner, Snapshot
 from .notes import UnsendableError
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
-from .stacks import describe_stack
+from .stacks import describe_stack, pause_advice
 from .terms import beginning, plan_for
 from .threads import JobThread, Value
 from .transport import Incoming, Transport
@@ -33,6 +34,7 @@ from .worker import Adopted, Product, Worker
 
 ANNOUNCE_WAIT_AFTER = 10.0
 CHECK_EVERY = 0.25
+SIGNAL_LAG = 0.25
 DOING = {"train": "training", "combine": "combining", "score": "scoring"}
 
 
@@ -47,7 +49,7 @@ class Daemon:
         journal: Journal,
         listen: str,
         read_process: Callable[[], Reading],
-        beat: Callable[[float], None],
+        beat: Callable[[float, float], None],
     ) -> None:
         self._run, self._config, self._journal, self._name = run, experiment.config, journal, learner.site.name
         self._loop = loop = asyncio.get_running_loop()
@@ -67,6 +69,7 @@ class Daemon:
         self._last_round: Event = {}
         self._bytes_received = 0
         self._thread = JobThread("torch")
+        self._thread.on_error = self._on_trainer_error
         self._read_process, self._beat = read_process, beat
         self._watchdog = Watchdog(rules.timeout, self._thread.stack, read_process())
         self._stuck_at = ""
@@ -79,7 +82,8 @@ class Daemon:
         plan, vote = plan_for(self._config, signed, self._name), journal.checkpoints.load_vote()
         self._core = Core(self._name, secrets.randbits(62), rules, plan, saved, vote, time.monotonic())
         self._rounds = self._core.rounds
-        self._transport = Transport(listen, key, rules.timeout, rules.size, self._on_messages, journal.refuse)
+        with withholding_sockets():
+            self._transport = Transport(listen, key, rules.timeout, rules.size, self._on_messages, journal.refuse)
         self._follow(signed)
         self._poll_is_due = False
         self._announced_at = self._checked_at = time.monotonic()
@@ -108,7 +112,7 @@ class Daemon:
     def _watch_trainer(self) -> None:
         peers_step = self._core.peers_longest_step(self._watchdog.job)
         self._watchdog.look(self._read_process(), self._rounds.awaits_worker and not self._ending, peers_step)
-        self._beat(self._watchdog.limit(peers_step, computing=True))
+        self._beat(*self._watchdog.silence_limits(peers_step))
         self._report_progress()
 
     def _report_progress(self) -> None:
@@ -133,7 +137,7 @@ class Daemon:
             then(value)
 
         self._watchdog.begin(job)
-        self._beat(self._watchdog.limit(self._core.peers_longest_step(job), computing=True))
+        self._beat(*self._watchdog.silence_limits(self._core.peers_longest_step(job)))
         self._thread.submit(work, complete)
 
     def _poll_soon(self) -> None:
@@ -177,7 +181,8 @@ class Daemon:
             case fx.Log():
                 journal.log(effect.event, **effect.fields)
             case fx.Exit() if self._rounds.stuck:
-                self._end(CoveyError(f"{self._stuck_at}; {effect.failure}"))
+                advice = pause_advice(self._watchdog.quiet_seconds)
+                self._end(CoveyError(f"{self._stuck_at}; {effect.failure}; {advice}"))
             case fx.Exit():
                 self._end(CoveyError(effect.failure) if effect.failure else None)
 
@@ -200,6 +205,10 @@ class Daemon:
             self._journal.save_upload(self._rounds.round, update.data, self._snapshot.start)
         self._rounds.trained(update.data, update.notes, update.packed)
         self._poll()
+
+    def _on_trainer_error(self, error: BaseException) -> None:
+        """Ctrl-C, systemd and Slurm signal the trainer's children too, whose death must not make a stop a crash."""
+        self._loop.call_later(SIGNAL_LAG, lambda: None if self._ending else self._thread.report(error))
 
     def _on_consumed(self) -> None:
         self._watchdog.step()

@@ -1,5 +1,6 @@
 """Writes that leave either the whole new file or the old one."""
 
+import errno
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CoveyError, InputError
+
+
+def check_writable(folder: Path) -> None:
+    """Raise if the folder cannot be written to or, where it is yet to be made, the one that will hold it."""
+    there = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+    if not there.is_dir() or not os.access(there, os.W_OK | os.X_OK):
+        problem = "is read-only for you" if there.is_dir() else "is not a folder"
+        culprit = "it" if there == folder else there
+        raise InputError(f"cannot write to {folder}, as {culprit} {problem}; use a folder that you can write to")
 
 
 def _sync(path: Path) -> None:
@@ -31,7 +41,8 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         if durable:
             _sync(path.parent)
     except OSError as error:
-        raise CoveyError(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
+        kind = InputError if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM) else CoveyError
+        raise kind(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
     finally:
         with suppress(OSError):
             temporary.unlink()

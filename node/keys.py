@@ -9,7 +9,7 @@ from nacl.signing import SigningKey, VerifyKey
 from zmq.utils import z85
 
 from ..errors import InputError
-from .files import make_folder, read_json, write_json
+from .files import check_writable, make_folder, read_json, write_json
 
 FORMAT = 1
 
@@ -59,6 +59,7 @@ class SecretKey:
 
 def make_key(path: Path) -> Path:
     """Write a new secret key, and beside it the public half, whose path is returned."""
+    check_writable(path.parent)
     key, public = SecretKey(), path.with_name(f"{path.name}.pub")
     if path.exists() or public.exists():
         raise InputError(f"{path if path.exists() else public} already exists; choose another name")

@@ -1,6 +1,5 @@
 """The operator's commands to a run: asking how it is, stopping it, and changing its topology."""
 
-import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,6 +17,7 @@ from .files import write_file
 from .progress import announce
 from .run_folder import RunFolder
 from .signed_roster import SignedRoster
+from .stopping import SlowStop
 from .transport import Contact, OperatorLink
 
 ANSWER_TIME = 3.0
@@ -48,23 +48,25 @@ def query(run: RunFolder, members: Iterable[Member]) -> Answers:
 
 
 def await_exit(running: Callable[[], list[str]]) -> None:
-    deadline = time.monotonic() + STOP_TIME
+    deadline, slow_stop = time.monotonic() + STOP_TIME, SlowStop(lambda text: announce([text]))
     while left := running():
+        slow_stop.note(left)
         if time.monotonic() > deadline:
             raise CoveyError(f"{listed(left)} did not exit within {STOP_TIME:g} s; a checkpoint may be slow to write")
         time.sleep(0.05)
 
 
 def stop(run: RunFolder) -> list[str]:
-    """Returns the names of the nodes that were running, once each has written its checkpoint and exited."""
+    """Returns the names of the nodes that were running, once each has exited."""
     roster = run.roster().roster
     # A local daemon that does not answer gets a signal instead.
     with link_to(run, roster.members, ANSWER_TIME if roster.is_local else ORDER_TIME) as link:
         link.ask(Query())  # connects first, so that all stop in the same instant and none goes on without another
         stopping = set(reports_in(link.ask(Stop())))
-    here = [name for name in roster.names if roster.is_local and run.node(name).pid()]
-    for name in set(here) - stopping:  # frozen, or not listening yet
-        run.node(name).signal(signal.SIGTERM, signal.SIGCONT)
+    nodes = [run.node(name) for name in roster.names]
+    here = [node.name for node in nodes if (node.pid() if roster.is_local else node.runs_here())]
+    for name in set(here) - stopping:
+        run.node(name).ask_to_stop()
     await_exit(lambda: _still_running(run, roster, stopping | set(here)))
     return [name for name in roster.names if name in stopping or name in here]
 

@@ -23,15 +23,15 @@ from .daemon import Daemon
 from .description import describe_node
 from .descriptors import raise_limit
 from .experiment import Experiment
+from .forks import STOP_SIGNALS, reset_signals_in_forks
 from .journal import Journal
 from .learner import Learner
 from .ledger import add_to_ledger
 from .run_folder import RunFolder
-from .supervision import OwnSupervision, Supervision
+from .supervision import Supervision
 from .terms import rules_for
-from .watchdog import BLIND_LIMIT, count_optimiser_steps, read_process
+from .watchdog import count_optimiser_steps, read_process, setup_limits
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_STATUS = {"finished": 0, "failed": 1, "stopped": 130}
 
 
@@ -40,25 +40,40 @@ class Placement:
     """How a daemon sits on its machine."""
 
     threads: int
+    supervision: Supervision
     bind: str | None = None
     launcher: int | None = None
     """A pipe that closes when the launcher that forked this daemon dies."""
-    supervision: Supervision | None = None
-    """The launcher's. A daemon that has none starts a supervisor of its own."""
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def _stop_order(launcher: int | None) -> asyncio.Future[None]:
+    """Done after a signal, or the launcher's death. Call this before any thread starts, as those inherit the mask."""
+    loop = asyncio.get_running_loop()
+    order: asyncio.Future[None] = loop.create_future()
+
+    def give() -> None:
+        if launcher is not None:
+            loop.remove_reader(launcher)
+        if not order.done():
+            order.set_result(None)
+
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, give)
+    if launcher is not None:
+        loop.add_reader(launcher, give)
+    reset_signals_in_forks()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return order
+
+
 async def _serve(
-    run: RunFolder,
-    experiment: Experiment,
-    name: str,
-    placement: Placement,
-    log: events.EventLog,
-    beat: Callable[[float], None],
+    run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: events.EventLog
 ) -> tuple[str, Journal]:
+    stop_order, beat = _stop_order(placement.launcher), placement.supervision.beat
     loop, signed = asyncio.get_running_loop(), run.roster(name)
     member = signed.roster.member(name)
     journal = Journal(run.node(name), experiment, log)
@@ -68,16 +83,7 @@ async def _serve(
     listen = listening_endpoint(run, member, placement.bind)
     daemon = Daemon(run, experiment, learner, signed, rules, journal, listen, partial(read_process, cores()), beat)
     loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))
-    for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, daemon.stop)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    if (launcher := placement.launcher) is not None:
-
-        def orphaned() -> None:
-            loop.remove_reader(launcher)
-            daemon.stop()
-
-        loop.add_reader(launcher, orphaned)
+    stop_order.add_done_callback(lambda _: daemon.stop())
     try:
         return await daemon.ended, journal
     finally:
@@ -99,16 +105,15 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     The worker thread may still be inside torch then, so the caller must leave through `exit_now`.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the daemon can answer them with a checkpoint
-    supervision = placement.supervision or OwnSupervision(run.node(name).events)
     count_optimiser_steps()
     raise_limit()
     torch.set_num_threads(experiment.config.threads or placement.threads)
     log = events.EventLog(run.node(name).events)
     try:
-        with supervision.attached():
-            supervision.beat(BLIND_LIMIT)  # the user's code runs in setting up too
+        with placement.supervision.attached():
+            placement.supervision.beat(*setup_limits(experiment.config.network.timeout))
             log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
-            serving = _serve(run, experiment, name, placement, log, supervision.beat)
+            serving = _serve(run, experiment, name, placement, log)
             state, journal = uvloop.new_event_loop().run_until_complete(serving)
         log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
     except Exception as error:

@@ -4,9 +4,10 @@ import fcntl
 import os
 import re
 import shlex
+import signal
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -19,7 +20,8 @@ from ..topology.graph import listed, quoted
 from .config import Config
 from .config_file import dump_config, load_config
 from .events import EventReader
-from .files import make_folder, read_json, write_file, write_json
+from .files import check_writable, make_folder, read_json, write_file, write_json
+from .forks import withhold
 from .history import History
 from .keys import SecretKey
 from .signed_roster import SignedRoster
@@ -67,6 +69,11 @@ class NodeFolder:
         """The settings and the code that the node last ran with."""
         return self.path / "inputs.json"
 
+    @property
+    def stop_request(self) -> Path:
+        """Tells the daemon's supervisor that the daemon was signalled to stop."""
+        return self.path / ".stop.partial"
+
     def upload(self, round: int) -> Path:
         """For an audit: the update that the node sent in a round, and the weights that it was trained from."""
         return self.path / "uploads" / f"{round:06}.safetensors"
@@ -86,6 +93,7 @@ class NodeFolder:
                 os.close(descriptor)
                 raise InputError(f"node {quoted(self.name)} is already running, as process {pid}")
             time.sleep(0.01)
+        withhold(descriptor)
         os.ftruncate(descriptor, os.pwrite(descriptor, f"{os.getpid()}\n".encode(), 0))
         write_file(self.path / "host", socket.gethostname(), durable=False)
         for leftover in self.path.glob(".*"):
@@ -100,11 +108,24 @@ class NodeFolder:
         except FileNotFoundError:
             return None
 
+    def _other_host(self) -> str | None:
+        host = self.path / "host"
+        return there if host.exists() and (there := host.read_text()) != socket.gethostname() else None
+
+    def runs_here(self) -> bool:
+        return self.pid() is not None and self._other_host() is None
+
+    def ask_to_stop(self) -> None:
+        """Stop a daemon that may be frozen or hung, or is not listening yet."""
+        if self.runs_here():
+            with suppress(OSError):  # the signal needs no right to write here
+                self.stop_request.touch()
+        self.signal(signal.SIGTERM, signal.SIGCONT)
+
     def signal(self, *numbers: int) -> None:
         if not (pid := self.pid()):
             return
-        host = self.path / "host"
-        if host.exists() and (there := host.read_text()) != socket.gethostname():
+        if there := self._other_host():
             raise InputError(f"node {quoted(self.name)} runs on {quoted(there)}; give this command there")
         with suppress(ProcessLookupError):
             for number in numbers:
@@ -143,12 +164,15 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             raise InputError(f"{self.path} already exists; choose another --out, or go on with `covey resume`")
 
-    def check_writable(self) -> None:
-        """Raise if the folder cannot be written to or, where it is yet to be made, the one that will hold it."""
-        there = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not there.is_dir() or not os.access(there, os.W_OK | os.X_OK):
-            problem = "is read-only for you" if there.is_dir() else "is not a folder"
-            raise InputError(f"cannot write to {self.path}, as {there} {problem}; use a folder that you can write to")
+    def check_writable(self, names: Iterable[str] = ()) -> None:
+        """Raise unless this folder, and those of these nodes, can be written to or made."""
+        nodes = [self.node(name) for name in names]
+        for folder in (self.path, *(node.path for node in nodes)):
+            check_writable(folder)
+        # Every other file is replaced, for which its folder is enough.
+        for file in (self.path / ".lock", *(file for node in nodes for file in (node.events, node.path / "pid"))):
+            if file.exists() and not os.access(file, os.W_OK):
+                raise InputError(f"cannot write to {file}, as it is read-only for you; make it writable")
 
     @property
     def config_file(self) -> Path:
@@ -228,6 +252,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps two commands from changing the roster, the encoding or the summary at once."""
+        self.check_writable()
         with (self.path / ".lock").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield

@@ -1,4 +1,4 @@
-"""Ends a daemon whose trainer is stuck while it holds Python's interpreter lock.
+"""Ends a daemon whose trainer is stuck while it holds Python's interpreter lock, and what a daemon leaves running.
 
 No Python code runs in such a process, so another process watches its heartbeat: the launcher, or else a small child.
 A signal makes `faulthandler` write the daemon's stacks, which needs no lock. A frozen daemon does not answer that
@@ -20,15 +20,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from traceback import FrameSummary
 
+from ..errors import CoveyError
+from ..text import printable
+from . import descendants
 from .events import EventLog
-from .stacks import describe_stack
+from .forks import STOP_SIGNALS, withhold
+from .run_folder import NodeFolder
+from .stacks import describe_stack, pause_advice
+from .stopping import SlowStop
 
 PROBE = signal.SIGUSR2
 PROBE_SECONDS = 5.0
 """From the answer to the kill: time for a daemon that has just thawed to beat again."""
 CHECK_EVERY = 0.5
-_LIMIT = struct.Struct("d")
-_BEAT = struct.Struct("dd")
+_LIMITS = struct.Struct("dd")
+_BEAT = struct.Struct("ddd")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
@@ -42,8 +48,9 @@ def _trainers_stack(dump: str) -> list[FrameSummary]:
 class Supervision:
     """Shared by a daemon and the process that forks it. The one calls `beat` while `attached`, the other `check`."""
 
-    def __init__(self, events: Path) -> None:
-        self._events, self._dump = events, events.with_name(".stacks.partial")
+    def __init__(self, folder: NodeFolder) -> None:
+        self._folder, self._dump = folder, folder.path / ".stacks.partial"
+        self.mark = descendants.new_mark()
         self._shared = mmap.mmap(-1, _BEAT.size)
         self._last_beat, self._checked_at, self._silence = 0.0, time.monotonic(), 0.0
         self._is_probed, self._old_size, self._answered_for = False, 0, 0.0
@@ -52,26 +59,33 @@ class Supervision:
     def attached(self) -> Iterator[None]:
         with self._dump.open("wb") as file:
             faulthandler.register(PROBE, file)
+            os.register_at_fork(after_in_child=lambda: faulthandler.unregister(PROBE))
             try:
                 yield
             finally:
-                self._dump.unlink(missing_ok=True)
+                self._remove_files()
 
-    def beat(self, limit: float) -> None:
-        """`limit` is for how many seconds the next beat may fail to come."""
-        _BEAT.pack_into(self._shared, 0, time.monotonic(), limit)
+    def _remove_files(self) -> None:
+        for path in (self._dump, self._folder.stop_request):
+            path.unlink(missing_ok=True)
 
-    def check(self, pid: int, cap: float = float("inf")) -> None:
-        """Kill the daemon, and log why, once it has missed its beats for its limit or `cap`."""
-        now, (beat, limit) = time.monotonic(), _BEAT.unpack_from(self._shared)
+    def beat(self, limit: float, least: float) -> None:
+        """The next beat may fail to come for `limit` seconds or, if the node is to stop, for `least`."""
+        _BEAT.pack_into(self._shared, 0, time.monotonic(), limit, least)
+
+    def check(self, pid: int, is_stopping: bool, cap: float = float("inf")) -> str | None:
+        """Kill the daemon once it has missed its beats for its limit or `cap`, and then log and return why."""
+        now, (beat, limit, least) = time.monotonic(), _BEAT.unpack_from(self._shared)
         elapsed, self._checked_at = min(now - self._checked_at, 2 * CHECK_EVERY), now  # this process may be frozen too
         if beat != self._last_beat or not beat:
             self._last_beat, self._silence, self._is_probed, self._answered_for = beat, 0.0, False, 0.0
-            return
+            return None
         self._silence += elapsed
-        if self._silence <= min(limit, cap):
-            return
-        with suppress(FileNotFoundError):  # the daemon is on its way out
+        if self._silence <= least:
+            return None
+        if self._silence <= min(limit, cap) and not is_stopping and not self._folder.stop_request.exists():
+            return None
+        with suppress(FileNotFoundError, ProcessLookupError):  # the daemon is on its way out
             size = self._dump.stat().st_size
             if not self._is_probed:
                 self._is_probed, self._old_size = True, size
@@ -79,45 +93,64 @@ class Supervision:
             elif size > self._old_size:
                 self._answered_for += elapsed
                 if self._answered_for > PROBE_SECONDS:
-                    self._end(pid, self._dump.read_text()[self._old_size :])
+                    return self._end(pid, self._dump.read_text()[self._old_size :])
+        return None
 
-    def _end(self, pid: int, dump: str) -> None:
+    def _end(self, pid: int, dump: str) -> str:
         line, stack = describe_stack(_trainers_stack(dump))
-        reason = f"its trainer is stuck at {line}, and has kept its daemon silent for {self._silence:.0f} s"
-        try:
-            log = EventLog(self._events)
+        reason = (
+            f"its trainer is stuck at {line}, and kept its daemon silent for {self._silence:.0f} s, so it was killed "
+            f"without a last checkpoint; {pause_advice(self._silence)}"
+        )
+        with suppress(CoveyError, OSError):  # a full disk must not save the daemon
+            log = EventLog(self._folder.events)
             log.write("stuck", seconds=self._silence, at=line, stack=stack)
             log.write("exit", state="failed", reason=reason)
-        finally:
-            os.kill(pid, signal.SIGKILL)
-            self._dump.unlink()
+        os.kill(pid, signal.SIGKILL)
+        self._remove_files()
+        return reason
 
 
 class OwnSupervision(Supervision):
     """For a daemon with no launcher: it starts this module as a process, and sends it the beats through a pipe."""
 
-    def __init__(self, events: Path) -> None:
-        super().__init__(events)
+    def __init__(self, folder: NodeFolder) -> None:
+        super().__init__(folder)
         beats, self._pipe = os.pipe()
         os.set_blocking(self._pipe, False)
-        command = [sys.executable, "-P", "-m", __name__, str(events), str(os.getpid())]
-        self._process = subprocess.Popen(command, stdin=beats, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        withhold(self._pipe)
+        command = [sys.executable, "-P", "-m", __name__, folder.name, *map(str, (folder.path, os.getpid(), self.mark))]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # it must outlive a Ctrl-C, and sees one pending
+        self._process = subprocess.Popen(command, stdin=beats, stdout=subprocess.DEVNULL)
+        descendants.wear(self.mark)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(beats)
 
-    def beat(self, limit: float) -> None:
+    def beat(self, limit: float, least: float) -> None:
         with suppress(BlockingIOError, BrokenPipeError):  # a supervisor that is frozen or killed must not stop the node
-            os.write(self._pipe, _LIMIT.pack(limit))
+            os.write(self._pipe, _LIMITS.pack(limit, least))
 
 
-def _supervise_parent(events: Path, daemon: int) -> None:
-    supervision = Supervision(events)
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def _supervise_parent(folder: NodeFolder, daemon: int) -> None:
+    supervision, slow_stop = Supervision(folder), SlowStop(_say)
     while os.getppid() == daemon:
         if select.select([0], [], [], CHECK_EVERY)[0]:
-            if not (beats := os.read(0, 1024 * _LIMIT.size)):
+            if not (beats := os.read(0, 1024 * _LIMITS.size)):
                 return
-            supervision.beat(*_LIMIT.unpack(beats[-_LIMIT.size :]))
-        supervision.check(daemon)
+            supervision.beat(*_LIMITS.unpack(beats[-_LIMITS.size :]))
+        if is_stopping := not signal.sigpending().isdisjoint(STOP_SIGNALS):
+            slow_stop.note([folder.name])
+        if reason := supervision.check(daemon, is_stopping):
+            _say(f"node {folder.name} failed: {reason}")
 
 
 if __name__ == "__main__":
-    _supervise_parent(Path(sys.argv[1]), int(sys.argv[2]))
+    name, path, daemon, mark = sys.argv[1:]
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _supervise_parent(NodeFolder(name, Path(path)), int(daemon))
+    descendants.end_marked([int(mark)])

@@ -19,6 +19,7 @@ class JobThread:
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.get_running_loop()
+        self.on_error: Callable[[BaseException], object] = self.report
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
@@ -29,8 +30,11 @@ class JobThread:
         return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)][::-1]
 
     def submit(self, job: Callable[[], Value], then: Callable[[Value], object]) -> None:
-        """`then` runs on the loop. So does the job's exception, which ends up at the loop's exception handler."""
+        """`then` runs on the loop. So does `on_error`, if the job raises."""
         self._jobs.put((job, then))
+
+    def report(self, error: BaseException) -> None:
+        self._loop.call_exception_handler({"message": "", "exception": error})
 
     def _serve(self) -> None:
         while True:
@@ -40,4 +44,4 @@ class JobThread:
         try:
             self._loop.call_soon_threadsafe(then, job())
         except BaseException as error:
-            self._loop.call_soon_threadsafe(self._loop.call_exception_handler, {"message": "", "exception": error})
+            self._loop.call_soon_threadsafe(self.on_error, error)

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import sys
 from contextlib import suppress
 from functools import partial
@@ -61,6 +60,7 @@ class Agent:
 
     def prepare(self, addresses: dict[str, str]) -> list[str]:
         """Find all that would keep these nodes from running. Returns the notices about their data."""
+        self._run.check_writable(addresses)
         roster, groups = self._run.roster().roster, dict[tuple[str, ...], list[str]]()
         for name, address in addresses.items():
             check_can_listen(address, None)
@@ -91,6 +91,7 @@ class Agent:
 
     def _become_daemon(self, experiment: "Experiment", name: str, claimed: int) -> int:
         from ..process import Placement, run_daemon
+        from ..supervision import OwnSupervision
 
         os.setsid()
         folder = self._run.node(name)
@@ -101,7 +102,7 @@ class Agent:
         for descriptor in (*self._channel, claimed):  # or sshd would keep the connection open
             os.close(descriptor)
         threads = threads_for(self._run, self._run.roster(name).roster, name)
-        return run_daemon(self._run, experiment, name, Placement(threads))
+        return run_daemon(self._run, experiment, name, Placement(threads, OwnSupervision(folder)))
 
     def look(self, copies: dict[str, tuple[int, bytes]]) -> dict[str, tuple[bool, int, bytes]]:
         """Given the size and last bytes of the operator's copy of each log: whether that node runs, and its log from
@@ -129,7 +130,7 @@ class Agent:
 
     def halt(self, names: list[str]) -> None:
         for name in names:
-            self._run.node(name).signal(signal.SIGTERM, signal.SIGCONT)
+            self._run.node(name).ask_to_stop()
 
     def leave(self) -> None:
         if self._is_trial:  # the run never began, so its keys have no business here

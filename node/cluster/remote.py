@@ -10,6 +10,7 @@ from ...topology.roster import Member, Roster
 from .. import by_hand, operating
 from ..answers import reports_in
 from ..config import Config
+from ..history import History
 from ..progress import announce
 from ..run_folder import RunFolder
 from ..runs import extend, introduce
@@ -146,12 +147,29 @@ def halt(run: RunFolder, members: Sequence[Member]) -> tuple[list[str], list[str
     return running, lost
 
 
-def stop(run: RunFolder) -> tuple[list[str], list[str]]:
-    """For a run of any kind: the nodes that were stopped, and those of which nothing could be found out."""
-    roster, stopped = run.roster().roster, operating.stop(run)
+def _failure(history: History, pid: int | None) -> str | None:
+    """Why a daemon that has exited did not stop as it should. One that had not begun its log has lost nothing."""
+    if not history.start or pid not in (None, history.start["pid"]):
+        return None
+    if history.exit is None:
+        return "it ended without a last checkpoint"
+    return str(history.exit["reason"]).rpartition("\n")[2] if history.exit["state"] == "failed" else None
+
+
+def stop(run: RunFolder) -> tuple[list[str], dict[str, str], list[str]]:
+    """Stop a run of any kind.
+
+    Returns the nodes that stopped, those that failed instead, with the reason, and those of which nothing is known.
+    """
+    roster = run.roster().roster
+    held = {name: pid for name in roster.names if (pid := run.node(name).pid())}
+    stopped = operating.stop(run)
     halted, lost = halt(run, roster.members) if roster.is_over_ssh else ([], [] if roster.is_local else roster.names)
     unknown = [name for name in lost if name not in stopped and not run.node(name).history().exit]
-    return list({*stopped, *halted}), unknown
+    ended = [name for name in roster.names if name in stopped or name in halted]
+    logged = [name for name in ended if name in held or name not in lost]  # any other's log here is an old copy
+    failed = {name: reason for name in logged if (reason := _failure(run.node(name).history(), held.get(name)))}
+    return [name for name in ended if name not in failed], failed, unknown
 
 
 def look(run: RunFolder, members: Sequence[Member]) -> dict[str, bool]:
@@ -176,6 +194,7 @@ def _running_by_hand(run: RunFolder, roster: Roster) -> list[str]:
 def gather(run: RunFolder) -> list[str]:
     """Copy the logs and the final models. Returns the names of the nodes that still run."""
     roster = run.roster().roster
+    run.check_writable(roster.names if roster.is_over_ssh else ())
     if roster.is_by_hand:  # its files are copied by hand too
         return _running_by_hand(run, roster)
     if not roster.is_over_ssh:

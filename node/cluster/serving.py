@@ -12,6 +12,7 @@ from ..keys import SecretKey
 from ..progress import Progress, announce
 from ..run_folder import RunFolder
 from ..runs import extend, take_up, threads_for
+from ..supervision import OwnSupervision
 from . import slurm
 
 
@@ -62,7 +63,9 @@ def serve(run: RunFolder, name: str | None, bind: str | None, rounds: int | None
     """Run one daemon in this process, with its progress in plain lines. Returns the exit status."""
     name = _own_name(run) if name is None else name
     roster = run.roster(name).roster
+    run.check_writable([name])
     run.node(name).claim()
+    supervision = OwnSupervision(run.node(name))  # before the user's code is loaded, which may start processes
     with slurm.meeting(run, roster, name, bind) if roster.is_allocated else nullcontext():
         _check_key(run, roster, name)
         extend(run, rounds)
@@ -79,4 +82,4 @@ def serve(run: RunFolder, name: str | None, bind: str | None, rounds: int | None
 
     threads = (slurm.is_task() and slurm.cpus()) or threads_for(run, roster, name)
     with Progress(run, [name], config.rounds).following():
-        return run_daemon(run, experiment, name, Placement(threads, bind))
+        return run_daemon(run, experiment, name, Placement(threads, supervision, bind))

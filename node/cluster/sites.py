@@ -34,6 +34,7 @@ def pack(run: RunFolder, names: Iterable[str], out: Path) -> dict[str, Path]:
             raise InputError(f"{run.path} runs on one machine; make a run for several with `covey init`")
         if not site.roster_file.exists() or site.roster().roster.run != roster.run:
             site.check_unused()
+        site.check_writable()
         write_files(site, site_files(run, [name]))
         folders[name] = site.path
     return folders

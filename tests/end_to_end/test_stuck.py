@@ -9,6 +9,7 @@ import pytest
 
 from support.clusters import init
 from support.processes import PATIENCE, TOY, is_gone, wait_for, with_little_patience
+from support.stops import only_a_stop_ends_a_silent_daemon
 
 QUICK = "--set network.timeout=1"
 
@@ -22,6 +23,7 @@ def check_where(workplace, node):
     assert stuck["at"].startswith("gated_task.py, line ") and stuck["at"].endswith("in wait_at")
     assert "gated_task.py" in stuck["stack"].splitlines()[0]
     assert stuck["at"] in workplace.events(node, "exit")[-1]["reason"]
+    assert "--set network.timeout=" in workplace.events(node, "exit")[-1]["reason"]
     return stuck
 
 
@@ -73,6 +75,23 @@ def test_the_launcher_ends_a_daemon_that_is_stuck_with_the_interpreter_lock(work
     start(workplace, "--set toy.hold_by=locking").wait(3)
     check_where(workplace, 0)
     assert workplace.summary()["nodes"]["0"]["state"] == "failed"
+
+
+@pytest.mark.parametrize("by_command", [True, False], ids=["covey stop", "Ctrl-C"])
+def test_a_stop_says_whom_it_waits_for_and_that_a_daemon_which_keeps_the_lock_was_killed(workplace, by_command):
+    workplace.hold(0, 3)
+    options = f"{QUICK} --nodes 2 --set toy.hold_by=locking"
+    command = launcher = workplace.toy(options, first=only_a_stop_ends_a_silent_daemon)
+    workplace.until(1, lambda event: not event["alive"], kind="peer")
+    if by_command:
+        command = workplace("stop run", first=only_a_stop_ends_a_silent_daemon)
+        assert "stopped 1 node, and 1 failed" in command.out
+    else:
+        os.kill(launcher.pid, signal.SIGINT)
+    launcher.wait(130)
+    assert "waiting for node" in command.err
+    assert "node 0 failed: its trainer is stuck at gated_task.py" in command.out + command.err
+    assert [node["state"] for node in workplace.summary()["nodes"].values()] == ["failed", "stopped"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The watchdog on a made-up clock."""
 
+import re
 from dataclasses import replace
 from itertools import count, cycle
 
@@ -9,11 +10,13 @@ from torch import nn
 
 from covey import activity
 from covey.methods.training import PlainSgd, run_epochs
+from covey.node.stacks import pause_advice
 from covey.node.watchdog import Reading, Watchdog
 
 LOOK = 0.25
 USERS = (lambda: None).__code__
 IN_TORCH = nn.Linear.forward.__code__
+IN_LIBRARY = pytest.approx.__code__
 
 
 def about(seconds):
@@ -49,18 +52,46 @@ class Trainer:
         return self
 
 
-@pytest.mark.parametrize(("share", "seconds"), [(0, 15), (0.005, 15), (1, 100)], ids=["blocked", "polling", "spinning"])
+@pytest.mark.parametrize(("share", "seconds"), [(0, 20), (0.005, 20), (1, 100)], ids=["blocked", "polling", "spinning"])
 def test_a_trainer_with_quick_steps_is_stuck_within_two_minutes(share, seconds):
     assert Trainer().train(0, 0).spend(1000, share) == about(seconds)
 
 
 @pytest.mark.parametrize(
-    ("share", "peers_step", "seconds"), [(0, None, 100), (0, 1, 100), (1, 1, 100), (1, 60, 300), (1, None, 3600)]
+    ("share", "peers_step", "seconds"), [(0, None, 100), (0, 1, 100), (1, 1, 100), (1, 60, 300), (1, None, 100)]
 )
 def test_a_first_step_is_compared_with_the_peers(share, peers_step, seconds):
     trainer = Trainer()
     trainer.peers_step = peers_step
     assert trainer.spend(4000, share) == about(seconds)
+
+
+@pytest.mark.parametrize(
+    ("innermost", "seconds"),
+    [([(IN_TORCH, 1)], 3600), ([(USERS, 1)], 100), ([(IN_LIBRARY, 1), (IN_LIBRARY, 2)], 100)],
+    ids=["one long call of torch", "a spinning layer", "a loop in a library"],
+)
+def test_only_one_long_call_gets_an_hour_in_a_job_that_no_node_has_completed(innermost, seconds):
+    trainer = Trainer()
+    trainer.stacks = cycle([[(run_epochs.__code__, 1), (IN_TORCH, 1), frame] for frame in innermost])
+    assert trainer.spend(4000, share=1) == about(seconds)
+
+
+@pytest.mark.parametrize(
+    ("peers_step", "optimiser_steps", "seconds"), [(1, 0, 100), (None, 1, 100), (None, 0, 3700)], ids=str
+)
+def test_an_endless_loop_through_torch_in_a_first_training_is_stuck(peers_step, optimiser_steps, seconds):
+    trainer = Trainer()
+    trainer.peers_step, trainer.reading = peers_step, replace(trainer.reading, optimiser_steps=optimiser_steps)
+    trainer.stacks = cycle([[(run_epochs.__code__, 1), (IN_TORCH, line), (USERS, 1)] for line in (1, 2)])
+    assert trainer.spend(4000, share=1) == pytest.approx(seconds, abs=2)
+
+
+@pytest.mark.parametrize("seen", [20.1, 105, 3600])
+def test_the_advised_timeout_allows_the_pause_that_it_promises(seen):
+    timeout, minutes = map(int, re.findall(r"\d+", pause_advice(seen)))
+    trainer = Trainer(timeout).train(0)
+    assert min(trainer.watchdog.silence_limits(None)) == trainer.spend(1e5) == 60 * minutes > 2 * seen
 
 
 def test_a_job_that_is_new_gets_time_even_after_quick_steps_in_another():
@@ -71,7 +102,9 @@ def test_a_job_that_is_new_gets_time_even_after_quick_steps_in_another():
 
 def test_long_steps_lengthen_the_limit():
     assert Trainer().train(3).spend(1000) == 30
-    assert Trainer().train(600, 2000, share=1).spend(20000, share=1) == about(10000)
+    trainer = Trainer()
+    trainer.stacks = cycle([[(IN_TORCH, 1)]])
+    assert trainer.train(600, 2000, share=1).spend(20000, share=1) == about(10000)
 
 
 def test_one_slow_start_is_forgotten():
