@@ -19,11 +19,10 @@ from ..memory import require_memory
 from .classes import number_labels
 from .options import MAX_CLASSES
 from .pool import Array, Describe, Pool, Request, copies_behind_ids, listing, never_repeats
-from .scaling import ROBUST, Classes, agree_on_scaling, saturate
+from .scaling import Classes, agree_on_scaling
 
 MOST_CHANNELS = 2048
 """A sample with more is examined as one."""
-BLOCK_ROWS = 1024
 
 
 def shape_of_images(encoding: Json, source: str) -> list[int]:
@@ -111,8 +110,6 @@ class Arrays:
             channels_last = np.moveaxis(x, 1, -1)
             channels_last -= [channel["mean"] for channel in channels]
             channels_last /= [channel["scale"] for channel in channels]
-            for first in range(0, len(x) * (ROBUST in encoding), BLOCK_ROWS):
-                saturate(x[first : first + BLOCK_ROWS])
         return torch.from_numpy(x)
 
 

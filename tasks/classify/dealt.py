@@ -11,7 +11,7 @@ from ..base import Json
 from .classes import common_classes
 from .codings import compare_codings
 from .features import Features
-from .moments import FEWEST_ROWS, figures_of
+from .moments import FEWEST_ROWS, exact_scaling, figures_of
 from .options import ClassifyOptions
 from .outliers import Outliers, find_outliers
 from .pool import Array, Pool, is_as_is
@@ -30,6 +30,8 @@ class Dealt:
     by_site: bool
     """Whether each node's rows were gathered at a place of their own, and so may have faults of their own."""
     options: ClassifyOptions
+    is_public: bool
+    """Whether it is a known set. That is standardised exactly and never repaired, as in published work."""
     repaired: set[str] = field(default_factory=set)
     """The nodes whose rows have been repaired in the pool."""
 
@@ -51,7 +53,7 @@ class Dealt:
         for nodes in self._sites.values():
             rows, own = self.rows_of(nodes), {}
             labels = self.pool.labels[rows]
-            for name, column in self.pool.inputs.numbers.items():
+            for name, column in () if self.is_public else self.pool.inputs.numbers.items():
                 values = column if len(rows) == len(column) else column[rows]
                 if not is_as_is(name, self.options) and (outliers := find_outliers(values, labels)) != Outliers():
                     own[name] = outliers
@@ -83,6 +85,10 @@ class Dealt:
             if not self.options.scale:
                 return {}
             figures = {site: self._figures(site, name, rows) for site, rows in training.items()}
+            if self.is_public:
+                (rows,) = training.values()
+                exact = exact_scaling(self.pool.inputs.numbers[name][rows])
+                return {"agreed": agree_on_scaling(figures, classes) | exact}
             # Every node sends this survey, which would grow with their square if it had each one's figures.
             return next(iter(figures.values())) if len(figures) == 1 else {"agreed": agree_on_scaling(figures, classes)}
 

@@ -70,3 +70,14 @@ def figures_of(column: Array, training: Array, outliers: Outliers) -> Json:
         "varied": _coarse(varied / count, 2),
     }
     return figures | ({"size": _size(trimmed, bits)} if ((lows != 0) | (highs != 0)).sum() >= FEWEST_ROWS else {})
+
+
+def exact_scaling(values: Array, fewest: int = FEWEST_ROWS) -> Json:
+    """The `mean` and `scale` without rounding, for data that is no site's secret."""
+    known = values[~np.isnan(values)].astype(np.float64, copy=False)
+    if (count := len(known)) < fewest:
+        return {"mean": 0.0, "scale": 1.0}
+    # The order of these steps decides the last bits, which the fingerprints of stored runs depend on.
+    mean = count * float(known.mean()) / count
+    deviation = math.sqrt(count * (float(known.var()) + (float(known.mean()) - mean) ** 2) / count)
+    return {"mean": mean, "scale": 1.0 if deviation <= 1e-12 * abs(mean) else deviation}

@@ -85,10 +85,11 @@ class Classify(Task):
                     f"{pool.source}: it has too few distinct rows to keep the copies of each in one part, so test "
                     "rows may have been trained on; use fewer nodes or more data",
                 )
+            is_public = bool(source.known) and not self._source.per_node
             by_site = bool(split.column and not source.known)
             if split.column and by_site:
                 self.notices.append(f"by {split.column}: {describe_groups(pool.groups[split.column], rows)}")
-            self._read[source] = Dealt(pool, rows, originals, by_site, self.options)
+            self._read[source] = Dealt(pool, rows, originals, by_site, self.options, is_public)
             if not self._is_old:
                 self._examine(self._read[source])
         return self._read[source]

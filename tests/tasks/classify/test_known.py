@@ -81,6 +81,15 @@ def test_uci_har_is_read_from_a_folder_a_zip_or_a_zip_in_a_zip(load, har, name):
     assert widths(run.model) == [561, 256, 128]
 
 
+def test_a_known_set_is_standardised_exactly(load, har):
+    write(har / "UCI HAR Dataset/train/X_train.txt", np.random.default_rng(0).lognormal(0, 3, (60, 561)))
+    run = load(f"uci-har:{har / 'UCI HAR Dataset'}")
+    deviation, mean = torch.std_mean(
+        torch.cat([parts.train.tensors[0] for parts in run.data.values()]), 0, correction=0
+    )
+    assert mean.abs().max() < 1e-5 and (deviation - 1).abs().max() < 1e-5 and not run.task.warnings
+
+
 def test_a_set_is_parsed_again_only_when_its_files_change(load, har, monkeypatch):
     calls = []
     counting = replace(KNOWN_SETS["uci-har"], parse=lambda path: calls.append(path) or wearables.parse_uci_har(path))
