@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.clusters import addresses
+from covey.node.run_folder import NodeFolder
+from support.clusters import Environment, addresses, stand_in_for_ssh
 from support.processes import TOY, is_gone, wait_for, with_little_patience
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows another process's limits")
@@ -23,8 +24,8 @@ def children(workplace):
     known = []
 
     def started(count):
-        workplace.wait_for(lambda: len(list(workplace.folder.glob("child-*"))) == count, "children")
-        known.extend(psutil.Process(int(path.name[6:])) for path in workplace.folder.glob("child-*"))
+        workplace.wait_for(lambda: len(list(workplace.folder.rglob("child-*"))) == count, "children")
+        known.extend(psutil.Process(int(path.name[6:])) for path in workplace.folder.rglob("child-*"))
         return [child.pid for child in known]
 
     yield started
@@ -81,6 +82,18 @@ def test_the_children_of_a_daemon_started_by_hand_end_when_it_is_killed(workplac
     pids = children(3)
     os.kill(node.pid, signal.SIGKILL)
     await_end(pids)
+
+
+@pytest.mark.slow
+def test_the_children_of_a_daemon_started_over_ssh_end_when_it_is_killed(workplace, children):
+    program, (home,) = stand_in_for_ssh(workplace.folder, "one")
+    (home / "hold-a-2").touch()
+    hosts, ssh = f"a={addresses(1)[0]} via one", Environment({"COVEY_SSH": program})
+    operator = workplace.start("run --method fedavg --out run --hosts", hosts, "--task", f"{TASKS}:Waiting", first=ssh)
+    pids = children(3)
+    NodeFolder("a", next(home.rglob("pid")).parent).signal(signal.SIGKILL)
+    await_end(pids)
+    operator.wait(1)
 
 
 @pytest.mark.parametrize(("task", "count"), [("Waiting", 3), ("Checking", 1)])
