@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that only those that train pay for torch."""
 
+import io
 import json
 import os
 import sys
@@ -465,6 +466,8 @@ def _dispatch(work: Callable[[], int]) -> int:
 
 
 def main(work: Callable[[], int] = _command_line) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a node's name need not fit the terminal's encoding
     status = _dispatch(work)
     sys.stdout.flush()
     # Unloading torch takes half a second, and a stopped daemon's worker thread may still be inside it.

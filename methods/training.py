@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..activity import note_step
+from ..activity import note_optimiser_step
 from ..tasks.base import Batch
 from .chain import Chain, Criterion
 
@@ -36,7 +36,7 @@ class PlainSgd:
         if moved:
             with torch.no_grad():
                 torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-group["lr"])
-        note_step()  # as a hook does for torch's optimisers
+        note_optimiser_step()  # as a hook does for torch's optimisers
 
     def state_dict(self) -> dict[str, Any]:
         return {}

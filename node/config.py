@@ -46,7 +46,7 @@ class OptimiserConfig(Settings):
 
 class NetworkConfig(Settings):
     timeout: float = Field(default=5.0, ge=0.5, le=86400)
-    """Seconds of silence after which a peer is passed over. A trainer may always pause for three times this."""
+    """Seconds of silence after which a peer is passed over. A trainer may pause for thrice this, or 20 s."""
     join: float = Field(default=600.0, gt=0)
     """Seconds to wait for peers that are started one by one."""
     give_up: float = Field(default=120.0, gt=0)
