@@ -134,7 +134,7 @@ def test_a_node_that_cannot_work_says_why_before_it_starts(workplace):
     assert "--name" in workplace("node run", status=2).err
     assert "node-1.key is missing" in workplace("node run/sites/0 --name 1", status=2).err
     assert "not the key of one of" in workplace("node run --key other.key", status=2).err
-    assert "no log of '0', '1' here" in workplace("gather run", status=1).err
+    assert "no log of '0', '1' here" in workplace("gather run", status=3).err
     assert "not the key" in workplace("node run --name 0 --key other.key", status=2).err
     assert "only the run's operator" in workplace("stop run/sites/0", status=2).err
     with socket.create_server(("127.0.0.1", Address.parse(run.roster().roster.member("0").address).port)):
