@@ -36,9 +36,11 @@ class Writer:
         self._uploads = 0
         self._model: tuple[int, State] | None = None
         """The newest model and its round, until it is written."""
-        self._model_due = 0.0  # so the first round after a start replaces the file at once
+        writing_time = experiment.first.layout.size / ASSUMED_BYTES_PER_SECOND
+        # The first round after a start replaces an old file at once. Where there is none, a large model can wait.
+        self._model_due = 0.0 if folder.model.exists() else time.monotonic() + writing_time / CHECKPOINT_SHARE
         self._every = experiment.config.checkpoint.every
-        self._pace(experiment.first.layout.size / ASSUMED_BYTES_PER_SECOND)
+        self._pace(writing_time)
 
     def _pace(self, writing_time: float) -> None:
         self._checkpoint_due = time.monotonic() + (self._every and max(self._every, writing_time / CHECKPOINT_SHARE))

@@ -45,15 +45,22 @@ def _tells(keys: Array, labels: Array) -> bool:
     return bool(blind >= 10 and 3 * len(best) <= len(labels) and len(labels) - best.sum() <= 0.03 * blind)
 
 
+def _levels_tell(values: Array, labels: Array) -> bool:
+    """`_tells` for a column's few values or, where it has many, for whether a row has the commonest."""
+    few, ordered = 2 * labels.max() + 3, np.sort(values)
+    if len(values) > 8 * few and not (ordered[8:] == ordered[:-8]).any() and not np.isnan(ordered[-1]):
+        return False  # most columns of measurements: no value is in enough rows to tell
+    counts = np.bincount(ranks := _ranks(values))
+    return _tells(ranks if len(counts) <= few else (ranks == counts.argmax()).astype(np.int64), labels)
+
+
 def _giveaways(numbers: Mapping[str, Array], texts: Mapping[str, Array], labels: Array) -> list[str]:
     exact = [name for name, places in texts.items() if len(labels) >= 10 * places.max() and _tells(places, labels)]
     strengths, is_sorted = {}, np.count_nonzero(np.diff(labels)) == labels.max()
     for name, values in numbers.items():
-        ranks, known = _ranks(values), np.isfinite(values)
-        counts = np.bincount(ranks)
+        known = np.isfinite(values)
         # A code for each class; a cell that is filled in for one class only; the row's number in a sorted file.
-        keys = ranks if len(counts) <= 2 * labels.max() + 3 else (ranks == counts.argmax()).astype(np.int64)
-        if _tells(keys, labels) or (is_sorted and _counts_rows(values)):
+        if _levels_tell(values, labels) or (is_sorted and _counts_rows(values)):
             exact.append(name)
         elif known.sum() >= FEWEST_ROWS:
             strengths[name] = _explained(values[known], labels[known])

@@ -24,14 +24,15 @@ def _reach(extremes: Array, centre: float, margin: float, rank: int) -> float:
     count = min(2 * FEWEST_ROWS, len(extremes) // 4)
     most = min(1000, max(8, len(extremes) / 25))
     # Measured from further back, the few rows of a small site do not pass for a long tail.
-    distances = (extremes[: len(extremes) - rank + 1][-count - 1 :] - centre).clip(0) + margin
+    distances = np.maximum(extremes[: len(extremes) - rank + 1][-count - 1 :] - centre, 0) + margin
     return float(distances[-1] * math.exp(min(10 * tail_index(distances, count), math.log(most))))
 
 
 def _size(cells: Array, bits: int) -> list[float]:
     """Bounds on the geometric mean of what is not zero. It shows a change of units under any skew."""
     logs = np.sort(np.log(np.abs(cells[cells != 0])))
-    logs = logs.clip(logs[min(FEWEST_ROWS, len(logs) // 4)])  # or one value next to zero would move both
+    least = min(FEWEST_ROWS, len(logs) // 4)
+    logs[:least] = logs[least]  # or one value next to zero would move both
     middle, doubt = logs.mean(), (3 + 30 / len(logs)) * logs.std() / math.sqrt(len(logs))
     return [_coarse(math.exp(middle + min(doubt, 50) * side), bits) for side in (-1, 1)]
 
@@ -40,10 +41,13 @@ def figures_of(column: Array, training: Array, outliers: Outliers) -> Json:
     """The figures of a column's or a channel's training rows, without its outliers. Too few rows give none."""
     sample = column[training[:: (step := sample_step(len(training), column[0].size))]]
     rows = sample.reshape(len(sample), column[0].size).astype(np.float64)
-    rows[(outliers.is_code(sample) | outliers.wild(sample)).reshape(rows.shape)] = np.nan
+    if outliers != Outliers():
+        rows[(outliers.is_code(sample) | outliers.wild(sample)).reshape(rows.shape)] = np.nan
     cells = lows = highs = np.sort(rows[~np.isnan(rows)])
+    downwards, upwards = -cells[::-1], cells
     if rows.shape[1] > 1:
         lows, highs = (ends[~np.isnan(ends)] for ends in (np.fmin.reduce(rows, 1), np.fmax.reduce(rows, 1)))
+        downwards, upwards = np.sort(-lows), np.sort(highs)
     if (count := len(lows)) < FEWEST_ROWS:
         return {}
     centre = float(cells[len(cells) // 2])
@@ -53,7 +57,7 @@ def figures_of(column: Array, training: Array, outliers: Outliers) -> Json:
         # The spread of such a column would be that of the few rows that differ.
         return figures | {"mean": float(f"{centre:.1e}"), "deviation": 0.0, "constant": not varied}
 
-    downwards, upwards, rank = np.sort(-lows), np.sort(highs), min(FEWEST_ROWS, count // 4 + 1)
+    rank = min(FEWEST_ROWS, count // 4 + 1)
     low, high = -float(downwards[-rank]), float(upwards[-rank])
     if (width := high - low) <= 1e-12 * abs(centre):
         width = float(np.sort(np.maximum(highs - centre, centre - lows))[-rank])

@@ -54,7 +54,7 @@ def sample_of(values: Array) -> Array:
 
 def tail_index(distances: Array, count: int) -> float:
     """Hill's estimate from the last `count` sorted distances: about 0.2 for a normal tail, and 1 for Cauchy's."""
-    return float(np.log(distances[-count:] / distances[-count - 1]).mean())
+    return float(np.log(distances[-count:] / distances[-count - 1]).sum()) / count
 
 
 def _least_gap(distances: Array, levels: bool) -> float:
