@@ -7,8 +7,9 @@ from statistics import fmean, stdev
 import pytest
 
 from covey.errors import InputError
-from covey.evaluation.comparison import compare, parse_axes, plan_trials, read_comparison
+from covey.evaluation.comparison import compare, read_comparison
 from covey.evaluation.curves import converged_at
+from covey.evaluation.trials import parse_axes, plan_trials
 from covey.evaluation.unseen import graph_without
 from covey.node.config import Config
 from support.clusters import write_samples
