@@ -24,6 +24,7 @@ MANY = 10
 @dataclass(frozen=True)
 class Outliers:
     codes: tuple[float, ...] = ()
+    """Only 0, -1 and the usual codes. They leave the site, and any other value could be a record's own."""
     low: float = -math.inf
     high: float = math.inf
     """Values beyond these are wild, except 0."""
@@ -137,13 +138,11 @@ def find_outliers(values: Array, labels: Array) -> Outliers:
     if len(others) > 1 and (bulk := _bulk(others, counts[~suspect])):
         low, high = bulk[0] - 2 * bulk[1], bulk[0] + 2 * bulk[1]
         inside = (low <= others) & (others <= high) | (others == 0)
-        if (~inside).sum() == 1 and counts[~suspect][~inside][0] >= MANY <= inside.sum():
-            codes = others[~inside].tolist()
         if (~inside).sum() < MANY:  # a 97 among many far values is one of them
             others = others[inside]
     suspect |= (distinct == 0) | (distinct == -1)
     for value, count in zip(distinct[suspect].tolist(), counts[suspect].tolist(), strict=True):
-        if value not in codes and _is_code(value, count, others[others != value]):
+        if _is_code(value, count, others[others != value]):
             codes.append(value)
     found = Outliers(tuple(codes), low, high)
     if high == math.inf or not _marks_classes(wild := found.wild(values), labels):

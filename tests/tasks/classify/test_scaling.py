@@ -80,7 +80,7 @@ def all_inputs(run, node):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("code", "cells", "holders"), [(-9999, 2, 1), (999, 30, 1), (-1, 90, 1), (-12345, 200, 4)])
+@pytest.mark.parametrize(("code", "cells", "holders"), [(-9999, 2, 1), (999, 30, 1), (-1, 90, 1), (-32768, 200, 4)])
 def test_a_code_stays_out_of_the_scaling_and_visible_to_the_model(run, save, layout, code, cells, holders):
     sites = [site(number) for number in range(4)]
     for columns in sites[:holders]:
@@ -96,6 +96,18 @@ def test_a_code_stays_out_of_the_scaling_and_visible_to_the_model(run, save, lay
         assert values[coded] == pytest.approx(3 * np.sign(code), abs=0.35)
     alone = save("new" + layout[-4:], mass=[float(code)], noise=[sites[0]["noise"][0]])
     assert np.array_equal(found.task.inputs(str(alone))[0], inputs[own_rows(found, "north").argmin()])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("cells", [12, 200])
+def test_a_far_value_that_is_no_usual_code_is_capped_and_never_leaves_the_site(run, layout, cells):
+    sites = [site(number) for number in range(4)]
+    sites[0]["mass"][:cells] = 12345.625
+    found = run(sites, layout)
+    assert_named(found, "wild_values", ["north"])
+    assert_standard(masses(found, "south"))
+    assert np.abs(masses(found, "north")).max() < 15
+    assert "12345" not in json.dumps([found.task.survey("north"), found.task.encoding, found.task.warnings])
 
 
 def test_a_model_of_the_users_keeps_one_input_to_a_column(run, tmp_path):
