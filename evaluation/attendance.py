@@ -38,6 +38,8 @@ class Attendance:
         node, late = self._all[name], self._late[name]
         # Under a leader, training that ends rounds later is logged with the outcome that the node then takes.
         on_time = [round for round in node.trained if round not in late and round - 1 not in node.missed]
+        if node.is_stuck:  # no deadline would have been long enough
+            return False
         return self._shares(node) and len(late) > max(len(on_time), self._counted[name])
 
     def _lateness(self, names: Sequence[str]) -> Iterator[Doubt]:

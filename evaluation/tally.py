@@ -27,6 +27,7 @@ class Tally:
     used: Counter[str] = field(default_factory=Counter)
     """In how many rounds each node's model counted here."""
     trained: list[int] = field(default_factory=list)
+    is_stuck: bool = False
     stepped: bool = False
     """Whether it took a step, or may have: a method need not report its steps."""
     not_finite: set[int] = field(default_factory=set)
@@ -74,10 +75,13 @@ def tally(name: str, log: NodeLog) -> Tally:
         match event["event"]:
             case "start":
                 absent.clear()
+                found.is_stuck = False
                 caught_up.clear()
                 found.warnings += event.get("warnings", ())
             case "peer":
                 (absent.discard if event["alive"] else absent.add)(event["peer"])
+            case "stuck" | "unstuck":
+                found.is_stuck = event["event"] == "stuck"
             case "dropped":
                 found.drops[event["sender"], event["round"]] = event["reason"]
             case "catch-up":

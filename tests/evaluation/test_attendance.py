@@ -129,3 +129,9 @@ def test_a_run_by_hand_is_told_to_add_rounds_once_a_node_has_finished_and_is_no_
     play(run, "1", range(4, 9), untrained=[4])
     summary = summarise(run)  # the sites have raised the total, which this folder's config does not know
     assert (summary["rounds"], exit_status(summary, False)) == (8, 0)
+
+
+def test_a_longer_deadline_is_not_advised_for_a_node_that_is_stuck(tmp_path):
+    run = with_two_finished(tmp_path, late=ROUNDS)
+    play(run, "c", [1], before=[("stuck", {"round": 2})])
+    assert ending(run) == (3, 0, ["unfinished"])
