@@ -8,6 +8,7 @@ import signal
 import networkx
 import pytest
 
+from covey import api
 from covey.evaluation.comparison import read_comparison
 from covey.node.run_folder import NodeFolder
 from support.clusters import GATED, SMALL, Environment, addresses, stand_in_for_ssh, write_samples
@@ -52,6 +53,15 @@ def test_daemons_outlive_the_operator_and_odd_names_stay_text(workplace, hosts, 
         ['node-a "b" $(c).key', "node-d%2Fe.key"],
     ]
     assert not list(workplace.folder.rglob("oops"))
+
+
+def test_the_python_api_runs_on_a_list_of_hosts(workplace, hosts, monkeypatch):
+    ssh, homes = hosts
+    monkeypatch.setenv("COVEY_SSH", ssh.variables["COVEY_SSH"])
+    places = [f"{address} via {login}" for address, login in zip(addresses(2), ["one", ODD_LOGIN], strict=True)]
+    result = api.run(hosts=places, task=GATED[1], method="fedavg", rounds=2, out=workplace.folder / "run", quiet=True)
+    assert [(node.state, node.model_round) for node in result.nodes.values()] == [("finished", 2)] * 2
+    assert [len(list(home.rglob("events.jsonl"))) for home in homes] == [1, 1]
 
 
 def test_copies_of_logs_follow_the_hosts_and_outlast_them(workplace, hosts, status):
