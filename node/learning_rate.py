@@ -1,7 +1,6 @@
 """The learning rate of a run in which neither the user, the task nor the method gave one.
 
-Call `default_rate` only for such a run, once the model is built, and save the result as the run's `lr`, so that a
-resumed run and the other sites are given it. It depends on the model and the optimiser, and on no site's rows.
+It depends on the model and the optimiser and on no site's rows, so the sites of a cluster each come to the same one.
 """
 
 from collections.abc import Callable, Mapping, Sequence

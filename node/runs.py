@@ -90,26 +90,25 @@ def _check_total(run: RunFolder, rounds: int, names: Sequence[str]) -> None:
         )
 
 
+def extend(run: RunFolder, rounds: int | None) -> None:
+    """Raise or lower the run's total of rounds. A total that a node has already passed is refused."""
+    if rounds is not None and rounds != run.config().rounds:
+        run.check_writable()
+        _check_total(run, Config.parse({"rounds": rounds}).rounds, run.roster().roster.names)
+        run.save_total(rounds)
+
+
 @contextmanager
 def new_total(run: RunFolder, rounds: int | None) -> Iterator[None]:
-    """Raise or lower the run's total of rounds, and put it back if the block fails."""
+    """`extend` the run, and put the old total back if the block fails."""
     old = run.config().rounds
-    if rounds is None or rounds == old:
-        yield
-        return
-    run.check_writable()
-    _check_total(run, Config.parse({"rounds": rounds}).rounds, run.roster().roster.names)
-    run.save_total(rounds)
+    extend(run, rounds)
     try:
         yield
     except BaseException:
-        run.save_total(old)
+        if rounds not in (None, old):
+            run.save_total(old)
         raise
-
-
-def extend(run: RunFolder, rounds: int | None) -> None:
-    with new_total(run, rounds):
-        pass
 
 
 def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bool:

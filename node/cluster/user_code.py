@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import InputError
+from ...tasks.plugins import file_of
 from ..config import Config
 from ..files import read_file
 from ..run_folder import CODE_KEYS
@@ -56,9 +57,9 @@ def collect(config: Config) -> tuple[Config, dict[str, bytes]]:
     """The files by their paths in a run folder, and the config with those paths."""
     specs, files, places = {}, dict[str, bytes](), dict[Path, str]()
     for key in CODE_KEYS:
-        written, _, name = (getattr(config, key) or "").rpartition(":")
+        written, _, name = (spec := getattr(config, key) or "").rpartition(":")
         if written.endswith(".py"):
-            file, found = Path(written).expanduser().resolve(), dict[Path, bytes]()
+            file, found = file_of(spec), dict[Path, bytes]()
             place = places.setdefault(file.parent, f"code/{key}")
             _with_siblings(file, found)
             files |= {f"{place}/{path.relative_to(file.parent)}": content for path, content in found.items()}

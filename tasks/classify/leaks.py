@@ -9,7 +9,7 @@ from .pool import Array, Pool
 from .repairs import columns_named
 
 SAMPLE_ROWS, STRETCHES = 2000, 10
-FEWEST_ROWS = 30
+FEWEST_TO_JUDGE = 30
 FAR_LAG = 25
 """Rows this far apart in one class still share a site or a batch, but little of a moment."""
 
@@ -62,7 +62,7 @@ def _giveaways(numbers: Mapping[str, Array], texts: Mapping[str, Array], labels:
         # A code for each class; a cell that is filled in for one class only; the row's number in a sorted file.
         if _levels_tell(values, labels) or (is_sorted and _counts_rows(values)):
             exact.append(name)
-        elif known.sum() >= FEWEST_ROWS:
+        elif known.sum() >= FEWEST_TO_JUDGE:
             strengths[name] = _explained(values[known], labels[known])
     blurred = [name for name, strength in strengths.items() if strength > 0.95]
     # Where many columns part the classes well, the data is merely easy.
@@ -82,7 +82,7 @@ def _in_time_order(numbers: Mapping[str, Array], labels: Array) -> bool:
         return False
     order = np.argsort(labels, kind="stable")
     near, far = (labels[order[lag:]] == labels[order[:-lag]] for lag in (1, FAR_LAG))
-    if far.sum() < FEWEST_ROWS:
+    if far.sum() < FEWEST_TO_JUDGE:
         return False
     smooth = []
     for values in numbers.values():
@@ -116,7 +116,7 @@ def find_leaks(pool: Pool, originals: Array | None, classes_are_set: bool) -> It
     """The kind and the text of each warning, from a sample of the rows."""
     distinct = np.arange(len(pool.labels)) if originals is None else np.unique(originals)
     rows = distinct[_sample(len(distinct))]
-    if len(rows) < FEWEST_ROWS:
+    if len(rows) < FEWEST_TO_JUDGE:
         return
     labels, columns = _ranks(pool.labels[rows]), pool.inputs.columns_in_use() or {}
     numbers = {name: column[rows].astype(np.float64) for name, column in columns.items() if name in pool.inputs.numbers}
