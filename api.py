@@ -18,10 +18,10 @@ from .errors import CoveyError, InputError
 from .evaluation.choosing import choose_model
 from .evaluation.curves import NodeLog
 from .evaluation.summary import summarise
-from .node.config import OPTIONS
-from .node.founding import choose_folder
-from .node.progress import announce
-from .node.run_folder import RunFolder
+from .node.config.schema import OPTIONS
+from .node.control.create_run import choose_folder
+from .node.control.progress import announce
+from .node.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from torch import nn
@@ -101,7 +101,7 @@ class Result:
 
     def report(self, out: str | Path | None = None) -> Path:
         """Write the HTML report, and return where it is."""
-        from .evaluation.report import write_report
+        from .evaluation.report.page import write_report
 
         return write_report([self.path], Path(out) if out else None)[0]
 

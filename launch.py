@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from covey.errors import CoveyError
-from covey.node.config import OPTIONS, Config
+from covey.node.config.schema import OPTIONS, Config
 from covey.text import counted, printable
 from covey.topology.graph import listed
 
 if TYPE_CHECKING:
-    from covey.node.answers import Answers
-    from covey.node.run_folder import RunFolder
+    from covey.node.daemon.answers import Answers
+    from covey.node.storage.run_folder import RunFolder
 
 Command = Callable[..., Any]
 
 
 def _open_run(context: click.Context, parameter: click.Parameter, path: str) -> "RunFolder":
-    from covey.node.run_folder import RunFolder
+    from covey.node.storage.run_folder import RunFolder
 
     return RunFolder.open(path)
 
@@ -56,7 +56,7 @@ config_argument = click.argument("file", metavar="[CONFIG.toml]", required=False
 
 
 def _given(assignments: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
-    from covey.node.config_file import parse_assignments
+    from covey.node.config.file import parse_assignments
 
     return parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
 
@@ -91,15 +91,15 @@ def _conclude(run: "RunFolder", interrupted: bool) -> int:
 
 def start_run(file: Path | None, given: dict[str, Any], out: str | None) -> int:
     """Do what `covey run` does, with settings by dotted key, and return the exit status."""
-    from covey.node import runs
-    from covey.node.config_file import load_config, locating
+    from covey.node.config.file import load_config, locating
+    from covey.node.control import runs
 
     with locating(file, given):
         return _conclude(*runs.start(load_config(file, given), out))
 
 
 def _told(answers: "Answers") -> str:
-    from covey.node.answers import reports_in
+    from covey.node.daemon.answers import reports_in
 
     told = len(reports_in(answers))
     others = "; the others learn it from them" if told else "; if any runs, `covey topology set` sends it again"
@@ -126,7 +126,7 @@ def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...]
 @click.option("--rounds", type=int, help="A new total of rounds, no lower than any node has reached.")
 def resume(run: "RunFolder", rounds: int | None) -> int:
     """Go on with a stopped, crashed or finished run."""
-    from covey.node import runs
+    from covey.node.control import runs
 
     run.check_writable(run.roster().roster.names)
     return _conclude(run, runs.resume(run, rounds))
@@ -145,9 +145,9 @@ def init(
     **options: Any,
 ) -> None:
     """Write the config, the roster and the keys of a cluster whose nodes you start or, with no --hosts, Slurm does."""
-    from covey.node.cluster import planning
-    from covey.node.config_file import load_config, locating
-    from covey.node.run_folder import RunFolder
+    from covey.node.config.file import load_config, locating
+    from covey.node.deploy import planning
+    from covey.node.storage.run_folder import RunFolder
 
     run, given = RunFolder(folder), _given(assignments, options)
     with locating(file, given):
@@ -161,7 +161,7 @@ def init(
 @click.option("--out", type=click.Path(path_type=Path), help="Where to put the folders.  [default: RUN/sites]")
 def pack(run: "RunFolder", names: tuple[str, ...], out: Path | None) -> None:
     """Write a folder to hand to each host, with no secret key but its own."""
-    from covey.node.cluster import sites
+    from covey.node.deploy import sites
 
     for name, folder in sites.pack(run, names or run.roster().roster.names, out or run.path / "sites").items():
         print(printable(f"node {name}: {folder}"))
@@ -171,7 +171,7 @@ def pack(run: "RunFolder", names: tuple[str, ...], out: Path | None) -> None:
 @click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
 def keygen(file: Path) -> None:
     """Make a site's own secret key, and its public half for the operator."""
-    from covey.node.keys import make_key
+    from covey.node.storage.keys import make_key
 
     print(printable(f"keep {file} secret, and send {make_key(file)} to the operator"))
 
@@ -182,7 +182,7 @@ def keygen(file: Path) -> None:
 @click.option("--out", type=click.Path(path_type=Path), default="survey.json", show_default=True)
 def survey(run: "RunFolder", name: str, out: Path) -> None:
     """At a site: write what the others must know of its data to encode theirs alike."""
-    from covey.node.cluster import surveys
+    from covey.node.deploy import surveys
 
     _check_destinations(out)
     surveys.write_survey(run, name, out)
@@ -194,7 +194,7 @@ def survey(run: "RunFolder", name: str, out: Path) -> None:
 @click.argument("files", metavar="SURVEY...", nargs=-1, required=True, type=click.Path(path_type=Path))
 def agree(run: "RunFolder", files: tuple[Path, ...]) -> None:
     """Join the sites' surveys into the one encoding that all will use."""
-    from covey.node.cluster import surveys
+    from covey.node.deploy import surveys
 
     run.check_writable()
     surveys.agree(run, surveys.read_surveys(run, files))
@@ -211,7 +211,7 @@ def node(run: "RunFolder", name: str | None, bind: str | None, key: Path | None,
     """Run one daemon in the foreground. It resumes and rejoins if it ran before."""
     from covey.evaluation.diagnosis import FAILURES
     from covey.evaluation.summary import verdict, write_summary
-    from covey.node.cluster.serving import serve
+    from covey.node.deploy.serving import serve
 
     if status := serve(replace(run, own_key=key), name, bind, rounds):
         return status
@@ -230,7 +230,7 @@ def node(run: "RunFolder", name: str | None, bind: str | None, key: Path | None,
 @click.option("--topology", "graph", metavar="GRAPH", help="The new graph. Unset, a shape is laid out again.")
 def add(run: "RunFolder", host: str, key: Path | None, graph: str | None) -> None:
     """Add a node to a cluster, which may be running."""
-    from covey.node.cluster import membership
+    from covey.node.deploy import membership
 
     run.check_writable()
     member, answers = membership.add(run, host, key, graph)
@@ -244,7 +244,7 @@ def add(run: "RunFolder", host: str, key: Path | None, graph: str | None) -> Non
 @click.option("--topology", "graph", metavar="GRAPH", help="The new graph. Unset, a shape is laid out again.")
 def remove(run: "RunFolder", name: str, graph: str | None) -> None:
     """Remove a node, and revoke its key."""
-    from covey.node.cluster import membership
+    from covey.node.deploy import membership
 
     run.check_writable()
     print(printable(f"removed node {name} and revoked its key ({_told(membership.remove(run, name, graph))})"))
@@ -254,7 +254,7 @@ def remove(run: "RunFolder", name: str, graph: str | None) -> None:
 @run_argument
 def gather(run: "RunFolder") -> int:
     """Fetch a cluster's logs and final models over SSH, and sum up the run."""
-    from covey.node.cluster import remote
+    from covey.node.deploy.ssh import remote
 
     if running := remote.gather(run):
         print(printable(f"{counted(len(running), 'node')} still running; gather again once all have finished"))
@@ -265,7 +265,7 @@ def gather(run: "RunFolder") -> int:
 @cli.command(hidden=True)
 def agent() -> None:
     """What `covey run --hosts` runs on each host."""
-    from covey.node.cluster.agent import serve_operator
+    from covey.node.deploy.ssh.agent import serve_operator
 
     serve_operator()
 
@@ -275,7 +275,7 @@ def agent() -> None:
 @json_option
 def status(run: "RunFolder", as_json: bool) -> None:
     """Show each node's state, round, role, score, trusted peers and traffic, and what it waits for."""
-    from covey.node.status import format_status, run_status
+    from covey.node.control.status import format_status, run_status
 
     found = run_status(run)
     print(json.dumps(found) if as_json else format_status(found))
@@ -285,7 +285,7 @@ def status(run: "RunFolder", as_json: bool) -> None:
 @run_argument
 def stop(run: "RunFolder") -> None:
     """Have every node write a checkpoint and exit."""
-    from covey.node.cluster import remote
+    from covey.node.deploy.ssh import remote
 
     stopped, failed, silent = remote.stop(run)
     for name, reason in failed.items():
@@ -318,12 +318,12 @@ def compare(
     **options: Any,
 ) -> int:
     """Run methods by settings by seeds, and tabulate them. Runs that are already in the folder are not done again."""
-    from covey.evaluation import comparison
+    from covey.evaluation.comparison import sweep
 
-    _check_destinations(out / comparison.INDEX)
-    rows = comparison.compare(file, _given(assignments, options), methods, seeds, varied, out, hold_out)
-    print(comparison.format_comparison(rows), flush=True)
-    return comparison.exit_status_of(rows)
+    _check_destinations(out / sweep.INDEX)
+    rows = sweep.compare(file, _given(assignments, options), methods, seeds, varied, out, hold_out)
+    print(sweep.format_comparison(rows), flush=True)
+    return sweep.exit_status_of(rows)
 
 
 @cli.command()
@@ -337,7 +337,7 @@ def compare(
 )
 def report(folders: tuple[Path, ...], out: Path | None, table: Path | None, logs: Path | None) -> None:
     """Write one HTML page, which works offline, for runs or a comparison."""
-    from covey.evaluation.report import write_report
+    from covey.evaluation.report.page import write_report
 
     page = out or (folders[0] / "report.html" if folders[0].is_dir() else None)
     _check_destinations(page, table, logs and logs / "events")
@@ -357,7 +357,7 @@ def evaluate(
     import msgspec
 
     from covey.evaluation.trained import Trained
-    from covey.node.progress import format_metrics
+    from covey.node.control.progress import format_metrics
 
     trained = Trained.load(run, name, device, _given(assignments, {}))
     scores = trained.evaluate(data)
@@ -399,8 +399,8 @@ def keypoints(site: Path, out: Path | None, model: str, device: str) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from covey.node.devices import check_device
     from covey.node.files import write_file
+    from covey.node.learning.devices import check_device
     from covey.tasks.reid import pose
 
     check_device(device)
@@ -439,9 +439,9 @@ def topology_show(graph: str, nodes: int | None, seed: int, picture: Path | None
 @click.argument("graph")
 def topology_set(run: "RunFolder", graph: str) -> None:
     """Swap the run's graph at the next round boundary, with no restart."""
-    from covey.node import operating
+    from covey.node.control import commands
 
-    roster, answers = operating.set_topology(run, graph)
+    roster, answers = commands.set_topology(run, graph)
     print(printable(f"the topology is {graph} from round {roster.eras[-1].first_round} ({_told(answers)})"))
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 from harness import markdown
 
-from covey.evaluation.comparison import compare
-from covey.node.events import EventReader
-from covey.node.run_folder import RunFolder
+from covey.evaluation.comparison.sweep import compare
+from covey.node.storage.events import EventReader
+from covey.node.storage.run_folder import RunFolder
 
 HERE = Path(__file__).resolve().parent
 SETTINGS = ("none", "int8", "topk:0.4", "bf16")

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from covey.evaluation.comparison import compare
+from covey.evaluation.comparison.sweep import compare
 
 SEEDS = 3
 MODELS = Path(__file__).resolve().with_name("finp_models.py")

@@ -19,9 +19,9 @@ from torch import nn
 from covey.methods.finp import FinP
 from covey.methods.finp.curvature import Curvature
 from covey.methods.finp.ranks import relative_ranks
-from covey.node.config_file import load_config
-from covey.node.experiment import prepare
-from covey.node.learner import Learner, Result
+from covey.node.config.file import load_config
+from covey.node.learning.experiment import prepare
+from covey.node.learning.learner import Learner, Result
 
 CHECKED_ROUNDS = (4, 8, 12)
 IMAGES = {"classify.samples": 600, "classify.test_samples": 50}

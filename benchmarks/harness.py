@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from covey.node.events import Event, EventReader
-from covey.node.run_folder import RunFolder
+from covey.node.storage.events import Event, EventReader
+from covey.node.storage.run_folder import RunFolder
 
 COVEY = [sys.executable, "-m", "covey.launch"]
 PATIENCE = 120

@@ -9,7 +9,7 @@ import psutil
 from harness import markdown, rounds_until, running
 
 from covey.methods.base import Method, Site
-from covey.node.run_folder import RunFolder
+from covey.node.storage.run_folder import RunFolder
 
 NODES = 5
 TRIALS = 3

@@ -16,7 +16,7 @@ import psutil
 from harness import COVEY, markdown, pss
 from workloads import BATCH, RATE, WORKLOADS, write_data
 
-from covey.node.events import EventReader
+from covey.node.storage.events import EventReader
 
 HERE = Path(__file__).parent
 FLOWER = {

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 from harness import markdown, pss, rounds_until, running
 
-from covey.node.events import EventReader
-from covey.node.run_folder import RunFolder
+from covey.node.storage.events import EventReader
+from covey.node.storage.run_folder import RunFolder
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.traffic import gossip_traffic, leader_traffic

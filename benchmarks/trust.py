@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.evaluation.comparison import compare, format_comparison
+from covey.evaluation.comparison.sweep import compare, format_comparison
 
 SEEDS = 3
 RIGHT_PEERS = f"{Path(__file__).resolve().with_name('trust_oracle.py')}:RightPeers"

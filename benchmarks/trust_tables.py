@@ -7,9 +7,9 @@ from statistics import fmean
 
 from harness import markdown
 
-from covey.evaluation.comparison import INDEX, Row, read_comparison
+from covey.evaluation.comparison.sweep import INDEX, Row, read_comparison
 from covey.evaluation.curves import NodeLog, mean_curve
-from covey.node.run_folder import RunFolder
+from covey.node.storage.run_folder import RunFolder
 
 TITLES = {"har150": "UCI HAR, 150", "har": "UCI HAR, all", "watch": "watch", "mnist": "MNIST"}
 METHODS = ("local", "fedavg", "murmura", "RightPeers", "trust")

@@ -16,9 +16,9 @@ from statistics import fmean, stdev
 from harness import markdown
 from PIL import Image
 
-from covey.evaluation.comparison import compare
+from covey.evaluation.comparison.sweep import compare
 from covey.evaluation.trained import Trained
-from covey.node.run_folder import RunFolder
+from covey.node.storage.run_folder import RunFolder
 from covey.tasks.vsr.library import find_clips
 from covey.tasks.vsr.scaling import resize
 

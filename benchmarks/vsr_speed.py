@@ -14,8 +14,8 @@ import av
 import torch
 
 from covey.evaluation.trained import Trained
-from covey.methods.wavelet import wavelet_loss
-from covey.node.run_folder import RunFolder
+from covey.methods.fedvsr.wavelet import wavelet_loss
+from covey.node.storage.run_folder import RunFolder
 from covey.tasks.vsr.library import find_footage
 from covey.tasks.vsr.samples import TrainingSet
 from covey.tasks.vsr.splits import Span

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 
-from ..node.config import Config
+from ..node.config.schema import Config
 from ..text import counted
 from ..topology.graph import listed, quoted
 from .diagnosis import Doubt, doubt

@@ -1,8 +1,8 @@
 """Chooses whose model a command uses. It does not import torch."""
 
 from ..errors import InputError
-from ..node.run_folder import RunFolder
-from ..node.saved_models import SavedModel, newest_model
+from ..node.storage.run_folder import RunFolder
+from ..node.storage.saved_models import SavedModel, newest_model
 from ..topology.graph import quoted
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..node.events import Event, EventReader
-from ..node.progress import mean_of
-from ..node.run_folder import RunFolder
+from ..node.control.progress import mean_of
+from ..node.storage.events import Event, EventReader
+from ..node.storage.run_folder import RunFolder
 
 SHARES = re.compile(r"accuracy|map|rank\d+")
 CLOSE_ENOUGH = 0.01

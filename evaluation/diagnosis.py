@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Literal, TypedDict
 
-from ..node.config import Config
-from ..node.progress import format_score
+from ..node.config.schema import Config
+from ..node.control.progress import format_score
 from ..text import counted
 from ..topology.graph import listed
 from .tally import Tally

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import missing_extra
-from ..node.events import Event
-from ..node.run_folder import file_name
+from ..node.storage.events import Event
+from ..node.storage.run_folder import file_name
 from ..tasks.predictions import write_columns
 from .record import Record
 

@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from ..node.events import Event
-from ..node.run_folder import RunFolder
+from ..node.storage.events import Event
+from ..node.storage.run_folder import RunFolder
 from ..text import natural_key
 from .choosing import choose_model
 from .curves import NodeLog, mean_curve
@@ -71,6 +71,6 @@ class Record:
         return Trained.load(self.run, node).model
 
     def data(self, node: str) -> "Parts":
-        from ..node.experiment import load_parts
+        from ..node.learning.experiment import load_parts
 
         return load_parts(self.task, node)

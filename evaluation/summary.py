@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from statistics import pstdev
 from typing import Any
 
-from ..node import by_hand
-from ..node.events import EventReader
+from ..node.control.progress import format_metrics, format_score, mean_metrics
+from ..node.deploy import by_hand
 from ..node.files import write_file
-from ..node.history import History
-from ..node.progress import format_metrics, format_score, mean_metrics
-from ..node.run_folder import RunFolder
-from ..node.saved_models import newest_model
+from ..node.storage.events import EventReader
+from ..node.storage.history import History
+from ..node.storage.run_folder import RunFolder
+from ..node.storage.saved_models import newest_model
 from ..text import counted, printable
 from ..topology.graph import listed
 from .attendance import LEFT_OUT, Attendance
@@ -75,7 +75,7 @@ def summarise(run: RunFolder) -> Summary:
 def write_summary(run: RunFolder) -> Summary:
     summary = summarise(run)
     if run.config().audit and exit_status(summary, interrupted=False) in (0, 3):
-        from .privacy import audit
+        from .privacy.audit import audit
 
         summary["privacy"] = audit(run)
     write_file(run.summary_file, json.dumps(summary, indent=2) + "\n")
@@ -136,7 +136,7 @@ def describe(run: RunFolder, summary: Summary) -> str:
         extent = f"; {headline} from {format_score(min(values))} to {format_score(max(values))}" if values else ""
         lines.append(f"held-out {format_metrics(summary['metrics'])}  (mean of {among}{extent})")
     if "privacy" in summary:
-        from .privacy import describe_audit
+        from .privacy.audit import describe_audit
 
         lines += describe_audit(summary["privacy"])
     lines += describe_warnings(summary)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..node.events import Event
+from ..node.storage.events import Event
 from ..protocol.peers import FINISHED
 from .curves import NodeLog
 

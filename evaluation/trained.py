@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..methods.base import Method
-from ..methods.weights import Layout
-from ..node.checkpoints import Checkpoints, load_model, model_in
-from ..node.compiling import uncompiled
-from ..node.config import Config
-from ..node.devices import check_device
-from ..node.experiment import build_method, build_task
-from ..node.inputs import Inputs, check_model_kept, code_changes
-from ..node.progress import announce
-from ..node.run_folder import NodeFolder, RunFolder
+from ..methods.common.weights import Layout
+from ..node.config.schema import Config
+from ..node.control.progress import announce
+from ..node.learning.compiling import uncompiled
+from ..node.learning.devices import check_device
+from ..node.learning.experiment import build_method, build_task
+from ..node.learning.inputs import Inputs, check_model_kept, code_changes
+from ..node.storage.checkpoints import Checkpoints, load_model, model_in
+from ..node.storage.run_folder import NodeFolder, RunFolder
 from ..settings import SettingError
 from ..tasks.base import Json, Task
 from ..tasks.plugins import blame_user_code, find_class, section_of

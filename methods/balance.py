@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import Tensor
 
 from .base import Method, Outcome, Site, Update
-from .filtering import Neighbourhood, length
-from .weights import Weights
+from .common.filtering import Neighbourhood, length
+from .common.weights import Weights
 
 
 class Balance(Method):

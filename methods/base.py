@@ -15,10 +15,10 @@ from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from ..tasks.base import Batch, Json, Parts, Task
-from .chain import Criterion
+from .common.fast_step import Criterion
+from .common.training import Optimiser, fit, fit_outputs
+from .common.weights import Binding, Weights
 from .mixing import RunningMean
-from .training import Optimiser, fit, fit_outputs
-from .weights import Binding, Weights
 
 Mode = Literal["gossip", "async", "leader"]
 TALLY = "tally"

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from ..settings import SettingError
 from ..tasks.base import Batch, take
 from .base import Site
+from .common.weights import widen
 from .fedavg import FedAvg
 from .finp.penalties import WEIGHT_LAYERS
-from .weights import widen
 
 POWER_ITERATIONS = 10
 LARGEST_GRADIENT = 10.0

@@ -4,9 +4,9 @@ import torch
 from pydantic import Field
 
 from .base import Site
+from .common.gradients import gradients_of, shared_parameters
+from .common.training import fit
 from .fedavg import FedAvg
-from .gradients import gradients_of, shared_parameters
-from .training import fit
 
 
 class FedProx(FedAvg):

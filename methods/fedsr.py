@@ -23,9 +23,9 @@ from ..seeds import derive_seed
 from ..settings import SettingError
 from ..tasks.base import Batch
 from .base import Method, Outcome, Site, Update
+from .common.training import fit
+from .common.weights import Kind, widen
 from .mixing import RunningMean
-from .training import fit
-from .weights import Kind, widen
 
 
 def _first_layer(model: nn.Module) -> nn.Module:

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from ..tasks.base import Json
 from .base import Method, Outcome, Site, Update
-from .filtering import distance, own_weights
+from .common.filtering import distance, own_weights
+from .common.weights import Weights
 from .mixing import RunningMean
-from .weights import Weights
 
 
 def krum_scores(models: Sequence[Weights], faulty: int) -> list[float]:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..settings import SettingError
 from .base import Method, Outcome, Site, Update
-from .chain import Criterion
-from .evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
-from .filtering import Neighbourhood, Probe
+from .common.evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
+from .common.fast_step import Criterion
+from .common.filtering import Neighbourhood, Probe
 
 AUTHORS_RUNS = {
     "self_weight": 0.6,

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ..settings import SettingError
 from .base import Method, Outcome, Site, Update
-from .gradients import gradients_of, shared_parameters
+from .common.gradients import gradients_of, shared_parameters
+from .common.training import PlainSgd, fit
+from .common.weights import Kind, widen
 from .mixing import RunningMean
-from .training import PlainSgd, fit
-from .weights import Kind, widen
 
 VARIATE = "variate of "
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..seeds import derive_seed
 from .balance import Balance
 from .base import Site
-from .weights import Weights
+from .common.weights import Weights
 
 
 @lru_cache(maxsize=1)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pydantic import Field
 
 from .base import Method, Outcome, Site, Update
-from .filtering import Neighbourhood, Probe, distance
+from .common.filtering import Neighbourhood, Probe, distance
 
 
 class Ubar(Method):

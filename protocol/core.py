@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from .async_gossip import AsyncGossip
 from .effects import Consider, Effect, Exit, RecordVote
 from .gossip import Gossip
-from .leader import Led
-from .messages import Chunk, Decree, Envelope, Gone, Hello, Job, Status, Want
+from .leader import LeaderRounds
+from .messages import Chunk, Envelope, Gone, Hello, Job, RosterUpdate, Status, Want
 from .peers import FIRST_RETRY, TICK, Peer, Peers
 from .rounds import Rounds
 from .rules import Plan, Rules, Saved
@@ -28,7 +28,7 @@ class Core:
         self._transfers = Transfers(peers)
         self.rounds: Rounds
         if rules.mode == "leader":
-            self.rounds = Led(peers, self._transfers, plan, saved, vote)
+            self.rounds = LeaderRounds(peers, self._transfers, plan, saved, vote)
         else:
             self.rounds = (AsyncGossip if rules.mode == "async" else Gossip)(peers, self._transfers, plan, saved)
         self._members = frozenset(plan.members)
@@ -73,7 +73,7 @@ class Core:
                 self._transfers.hear_chunk(peer, message, data)
             case Gone():
                 self._transfers.hear_gone(peer, message)
-            case Decree():
+            case RosterUpdate():
                 peers.effects.append(Consider(peer.name, bytes(data)))
 
     def unreachable(self, name: str) -> None:
@@ -100,7 +100,7 @@ class Core:
             and now >= self._decreed_at.get(peer.name, float("-inf")) + self._peers.rules.timeout / 5
         ):
             self._decreed_at[peer.name] = now
-            self._peers.send(peer, Decree(), plan.signed)
+            self._peers.send(peer, RosterUpdate(), plan.signed)
 
     def poll(self, now: float) -> list[Effect]:
         self._set_time(now)

@@ -23,7 +23,7 @@ from .rules import Plan, Saved
 from .transfer import Transfers
 
 
-class Led(Rounds):
+class LeaderRounds(Rounds):
     def __init__(self, peers: Peers, transfers: Transfers, plan: Plan, saved: Saved, vote: RecordVote) -> None:
         super().__init__(peers, transfers, plan, saved)
         self._held, self._held_term = saved.held or saved.adopted, saved.held_term

@@ -128,7 +128,7 @@ class Gone(Record, frozen=True, tag=4):
     id: Count
 
 
-class Decree(Record, frozen=True, tag=5):
+class RosterUpdate(Record, frozen=True, tag=5):
     """A plan signed by the operator follows in a frame of its own. Any member may pass it on."""
 
 
@@ -146,7 +146,7 @@ class Report(Record, frozen=True, tag=8):
     state: dict[str, Any]
 
 
-Message = Hello | Status | Want | Chunk | Gone | Decree | Query | Stop | Report
+Message = Hello | Status | Want | Chunk | Gone | RosterUpdate | Query | Stop | Report
 
 
 class Envelope(Record, frozen=True):

@@ -15,7 +15,7 @@ from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from .baseline import Baseline, baseline_of
-from .partition import FORMAT_1, divide_rows
+from .holdout import FORMAT_1, divide_rows
 from .plugins import load_object
 from .predictions import class_columns, number_columns, write_columns
 

@@ -1,38 +1,43 @@
-"""Divides a node's samples into its training, validation and test parts."""
+"""Which data is whose: each node has a source of its own, or one source is dealt among them all."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
 
-import torch
-from torch import Tensor
-from torch.utils.data import TensorDataset
+from ..seeds import derive_seed
+from ..settings import SettingError
+from .base import NODE, Setup
 
-from .copies import Array, columns_of, find_copies, hash_rows, parts_in_order
+Share = TypeVar("Share")
 
-FORMAT_1 = "format_1"
-"""Marks an encoding that was migrated from format 1. Its run must get the rows and the parts that it had then."""
-
-
-def _as_array(tensor: Tensor) -> Array:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+NOT_HELD_OUT = "overlaps the data that the run was trained on, so these are not held-out scores"
 
 
-def _originals(samples: Any) -> Array | None:
-    """Other datasets are not searched: reading them whole may take hours, and they may augment at random."""
-    if not isinstance(samples, TensorDataset) or not len(samples):
-        return None
-    if any(tensor.layout != torch.strided for tensor in samples.tensors):
-        return None
-    inputs, targets = _as_array(samples.tensors[0]), _as_array(samples.tensors[:2][-1])
-    return find_copies(hash_rows(inputs), columns_of(inputs), hash_rows(targets))
+def overlap(trained_on: str, path: str) -> bool:
+    """Whether the first is still there, and the second is it, lies within it or holds it."""
+    first, second = (Path(each).expanduser().resolve() for each in (trained_on, path))
+    return first.exists() and (first.is_relative_to(second) or second.is_relative_to(first))
 
 
-def divide_rows(samples: Any, seed: int, copies_apart: bool) -> tuple[Tensor, ...]:
-    """The indices of the three parts of a dataset, as 70, 10 and 20% of it, with copies of a row in one part."""
-    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
-    if not copies_apart and (originals := _originals(samples)) is not None:
-        rows = order.numpy()
-        parts = parts_in_order(originals, rows[originals[rows] == rows])[rows]
-        train, validation, test = (torch.from_numpy(rows[parts == part]) for part in range(3))
-        if len(train) > 1 and len(test):
-            return train, validation, test
-    return order.tensor_split([len(order) * 7 // 10, len(order) * 8 // 10])
+@dataclass(frozen=True)
+class Dealer(Generic[Share]):
+    """Called with a node, it gives that node's share. Each source is dealt once."""
+
+    setup: Setup
+    deal: Callable[[str, str, int, int], Sequence[Share]]
+    """From a source, the split, a number of nodes and a seed to each node's share."""
+    usual_split: str
+    needs: str
+    """What to tell a user who gave no data."""
+    _shares: dict[str, Share] = field(default_factory=dict)
+
+    def __call__(self, node: str) -> Share:
+        setup = self.setup
+        if setup.data == Setup.data:
+            raise SettingError("data", f"{self.needs}, or 'sites/{NODE}'")
+        if node not in self._shares:
+            nodes = (node,) if NODE in setup.data else setup.nodes
+            split, seed = (setup.split or self.usual_split).strip().lower(), derive_seed(setup.seed, *nodes, "parts")
+            self._shares.update(zip(nodes, self.deal(setup.source(node), split, len(nodes), seed), strict=True))
+        return self._shares[node]

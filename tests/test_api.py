@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from covey import api
-from covey.node.run_folder import RunFolder
+from covey.node.storage.run_folder import RunFolder
 from support.processes import TOY, is_gone, wait_for
 
 SMALL = {"task": f"{TOY}:Gated", "method": "fedavg", "nodes": 2, "epochs": 1}

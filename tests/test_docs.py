@@ -9,7 +9,7 @@ import pytest
 from covey.errors import CoveyError, InputError
 from covey.evaluation.summary import exit_status
 from covey.methods.base import Method
-from covey.node.process import EXIT_STATUS
+from covey.node.daemon.process import EXIT_STATUS
 from covey.tasks.base import Task
 from covey.tasks.plugins import built_in_classes
 

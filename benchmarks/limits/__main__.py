@@ -18,13 +18,13 @@ import made_up
 import torch
 from timing import as_a_program, covey_run, in_a_fork, round_of, run_options, seconds
 
-import covey.node.launcher  # these two, so that no fork has them to import
+import covey.node.deploy.local  # these two, so that no fork has them to import
 import covey.tasks.classify.tables  # noqa: F401
 from covey.errors import InputError
 from covey.methods.base import Method
-from covey.node.config import Config
-from covey.node.experiment import prepare
-from covey.node.process import cores
+from covey.node.config.schema import Config
+from covey.node.daemon.process import cores
+from covey.node.learning.experiment import prepare
 from covey.tasks.plugins import built_in_classes
 
 NODES = 4
@@ -136,7 +136,9 @@ def commands(folder: Path) -> Iterator[Row]:
         return [f"`{command}`", about, *_beside(as_a_program("-m", "covey.launch", command, *arguments), limit), what]
 
     yield ["Command", "Input", "Covey, s", "Limit, s", "Ratio", "The limit is"]
-    importing("covey.launch, covey.node.launcher, covey.evaluation.report, covey.tasks.classify")  # leaves the bytecode
+    importing(
+        "covey.launch, covey.node.deploy.local, covey.evaluation.report.page, covey.tasks.classify"
+    )  # leaves the bytecode
     with_torch, with_json = importing("torch"), importing("json")
     for nodes in (4, 40):
         data, run = made_up.samples_for("conv", 20 * nodes, folder), _new_run(folder)

@@ -12,7 +12,7 @@ from typing import Any
 from covey import launch
 from covey.errors import InputError
 from covey.evaluation.curves import NodeLog
-from covey.node.run_folder import RunFolder
+from covey.node.storage.run_folder import RunFolder
 
 FORKS = multiprocessing.get_context("fork")
 BATCH, RATE = 32, 0.05

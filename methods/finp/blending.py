@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 
 from ...tasks.base import take
 from ..base import Site
-from ..gradients import shared_parameters
-from ..weights import widen
+from ..common.gradients import shared_parameters
+from ..common.weights import widen
 
 PRIOR_RECORDS = 256
 PRIOR_STEPS = 10

@@ -22,8 +22,8 @@ from ...seeds import derive_seed
 from ...settings import SettingError
 from ...tasks.base import Batch, take
 from ..base import Method, Outcome, Site, Update
+from ..common.training import fit
 from ..mixing import RunningMean
-from ..training import fit
 from .blending import TailAverage, counter_step, label_shift, learn_offsets, remember_upload
 from .curvature import Curvature, differentiate, draw_records, hutchinson_trace, top_eigenvalue, warm_start
 from .penalties import WEIGHT_LAYERS, jacobian_norms, row_norm_penalty

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..weights import widen
+from ..common.weights import widen
 
 WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

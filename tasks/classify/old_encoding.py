@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from ..base import Json
-from ..partition import FORMAT_1
+from ..holdout import FORMAT_1
 from .arrays import Arrays, agree_on_arrays
 from .features import Features, agree_on_table
 from .moments import exact_scaling

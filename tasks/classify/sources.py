@@ -7,11 +7,11 @@ from typing import Self
 from ...errors import InputError
 from ...tabular.decoding import format_suffix
 from ..base import NODE
-from ..dealing import overlap
 from ..image_files import is_image
+from ..partition import overlap
 from .arrays import read_npz
+from .datasets import KNOWN_SETS, KnownSet
 from .images import read_images
-from .known import KNOWN_SETS, KnownSet
 from .pool import Pool, Request
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".jsonl", ".ndjson", ".xlsx", ".parquet", ".pq")

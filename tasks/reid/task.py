@@ -12,8 +12,8 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import NODE, Batch, Explain, Json, Parts, Samples, Setup, Task
-from ..dealing import Dealer, overlap
-from ..partition import FORMAT_1
+from ..holdout import FORMAT_1
+from ..partition import Dealer, overlap
 from .batches import training_batches
 from .layouts import Shot, read_site
 from .losses import IdentityLoss, triplet_loss

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import Batch, Explain, Parts, Samples, Setup, Task
-from ..dealing import NOT_HELD_OUT, Dealer, overlap
+from ..partition import NOT_HELD_OUT, Dealer, overlap
 from ..plugins import blame_user_code
 from .assessment import Clips, HeldOut
 from .library import find_footage

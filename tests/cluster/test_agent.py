@@ -2,10 +2,10 @@
 
 import pytest
 
-from covey.node.cluster.agent import Agent
-from covey.node.cluster.ssh import MAX_PIECE
+from covey.node.deploy.ssh.agent import Agent
+from covey.node.deploy.ssh.connection import MAX_PIECE
 from covey.node.files import write_file
-from covey.node.run_folder import RunFolder
+from covey.node.storage.run_folder import RunFolder
 
 
 @pytest.mark.parametrize("cut", [0, 100, 110, 120])

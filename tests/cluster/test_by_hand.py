@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from covey.node.addresses import Address
+from covey.node.daemon.addresses import Address
 from support.clusters import GATED, SMALL, Environment, addresses, init, start_nodes, write_samples
 from support.processes import PATIENCE, wait_for
 

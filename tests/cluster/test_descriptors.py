@@ -10,13 +10,13 @@ from functools import partial
 import pytest
 import zmq
 
-from covey.node.addresses import listening_endpoint, remove_socket
-from covey.node.config import Config
-from covey.node.descriptors import peer_count, raise_limit
-from covey.node.founding import found
-from covey.node.keys import SecretKey
+from covey.node.config.schema import Config
+from covey.node.control.create_run import found
+from covey.node.daemon.addresses import listening_endpoint, remove_socket
+from covey.node.daemon.descriptors import peer_count, raise_limit
+from covey.node.storage.keys import SecretKey
 from covey.protocol import wire
-from covey.protocol.messages import OPERATOR, Decree, Query, Report, Stop
+from covey.protocol.messages import OPERATOR, Query, Report, RosterUpdate, Stop
 from covey.topology.load import load_graph
 from covey.topology.roster import Member
 from support.clusters import Environment, addresses, init
@@ -85,7 +85,7 @@ def test_commands_reach_more_nodes_than_they_have_descriptors(workplace, transpo
         assert {name for name, node in nodes.items() if node["state"] != "running"} == down
         assert f"{count - 2} of {count:,} nodes told" in command("topology set run star").out
         assert f"stopped {count - 2:,} nodes" in command("stop run").out
-    assert {tuple(kind for _, kind in own) for own in heard.values()} == {(Query, Query, Decree, Query, Stop)}
+    assert {tuple(kind for _, kind in own) for own in heard.values()} == {(Query, Query, RosterUpdate, Query, Stop)}
     connected_first = sum(own[-1][0] == own[-2][0] for own in heard.values())
     assert connected_first >= (0.8 * count if limit >= count else 1)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from covey.node.cluster.user_code import collect
-from covey.node.config import Config
+from covey.node.config.schema import Config
+from covey.node.deploy.user_code import collect
 from support.clusters import GATED, init, write_samples
 
 

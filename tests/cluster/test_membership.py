@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from covey.node.files import write_file
-from covey.node.signed_roster import SignedRoster
+from covey.node.storage.signed_roster import SignedRoster
 from covey.topology.graph import Graph
 from covey.topology.roster import Era
 from support.clusters import addresses, init, start_nodes

@@ -9,10 +9,10 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from covey.node.keys import SecretKey
-from covey.node.signed_roster import SignedRoster
+from covey.node.storage.keys import SecretKey
+from covey.node.storage.signed_roster import SignedRoster
 from covey.protocol import wire
-from covey.protocol.messages import OPERATOR, Decree, Hello, Query, Stop
+from covey.protocol.messages import OPERATOR, Hello, Query, RosterUpdate, Stop
 from support import intruders
 from support.clusters import init, start_nodes
 from support.intruders import dialling, header
@@ -91,7 +91,7 @@ def test_a_revoked_key_is_refused_on_an_open_connection_and_on_a_new_one(workpla
         socket.send(MALFORMED)
         refusal(workplace, "malformed")
         workplace("remove run --name 2")
-        socket.send(header("2", Decree()))
+        socket.send(header("2", RosterUpdate()))
         assert refusal(workplace, "revoked")["peer"] == key.public
     with dial(run, key):
         refusal(workplace, f"{key.public} is not on the roster")

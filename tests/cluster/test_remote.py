@@ -9,8 +9,8 @@ import networkx
 import pytest
 
 from covey import api
-from covey.evaluation.comparison import read_comparison
-from covey.node.run_folder import NodeFolder
+from covey.evaluation.comparison.sweep import read_comparison
+from covey.node.storage.run_folder import NodeFolder
 from support.clusters import GATED, SMALL, Environment, addresses, stand_in_for_ssh, write_samples
 from support.hosts import COVEY
 from support.processes import wait_for

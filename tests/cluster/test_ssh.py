@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from covey.node.addresses import Address
-from covey.node.cluster.ssh import GREETING, Connection, HostLost, packed
-from covey.node.config import Config
-from covey.node.founding import found
-from covey.node.keys import SecretKey
+from covey.node.config.schema import Config
+from covey.node.control.create_run import found
+from covey.node.daemon.addresses import Address
+from covey.node.deploy.ssh.connection import GREETING, Connection, HostLost, packed
+from covey.node.storage.keys import SecretKey
 from covey.topology.load import load_graph
 from covey.topology.roster import Member
 from support.clusters import Environment, addresses, stand_in_for_ssh

@@ -7,9 +7,9 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from covey.node.keys import SecretKey
-from covey.node.operating import link_to
-from covey.node.signed_roster import SignedRoster
+from covey.node.control.commands import link_to
+from covey.node.storage.keys import SecretKey
+from covey.node.storage.signed_roster import SignedRoster
 from covey.protocol.messages import OPERATOR, Query, Report
 from support.clusters import GATED, addresses, init, start_nodes
 from support.intruders import header

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from covey.node.run_folder import NodeFolder
+from covey.node.storage.run_folder import NodeFolder
 from support.clusters import Environment, addresses, stand_in_for_ssh
 from support.processes import TOY, is_gone, wait_for, with_little_patience
 

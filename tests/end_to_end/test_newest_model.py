@@ -10,7 +10,7 @@ from safetensors.torch import load, save_file
 from covey import api
 from covey.errors import InputError
 from covey.evaluation.trained import Trained
-from covey.node.saved_models import stated_round
+from covey.node.storage.saved_models import stated_round
 from support.processes import is_gone, wait_for
 
 PRIVATE = "--nodes 2 --set fedavg.keep_local=running_"

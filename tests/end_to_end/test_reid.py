@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 
-from covey.evaluation.comparison import read_comparison
+from covey.evaluation.comparison.sweep import read_comparison
 from support.crowds import SMALL, SMALL_OPTIONS, TINY, crowd, market, sites
 from support.federation import Federation
 from support.pages import Page

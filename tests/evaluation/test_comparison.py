@@ -7,11 +7,11 @@ from statistics import fmean, stdev
 import pytest
 
 from covey.errors import InputError
-from covey.evaluation.comparison import compare, read_comparison
+from covey.evaluation.comparison.sweep import compare, read_comparison
+from covey.evaluation.comparison.trials import parse_axes, plan_trials
+from covey.evaluation.comparison.unseen import graph_without
 from covey.evaluation.curves import converged_at
-from covey.evaluation.trials import parse_axes, plan_trials
-from covey.evaluation.unseen import graph_without
-from covey.node.config import Config
+from covey.node.config.schema import Config
 from support.clusters import write_samples
 from support.processes import TOY
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from covey.errors import InputError
-from covey.evaluation.report import write_report
+from covey.evaluation.report.page import write_report
 from support.logged_runs import LoggedRun
 
 

@@ -8,31 +8,31 @@ from msgspec.structs import replace
 from torch import nn
 
 from covey.errors import InputError
-from covey.evaluation import privacy_audit, privacy_scores
-from covey.evaluation.privacy import audit, describe_audit, panels
-from covey.node.checkpoints import save_model
-from covey.node.run_folder import RunFolder
+from covey.evaluation.privacy import attacks, scores
+from covey.evaluation.privacy.audit import audit, describe_audit, panels
+from covey.node.storage.checkpoints import save_model
+from covey.node.storage.run_folder import RunFolder
 from support.federation import Federation
 from support.toys import Blobs
 
 
 def test_the_fairness_test_vectors():
     expected = {"cov": 0.623610, "fi": 0.72, "eod": 0.5, "mad": 0.2, "sen_welfare": 0.6}
-    assert privacy_scores.fairness(np.array([0.6, 0.3, 0.2, 0.1])) == pytest.approx(expected, abs=1e-5)
-    by_loss = privacy_scores.loss_fairness(np.array([[0.2, 1.0, 1.2], [0.9, 0.3, 0.9], [0.5, 0.5, 0.5]]))
+    assert scores.fairness(np.array([0.6, 0.3, 0.2, 0.1])) == pytest.approx(expected, abs=1e-5)
+    by_loss = scores.loss_fairness(np.array([[0.2, 1.0, 1.2], [0.9, 0.3, 0.9], [0.5, 0.5, 0.5]]))
     assert [by_loss["cov_loss"], by_loss["fi_loss"]] == pytest.approx([0.314708, 0.909884], abs=1e-5)
-    assert [privacy_scores.fairness(np.zeros(3))[key] for key in ("cov", "fi", "eod")] == [0, 1, 0]
+    assert [scores.fairness(np.zeros(3))[key] for key in ("cov", "fi", "eod")] == [0, 1, 0]
 
 
 def test_ties_share_the_credit():
-    assert privacy_scores.attribute(np.array([[1.0, 5], [1, 2]])).tolist() == [[0.5, 1], [0.5, 0]]
-    assert privacy_scores.upper_half(np.array([3.0, 1, 1, 0])).tolist() == [1, 0.5, 0.5, 0]
-    assert privacy_scores.area_under_curve(np.array([3.0, 1]), np.array([1.0, 0])) == 0.875
+    assert scores.attribute(np.array([[1.0, 5], [1, 2]])).tolist() == [[0.5, 1], [0.5, 0]]
+    assert scores.upper_half(np.array([3.0, 1, 1, 0])).tolist() == [1, 0.5, 0.5, 0]
+    assert scores.area_under_curve(np.array([3.0, 1]), np.array([1.0, 0])) == 0.875
 
 
 def test_a_model_that_wins_every_record_shows_in_the_chance_level_of_eod():
-    assert privacy_scores.eod_by_chance(np.array([[1.0, 0, 0]] * 3)) == 1
-    assert privacy_scores.eod_by_chance(np.eye(3)) == 0
+    assert scores.eod_by_chance(np.array([[1.0, 0, 0]] * 3)) == 1
+    assert scores.eod_by_chance(np.eye(3)) == 0
 
 
 class Noise(Blobs):
@@ -66,7 +66,7 @@ class Staged:
             save_model(path, {f"{kind}/{name}": t for kind, each in versions.items() for name, t in each.items()}, {})
 
     def audit(self):
-        return privacy_audit.attack_run(self.run, self.federation.experiment)
+        return attacks.attack_run(self.run, self.federation.experiment)
 
 
 @pytest.fixture
@@ -118,8 +118,8 @@ def test_tracking_remembers_a_round_that_gave_a_node_away(staged):
 
 
 def test_a_large_run_is_sampled(staged, monkeypatch):
-    monkeypatch.setattr(privacy_audit, "MOST_NODES", 2)
-    monkeypatch.setattr(privacy_audit, "MOST_ROUNDS", 3)
+    monkeypatch.setattr(attacks, "MOST_NODES", 2)
+    monkeypatch.setattr(attacks, "MOST_ROUNDS", 3)
     for round in range(1, 6):
         staged.upload(round, n0=staged.first, n1=staged.first, n2=staged.first, n3=staged.first)
     privacy = staged.audit()

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from covey.errors import InputError
-from covey.evaluation.axes import Axis
-from covey.evaluation.report import MOST_CHAPTERS, write_report
+from covey.evaluation.report.axes import Axis
+from covey.evaluation.report.page import MOST_CHAPTERS, write_report
 from support.logged_runs import LoggedRun
 from support.pages import Page
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 from PIL import Image
 
-from covey.evaluation import privacy
-from covey.evaluation.report import write_report
+from covey.evaluation.privacy import audit
+from covey.evaluation.report.page import write_report
 from covey.panels import Bars, Lines, Panel, Pictures, Table, by_round
 from covey.tasks.classify.task import Classify
 from covey.tasks.plugins import load_object
@@ -73,7 +73,7 @@ def test_a_users_method_adds_panels_and_a_missing_file_is_named(page_with, tmp_p
 
 
 def test_an_audit_in_the_summary_adds_its_panels(tmp_path, monkeypatch):
-    monkeypatch.setattr(privacy, "panels", lambda audit: [Panel(f"Audit of {audit['records']} records")])
+    monkeypatch.setattr(audit, "panels", lambda audit: [Panel(f"Audit of {audit['records']} records")])
     run = LoggedRun.make(tmp_path / "run")
     run.summary_file.write_text('{"privacy": {"records": 12}}')
     assert "Audit of 12 records" in Page(write_report([run.path])[0]).texts

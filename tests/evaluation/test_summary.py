@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from covey.evaluation.report import write_report
+from covey.evaluation.report.page import write_report
 from covey.evaluation.summary import describe, exit_status, summarise
-from covey.node.progress import format_means
+from covey.node.control.progress import format_means
 from support.logged_runs import LoggedRun
 from support.pages import Page
 

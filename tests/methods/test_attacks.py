@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.methods.attacks import KINDS, corrupt, faulty_nodes
-from covey.methods.evidential import concentration, vacuity
+from covey.methods.common.attacks import KINDS, corrupt, faulty_nodes
+from covey.methods.common.evidential import concentration, vacuity
 from covey.methods.murmura import Murmura
-from covey.node.learner import fault_in
+from covey.node.learning.learner import fault_in
 from support.toys import same_models, toy
 
 NAMES = [str(index) for index in range(10)]

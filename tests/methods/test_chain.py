@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrizations, prune
 
-from covey.methods.chain import Chain
-from covey.methods.dropout import FastDropout, Masks, speed_up_dropout
-from covey.methods.evidential import evidential_loss
+from covey.methods.common.dropout import FastDropout, Masks, speed_up_dropout
+from covey.methods.common.evidential import evidential_loss
+from covey.methods.common.fast_step import Chain
+from covey.methods.common.training import PlainSgd, fit, fit_outputs
 from covey.methods.fedavg import FedAvg
-from covey.methods.training import PlainSgd, fit, fit_outputs
 from support import toys
 from support.federation import Federation
 from support.toys import CLASSES, FEATURES, same_models, toy

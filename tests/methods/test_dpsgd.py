@@ -9,7 +9,7 @@ from opacus.accountants import RDPAccountant
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.dpsgd import epsilon_spent, secret_uniform
+from covey.methods.dpsgd.method import epsilon_spent, secret_uniform
 from covey.tasks.base import Task
 from support.federation import Federation
 from support.toys import Blobs, same_models

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import Dirichlet, kl_divergence
 
-from covey.methods.evidential import concentration, evidential_loss, uncertainties
+from covey.methods.common.evidential import concentration, evidential_loss, uncertainties
 
 LOGITS = torch.tensor([[2.0, 0.0, -1.0]], dtype=torch.float64)
 

@@ -7,10 +7,10 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.base import Update
+from covey.methods.common.weights import Layout
 from covey.methods.fedarks import FedArks
 from covey.methods.fedarks.parts import PartBranch, pool
 from covey.methods.fedarks.selection import select
-from covey.methods.weights import Layout
 from support.crowds import SMALL, TINY, pose, sites
 from support.federation import Federation
 

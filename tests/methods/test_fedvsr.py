@@ -3,7 +3,7 @@ import torch
 
 from covey.errors import InputError
 from covey.methods.base import Update
-from covey.methods.wavelet import wavelet_loss
+from covey.methods.fedvsr.wavelet import wavelet_loss
 from support.footage import video_federation
 from support.toys import same_models, toy
 

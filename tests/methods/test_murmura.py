@@ -1,7 +1,7 @@
 import pytest
 
 from covey.errors import InputError
-from covey.methods.filtering import Neighbourhood
+from covey.methods.common.filtering import Neighbourhood
 from covey.methods.murmura import Murmura
 from support.toys import combine_points, toy
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from covey.methods.common.side_effects import left_unchanged
 from covey.methods.fedavg import FedAvg
-from covey.methods.side_effects import left_unchanged
 from covey.tasks.classify.models import BUILT_IN
 from support.federation import Federation
 from support.toys import Blobs

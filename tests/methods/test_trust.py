@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.attacks import KINDS
+from covey.methods.common.attacks import KINDS
 from covey.methods.fedavg import FedAvg
-from covey.methods.label_prior import LabelPrior
-from covey.methods.trust import Trust
+from covey.methods.trust.label_prior import LabelPrior
+from covey.methods.trust.method import Trust
 from support.toys import combine_points, same_models, toy
 
 FEW = {"train": 24, "validation": 4}

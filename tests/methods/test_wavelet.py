@@ -3,7 +3,7 @@ import pytest
 import pywt
 import torch
 
-from covey.methods.wavelet import bands, wavelet_loss
+from covey.methods.fedvsr.wavelet import bands, wavelet_loss
 from covey.tasks.vsr.scores import charbonnier
 
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.filtering import distance
+from covey.methods.common.filtering import distance
+from covey.methods.common.weights import Binding, Layout, Weights
 from covey.methods.mixing import RunningMean
-from covey.methods.weights import Binding, Layout, Weights
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 TENSORS = st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 5), max_size=3), st.booleans())

@@ -10,13 +10,13 @@ import torch
 
 from covey.errors import CoveyError, InputError
 from covey.methods.base import Update
-from covey.node.checkpoints import Checkpoint, Checkpoints, model_in
-from covey.node.config import Config
-from covey.node.events import EventLog, EventReader
-from covey.node.journal import Journal
-from covey.node.learner import Learner, fault_in
-from covey.node.run_folder import NodeFolder, file_name
-from covey.node.saved_models import stated_round
+from covey.node.config.schema import Config
+from covey.node.daemon.journal import Journal
+from covey.node.learning.learner import Learner, fault_in
+from covey.node.storage.checkpoints import Checkpoint, Checkpoints, model_in
+from covey.node.storage.events import EventLog, EventReader
+from covey.node.storage.run_folder import NodeFolder, file_name
+from covey.node.storage.saved_models import stated_round
 from covey.protocol.effects import Blob, RecordVote
 from covey.protocol.messages import Offer
 from covey.protocol.rules import Saved
@@ -182,7 +182,7 @@ def test_on_a_slow_disk_training_waits_for_the_audits_uploads_and_none_is_lost(t
         journal.save(checkpoint(group.learners["0"]), ended.set)
         await ended.wait()
 
-    monkeypatch.setattr("covey.node.writer.save_model", slow_save)
+    monkeypatch.setattr("covey.node.daemon.writer.save_model", slow_save)
     asyncio.run(play())
     assert len(ahead) == 20 and max(ahead) == 1
 

@@ -3,11 +3,11 @@ import pytest
 import torch
 from torch import nn
 
-from covey.methods.weights import Binding, Kind, Layout
-from covey.node import codec as codecs
-from covey.node.compression import codec_for
-from covey.node.config import Config
-from covey.node.quantisers import TopK
+from covey.methods.common.weights import Binding, Kind, Layout
+from covey.node.config.schema import Config
+from covey.node.learning.compression import codec as codecs
+from covey.node.learning.compression.error_feedback import codec_for
+from covey.node.learning.compression.quantisers import TopK
 from covey.protocol.wire import Malformed
 from covey.settings import SettingError
 from support.gated_task import Oddities

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.node.config import Config
-from covey.node.experiment import check_settings
+from covey.node.config.schema import Config
+from covey.node.learning.experiment import check_settings
 
 
 def test_the_process_that_will_fork_the_daemons_never_counts_cuda_devices(monkeypatch):

@@ -6,13 +6,14 @@ import sys
 import pytest
 
 from covey.errors import InputError
-from covey.node import inputs, runs
-from covey.node.config_file import load_config
-from covey.node.events import EventLog
-from covey.node.experiment import prepare_new
-from covey.node.founding import found, local_members
-from covey.node.naming import first_graph
-from covey.node.run_folder import RunFolder
+from covey.node.config.file import load_config
+from covey.node.config.node_names import first_graph
+from covey.node.control import runs
+from covey.node.control.create_run import found, local_members
+from covey.node.learning import inputs
+from covey.node.learning.experiment import prepare_new
+from covey.node.storage.events import EventLog
+from covey.node.storage.run_folder import RunFolder
 
 TASK = """
 import random

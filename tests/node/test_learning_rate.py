@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from covey.node.config import Config
-from covey.node.learning_rate import default_rate
+from covey.node.config.schema import Config
+from covey.node.learning.learning_rate import default_rate
 from covey.settings import Settings
 from covey.tasks.base import Setup, Task
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from covey.methods.base import Method
-from covey.node.notes import MAX_NOTES, UnsendableError
+from covey.node.learning.metadata import MAX_NOTES, UnsendableError
 from covey.protocol.transfer import MAX_ATTACHMENT
 from support import toys
 from support.federation import Federation

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from covey.errors import InputError
-from covey.node.config_file import dump_config, load_config, parse_assignments
-from covey.node.experiment import build_method, check_settings
+from covey.node.config.file import dump_config, load_config, parse_assignments
+from covey.node.learning.experiment import build_method, check_settings
 
 METHODS = """
 from collections.abc import Callable

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from covey.methods.fedavg import FedAvg
-from covey.node.learner import Learner
+from covey.node.learning.learner import Learner
 from support import toys
 from support.federation import Federation
 from support.workers import Workers

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from covey.errors import InputError
-from covey.node import run_folder
-from covey.node.run_folder import NodeFolder
+from covey.node.storage import run_folder
+from covey.node.storage.run_folder import NodeFolder
 
 
 def test_a_name_is_kept_by_a_daemon_and_not_by_one_who_is_slow_to_look_at_it(tmp_path, monkeypatch):

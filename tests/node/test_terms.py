@@ -1,6 +1,6 @@
-from covey.node.config_file import load_config
-from covey.node.signed_roster import SignedRoster
-from covey.node.terms import plan_for
+from covey.node.config.file import load_config
+from covey.node.daemon.protocol_setup import plan_for
+from covey.node.storage.signed_roster import SignedRoster
 from covey.topology.graph import Graph
 from covey.topology.roster import ERAS_KEPT, Era, Member
 from support.logged_runs import LoggedRun

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from covey import activity
-from covey.methods.training import PlainSgd, run_epochs
-from covey.node.stacks import pause_advice
-from covey.node.watchdog import Reading, Watchdog
+from covey.methods.common.training import PlainSgd, run_epochs
+from covey.node.daemon.stacks import pause_advice
+from covey.node.daemon.watchdog import Reading, Watchdog
 
 LOOK = 0.25
 USERS = (lambda: None).__code__

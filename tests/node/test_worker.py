@@ -1,7 +1,7 @@
 import pytest
 
-from covey.node.keys import SecretKey
-from covey.node.worker import Worker
+from covey.node.learning.worker import Worker
+from covey.node.storage.keys import SecretKey
 from covey.protocol.effects import Adopt, Blob
 from covey.protocol.messages import Offer
 from support.federation import Federation

@@ -14,7 +14,7 @@ SAMPLES = [
         m.Want(9, 0, m.MAX_CHUNK),
         m.Chunk(9, 0, {"samples": 10, "notes": {"loss": 0.5}, "feedback": {"0": b"\x00\xff"}, "list": [None, -1]}),
         m.Gone(9),
-        m.Decree(),
+        m.RosterUpdate(),
         m.Query(),
         m.Stop(),
         m.Report({"round": 1, "waiting": {"2": "it has not answered yet"}}),

@@ -4,11 +4,11 @@ import copy
 from dataclasses import replace
 from statistics import fmean
 
-from covey.methods.attacks import faulty_nodes
 from covey.methods.base import Update
-from covey.node.config import Config
-from covey.node.experiment import prepare
-from covey.node.learner import Learner, Result, fault_in
+from covey.methods.common.attacks import faulty_nodes
+from covey.node.config.schema import Config
+from covey.node.learning.experiment import prepare
+from covey.node.learning.learner import Learner, Result, fault_in
 from covey.topology.load import load_graph
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from covey.node.config import Config
-from covey.node.experiment import build_task
+from covey.node.config.schema import Config
+from covey.node.learning.experiment import build_task
 from covey.tasks.vsr.scaling import resize, to_bytes
 from support.federation import Federation
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import zmq
 
-from covey.node.keys import SecretKey
-from covey.node.run_folder import RunFolder
+from covey.node.storage.keys import SecretKey
+from covey.node.storage.run_folder import RunFolder
 from covey.protocol import wire
-from covey.protocol.messages import Chunk, Decree, Envelope, Hello
+from covey.protocol.messages import Chunk, Envelope, Hello, RosterUpdate
 
 FLOOD_ROUNDS = 100_000
 
@@ -36,7 +36,7 @@ def flood(run, name, victim):
     with dialling(run.roster().roster.member(victim), SecretKey.load(run.key_file(name))) as socket:
         for number in range(FLOOD_ROUNDS):
             socket.send_multipart(costly)
-            socket.send_multipart([header(name, Decree()), bulk])
+            socket.send_multipart([header(name, RosterUpdate()), bulk])
             for _ in range(50):
                 socket.send(header(name, Hello("other", True, facts={"run": str(number)})))
 

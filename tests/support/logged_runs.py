@@ -2,9 +2,9 @@
 
 import json
 
-from covey.node.config_file import load_config
-from covey.node.founding import found, local_members
-from covey.node.run_folder import RunFolder
+from covey.node.config.file import load_config
+from covey.node.control.create_run import found, local_members
+from covey.node.storage.run_folder import RunFolder
 from covey.topology.load import load_graph
 
 

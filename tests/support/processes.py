@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from covey.node.events import EventReader
-from covey.node.run_folder import RunFolder
+from covey.node.storage.events import EventReader
+from covey.node.storage.run_folder import RunFolder
 
 PATIENCE = 240
 """Seconds. It is spent only by a test that fails, so it can allow for a crowded machine."""
@@ -21,7 +21,14 @@ TOY = str(Path(__file__).with_name("gated_task.py"))
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["covey.launch", "covey.node.launcher", "covey.node.runs", "covey.evaluation.summary", "torch._dynamo", "psutil"]
+    [
+        "covey.launch",
+        "covey.node.deploy.local",
+        "covey.node.control.runs",
+        "covey.evaluation.summary",
+        "torch._dynamo",
+        "psutil",
+    ]
 )
 
 
@@ -53,7 +60,7 @@ def die_at_the_file_size_limit():
 
 def with_little_patience():
     """A trainer is stuck after three times `network.timeout`, which a test can set."""
-    from covey.node import supervision, watchdog
+    from covey.node.daemon import supervision, watchdog
 
     watchdog.SHORT_LIMIT, watchdog.LONG_LIMIT, supervision.PROBE_SECONDS = 0, 5, 1
 

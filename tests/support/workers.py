@@ -2,8 +2,8 @@
 
 from itertools import count
 
-from covey.node.keys import SecretKey
-from covey.node.worker import Worker
+from covey.node.learning.worker import Worker
+from covey.node.storage.keys import SecretKey
 from covey.protocol.effects import Adopt, Blob, Close, Combine, Feed, Train
 from covey.protocol.messages import Offer
 

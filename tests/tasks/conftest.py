@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from covey.node.config import Config
-from covey.node.experiment import prepare
+from covey.node.config.schema import Config
+from covey.node.learning.experiment import prepare
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,8 @@ import json
 
 import msgspec
 
-from covey.node.keys import SecretKey
-from covey.node.signed_roster import SignedRoster
+from covey.node.storage.keys import SecretKey
+from covey.node.storage.signed_roster import SignedRoster
 from covey.topology.graph import Graph
 from covey.topology.load import load_graph
 from covey.topology.roster import Era, Member, Roster

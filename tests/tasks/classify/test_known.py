@@ -19,13 +19,13 @@ import torch
 from PIL import Image
 
 from covey.errors import InputError
-from covey.node.learner import Learner, Result
+from covey.node.learning.learner import Learner, Result
 from covey.tasks.classify import wearables
+from covey.tasks.classify.datasets import KNOWN_SETS
 from covey.tasks.classify.files import unpickle_arrays
-from covey.tasks.classify.known import KNOWN_SETS
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Request
-from covey.tasks.partition import FORMAT_1
+from covey.tasks.holdout import FORMAT_1
 
 
 def write(path, content):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from covey.node.inputs import fingerprint
+from covey.node.learning.inputs import fingerprint
 from covey.tasks.classify.outliers import find_outliers
 from covey.tasks.classify.repairs import ranges_in
 

@@ -1,10 +1,10 @@
 import pytest
 
-from covey.node.checkpoints import save_model
-from covey.node.config import Config
-from covey.node.experiment import prepare
-from covey.node.founding import found, local_members
-from covey.node.run_folder import RunFolder
+from covey.node.config.schema import Config
+from covey.node.control.create_run import found, local_members
+from covey.node.learning.experiment import prepare
+from covey.node.storage.checkpoints import save_model
+from covey.node.storage.run_folder import RunFolder
 from covey.topology.load import load_graph
 from support.crowds import SMALL, TINY
 

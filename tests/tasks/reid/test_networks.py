@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from covey.errors import InputError
 from covey.evaluation.trained import Trained
 from covey.launch import cli
-from covey.node.experiment import build_task
+from covey.node.learning.experiment import build_task
 from covey.tasks.reid.pose import estimate_poses
 from support.crowds import market
 

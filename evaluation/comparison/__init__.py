@@ -1,0 +1,1 @@
+"""Runs several methods and settings, and tabulates their scores."""

@@ -1,0 +1,159 @@
+"""The runs of a comparison: which there are, and whether they can all be done."""
+
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from ...errors import InputError
+from ...node.config.file import load_config, parse_assignments, settings_of
+from ...node.config.node_names import first_graph
+from ...node.config.schema import SECTIONS, Config
+from ...node.control import runs
+from ...node.files import read_file
+from ...node.storage.run_folder import RunFolder
+from ...tasks.plugins import blame_user_code
+from ...topology.graph import Graph
+from . import unseen
+
+MAX_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Trial:
+    labels: dict[str, str]
+    """Its value on each axis, and its method."""
+    config: Config
+    follows_older: bool = False
+    """Whether Covey 0.1.0 began the comparison. Its runs then keep to the one default rate of that release."""
+
+    @property
+    def held_out(self) -> str | None:
+        return self.labels.get(unseen.AXIS)
+
+    @property
+    def graph(self) -> Graph | None:
+        return None if self.held_out is None else unseen.graph_without(self.config, self.held_out)
+
+    @property
+    def folder(self) -> str:
+        """Ends in a digest of all the settings, so that a finished run is reused only for the very same question."""
+        question = settings_of(self.config, only_given=True)
+        if graph := self.graph:
+            question[unseen.AXIS] = [self.held_out, graph.names]
+        digest = sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:10]
+        words = re.sub(r"[^\w.]+", "-", "-".join(Path(label).name for label in self.labels.values()), flags=re.ASCII)
+        return f"{words.strip('.-')[:100]}-seed{self.config.seed}-{digest}"
+
+
+def parse_axes(varied: Sequence[str]) -> dict[str, list[str]]:
+    axes: dict[str, list[str]] = {}
+    for axis in varied:
+        key, equals, values = axis.partition("=")
+        section, dot, name = key.strip().partition(".")
+        if dot and section.lower() not in SECTIONS:  # a method's or task's own setting keeps its spelling
+            key = f"{section.lower()}.{name}"
+        else:
+            key = key.strip().lower().replace("-", "_")
+        if not equals or key in ("method", "seed"):
+            raise InputError(f"--vary {axis}: write it as key=value,value; methods and seeds have their own options")
+        axes.setdefault(key, []).extend(map(str.strip, re.split(r",(?![^\[{]*[\]}])", values)))
+    return {key: list(dict.fromkeys(values)) for key, values in axes.items()}
+
+
+def plan_trials(
+    file: Path | None, given: Mapping[str, Any], axes: Mapping[str, Sequence[str]], seeds: int
+) -> list[Trial]:
+    """The value `none` leaves a setting at its default."""
+    first_seed = load_config(file, given).seed
+    trials: list[Trial] = []
+    for values in itertools.product(*axes.values()):
+        labels = dict(zip(axes, values, strict=True))
+        varied = {key: value for key, value in labels.items() if key != unseen.AXIS}
+        chosen = parse_assignments([f"{key}={value}" for key, value in varied.items() if value.lower() != "none"])
+        settings = {key: value for key, value in given.items() if key not in varied} | dict.fromkeys(varied) | chosen
+        if len(trials) + seeds > MAX_RUNS:
+            raise InputError(f"that makes more than {MAX_RUNS} runs; compare fewer things at once")
+        trials += [Trial(labels, load_config(file, settings | {"seed": first_seed + n})) for n in range(seeds)]
+    return trials
+
+
+def _on_this_machine(config: Config) -> Config:
+    """The hosts need the device, and this machine does not."""
+    return config.model_copy(update={"device": "cpu"} if config.hosts else {})
+
+
+def config_to_start(trial: Trial) -> Config:
+    from ...node.learning.experiment import check_settings
+
+    config = trial.config
+    if trial.follows_older and "lr" not in check_settings(_on_this_machine(config)).model_fields_set:
+        return config.model_copy(update={"lr": config.lr})
+    return config
+
+
+def _check_inputs_kept(trials: Sequence[Trial], out: Path) -> None:
+    """Refuse to reuse a run whose code or data has changed. All runs of one data set saw the same, so one is read."""
+    from ...node.learning.inputs import Inputs, code_changes
+
+    checked = set()
+    for trial in trials:
+        if not (run := RunFolder(out / trial.folder)).roster_file.exists() or trial.config.hosts is not None:
+            continue
+        names, source = run.roster().roster.names, (trial.config.task, trial.config.data, trial.held_out)
+        if (old := Inputs.load(run.node(names[0]))) and (changes := code_changes(old, trial.config)):
+            raise InputError(f"since {run.path} was made, {'; '.join(changes)}; undo that, or give another --out")
+        if source not in checked:
+            checked.add(source)
+            runs.reopen(run, names)
+
+
+def _with_settings_checked(trials: Sequence[Trial], out: Path) -> list[Trial]:
+    """Check each trial's settings. One that has an effect in only some of them is no error in the others."""
+    from ...node.config.unused import given_keys, refuse_unused, unused_settings
+    from ...node.learning.experiment import check_settings
+
+    configs = [_on_this_machine(trial.config) for trial in trials]
+    unused = [unused_settings(config, check_settings(config)) for config in configs]
+    used = {key for config, keys in zip(configs, unused, strict=True) for key in given_keys(config) - keys.keys()}
+    summaries = (file for trial in trials if (file := RunFolder(out / trial.folder).summary_file).exists())
+    checked, has_older = [], any(json.loads(read_file(file))["format"] == 1 for file in summaries)
+    for trial, keys in zip(trials, unused, strict=True):
+        optional = trial.config.optional | (keys.keys() & used)
+        if not (out / trial.folder).exists():
+            refuse_unused(keys, optional)
+        config = trial.config.model_copy(update={"optional": optional})
+        checked.append(replace(trial, config=config, follows_older=has_older))
+    return checked
+
+
+def _rehearse(trials: Sequence[Trial], out: Path) -> None:
+    """A method that cannot train this model, or an unreadable site, should not come to light hours in."""
+    from ...node.learning.experiment import prepare_new
+
+    waiting = [trial for trial in trials if not (out / trial.folder).exists() and trial.config.hosts is None]
+    methods = {trial.config.method for trial in waiting[:1]}  # the very first is about to be prepared anyway
+    sites: set[str | None] = {None}
+    for trial in waiting:
+        site = None if trial.held_out is None else unseen.data_of(trial.config, trial.held_out)
+        if trial.config.method in methods and site in sites:
+            continue
+        names = (trial.graph or first_graph(trial.config)).names
+        task = prepare_new(trial.config, names).task
+        if site is not None:
+            with blame_user_code(f"reading the held-out site {site}"):
+                task.read(site)
+        methods.add(trial.config.method)
+        sites.add(site)
+
+
+def check_trials(trials: Sequence[Trial], out: Path) -> list[Trial]:
+    """Raise `InputError` for whatever would stop one of them later. Returns them, ready to start."""
+    checked = _with_settings_checked(trials, out)
+    _check_inputs_kept(checked, out)
+    _rehearse(checked, out)
+    return checked

@@ -1,0 +1,1 @@
+"""What the methods share: weights, the training loop, and the joining of parts."""

@@ -1,0 +1,254 @@
+"""A model's shared tensors in one flat buffer, so that sending, checking and mixing are single operations.
+
+The buffer is a row of blocks, one for each kind of tensor and dtype. Tensors are placed by name, never by their
+position in the `state_dict`, and tied tensors are stored once.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ...errors import InputError
+from .side_effects import only_reads_parameters
+
+ALIGNMENT = 64
+SPARE_BUFFERS = 16
+
+
+class Kind(IntEnum):
+    TRAINABLE = 0
+    STATISTIC = 1  # floating, but not trained: running means, frozen layers
+    INTEGER = 2
+    EXTRA = 3  # a method's own tensors, which travel beside the model's
+
+
+@dataclass(frozen=True)
+class Slot:
+    names: tuple[str, ...]
+    kind: Kind
+    dtype: torch.dtype
+    shape: torch.Size
+
+    @property
+    def size(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Block:
+    kind: Kind
+    dtype: torch.dtype
+    start: int
+    stop: int
+    slots: tuple[Slot, ...]
+
+
+def _model_slots(model: nn.Module, shares: Callable[[str], bool]) -> list[Slot]:
+    tied: dict[object, list[str]] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in sorted(state.items()):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise InputError(f"the model's state {name!r} is not a dense tensor; register it as a buffer")
+        identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else name
+        tied.setdefault(identity, []).append(name)
+    slots = []
+    for names in tied.values():
+        if all(map(shares, names)):
+            tensor = state[names[0]]
+            floating = tensor.is_floating_point() or tensor.is_complex()
+            kind = Kind.TRAINABLE if tensor.requires_grad else Kind.STATISTIC if floating else Kind.INTEGER
+            slots.append(Slot(tuple(names), kind, tensor.dtype, tensor.shape))
+    return slots
+
+
+class Layout:
+    """Where each shared tensor lies in the buffer. It also recycles buffers, as fresh pages are slow to touch."""
+
+    def __init__(
+        self, model: nn.Module, shares: Callable[[str], bool] = bool, extras: Mapping[str, Tensor] | None = None
+    ) -> None:
+        slots = _model_slots(model, shares)
+        slots += [Slot((name,), Kind.EXTRA, tensor.dtype, tensor.shape) for name, tensor in (extras or {}).items()]
+        # Tensors that fill whole cache lines go first and so stay aligned, with no padding inside a block.
+        slots.sort(key=lambda slot: (slot.kind, str(slot.dtype), slot.size % ALIGNMENT > 0, slot.names))
+        self.slots = slots
+        self.blocks: list[Block] = []
+        self.size = 0
+        for (kind, dtype), members in groupby(slots, lambda slot: (slot.kind, slot.dtype)):
+            group = tuple(members)
+            start = math.ceil(self.size / ALIGNMENT) * ALIGNMENT
+            self.size = start + sum(slot.size for slot in group)
+            self.blocks.append(Block(kind, dtype, start, self.size, group))
+        self.variances = [slot.names[0] for slot in slots if slot.names[0].endswith("running_var")]
+        self._spare: list[NDArray[np.uint8]] = []
+
+    @cached_property
+    def variance_places(self) -> dict[int, Tensor]:
+        """By block, where the running variances lie in it, so that one look checks them all."""
+        places, variances = defaultdict(list), set(self.variances)
+        for index, block in enumerate(self.blocks):
+            ends = accumulate(slot.shape.numel() for slot in block.slots)
+            for slot, end in zip(block.slots, ends, strict=True):
+                if slot.names[0] in variances and slot.size:
+                    places[index].append(torch.arange(end - slot.shape.numel(), end))
+        return {index: torch.cat(found) for index, found in places.items()}
+
+    def describe(self) -> dict[str, str]:
+        """Each tensor's dtype and shape, for peers to compare."""
+        return {"=".join(slot.names): f"{slot.kind.name.lower()} {slot.dtype}{list(slot.shape)}" for slot in self.slots}
+
+    def allocate(self) -> memoryview:
+        """A buffer with stale contents. It is reused once the last view of it is gone."""
+        try:
+            storage = self._spare.pop()
+        except IndexError:
+            storage = self._new_storage()
+        array = storage[:]
+        weakref.finalize(array, self._recycle, storage).atexit = False
+        return array.data
+
+    def _new_storage(self) -> NDArray[np.uint8]:
+        memory = np.empty(self.size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages, and torch does not
+        start = -memory.ctypes.data % ALIGNMENT
+        storage = memory[start : start + self.size]
+        for block, following in pairwise(self.blocks):
+            storage[block.stop : following.start] = 0  # the gaps are sent too
+        return storage
+
+    def _recycle(self, storage: NDArray[np.uint8]) -> None:
+        if len(self._spare) < SPARE_BUFFERS:
+            self._spare.append(storage)
+
+    def empty(self) -> "Weights":
+        return Weights(self, self.allocate())
+
+    def temporary(self) -> "Weights":
+        """Like `empty`, but the memory is given back and not kept for reuse."""
+        return Weights(self, self._new_storage().data)
+
+
+class Weights:
+    """One version of the shared tensors, on the CPU. Change only weights that you made, with `clone` or `empty`."""
+
+    def __init__(self, layout: Layout, buffer: memoryview) -> None:
+        self.layout = layout
+        self.buffer = buffer
+        self.raw = torch.frombuffer(buffer, dtype=torch.uint8) if layout.size else torch.empty(0, dtype=torch.uint8)
+        self._flat = [self.raw[block.start : block.stop].view(block.dtype) for block in layout.blocks]
+
+    def blocks(self, *kinds: Kind) -> list[Tensor]:
+        """Flat views of all tensors of these kinds, one for each dtype. Complex numbers appear as pairs of reals."""
+        chosen = (flat for block, flat in zip(self.layout.blocks, self._flat, strict=True) if block.kind in kinds)
+        return [flat.view(flat.dtype.to_real()) if flat.is_complex() else flat for flat in chosen]
+
+    @property
+    def floats(self) -> list[Tensor]:
+        """The blocks that are mixed: parameters and floating buffers."""
+        return self.blocks(Kind.TRAINABLE, Kind.STATISTIC)
+
+    @property
+    def integers(self) -> list[Tensor]:
+        return self.blocks(Kind.INTEGER)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """A view of every tensor, by its `state_dict` name or its name among the method's extras."""
+        views = {}
+        for block, flat in zip(self.layout.blocks, self._flat, strict=True):
+            pieces = flat.split_with_sizes([slot.shape.numel() for slot in block.slots])
+            for slot, piece in zip(block.slots, pieces, strict=True):
+                views.update(dict.fromkeys(slot.names, piece.view(slot.shape)))
+        return views
+
+    def vector(self) -> Tensor:
+        """The trainable parameters as one float32 vector, for norms and distances. It may be a view."""
+        blocks = [block.float() for block in self.blocks(Kind.TRAINABLE)]
+        return blocks[0] if len(blocks) == 1 else torch.cat([torch.empty(0), *blocks])
+
+    def clone(self) -> "Weights":
+        return self.copy_to(self.layout.empty())
+
+    def copy_to(self, target: "Weights") -> "Weights":
+        np.copyto(target.raw.numpy(), self.raw.numpy())  # memcpy, which beats torch's loop on a large model
+        return target
+
+    def fault(self) -> str | None:
+        """Why these weights must not be used, if there is a reason."""
+        # A sum is the fastest way to meet a NaN; only when it fails, or overflows, is each tensor searched.
+        floating = [block for block in self.blocks(*Kind) if block.is_floating_point()]
+        if not all(math.isfinite(widen(block).sum()) for block in floating):
+            for name, tensor in self.tensors.items():
+                if not widen(tensor).isfinite().all():
+                    return f"{name} is not finite"
+        if any(self._flat[index].take(at).min().item() < 0 for index, at in self.layout.variance_places.items()):
+            return next(f"{name} is negative" for name in self.layout.variances if (self.tensors[name] < 0).any())
+        return None
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in float32 if it is held in less, and otherwise itself."""
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype.itemsize < 4 else tensor
+
+
+class Binding:
+    """Moves shared weights in and out of a model.
+
+    On the CPU the model's parameters become views of the weights, so nothing large is copied. Buffers are always
+    copied, since a model may change them even in evaluation mode.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self._model = model
+        self._names = [name for slot in layout.slots if slot.kind != Kind.EXTRA for name in slot.names]
+        self._training: Weights | None = None
+        self._copy: Weights | None = None
+        self._inspect()
+
+    def _inspect(self) -> None:
+        self._live = self._model.state_dict(keep_vars=True)
+        layers = [] if only_reads_parameters(self._model) else list(self._model.modules())
+        self._needs_copy = any(parameter.is_cpu for layer in layers for parameter in layer.parameters(recurse=False))
+        owners = [owner for layer in layers for owner in (layer._parameters, layer._buffers)]
+        self._places = [(owner, key, tensor) for owner in owners for key, tensor in owner.items()]
+
+    def _point_at(self, weights: Weights) -> None:
+        if any(owner.get(key) is not tensor for owner, key, tensor in self._places):
+            self._inspect()  # a forward pass has replaced a tensor
+        with torch.no_grad():
+            for name in self._names:
+                live, view = self._live[name], weights.tensors[name]
+                if isinstance(live, nn.Parameter) and live.is_cpu:
+                    live.data = view
+                else:
+                    live.copy_(view)
+
+    def load(self, weights: Weights) -> None:
+        """Give the model weights to train. It may change them in place, until `store`."""
+        self._training, self._copy = weights, None  # the gradients take the copy's place in memory
+        self._point_at(weights)
+
+    def show(self, weights: Weights) -> None:
+        """Give the model weights that it must not change. One whose forward pass might do so gets a copy."""
+        if self._needs_copy and weights is not self._training:
+            self._copy = self._copy or weights.layout.temporary()
+            weights = weights.copy_to(self._copy)
+        self._point_at(weights)
+
+    def store(self, weights: Weights) -> None:
+        self._training = None
+        self._inspect()
+        with torch.no_grad():
+            for name in self._names:
+                live, view = self._live[name], weights.tensors[name]
+                if live.data_ptr() != view.data_ptr():
+                    view.copy_(live)

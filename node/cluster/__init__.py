@@ -1,1 +1,0 @@
-"""Runs that span machines: started by hand, over SSH or by Slurm."""

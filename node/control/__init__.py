@@ -1,0 +1,1 @@
+"""Creating, commanding and watching a run."""

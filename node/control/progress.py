@@ -1,0 +1,195 @@
+"""Shows a run as it goes, from the nodes' logs: a live table on a terminal, and plain lines elsewhere."""
+
+import sys
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import TYPE_CHECKING, Self
+
+from ...text import counted, printable
+from ..storage.events import Event
+from ..storage.history import History
+from ..storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+MAX_ROWS = 30
+MAX_NAMED = 3
+
+
+def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """The mean of each metric over the nodes at which it is a number. Whoever shows it must note the others."""
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            columns.setdefault(name, []).extend([] if value is None else [value])
+    return {name: mean_of(values) if values else None for name, values in columns.items()}
+
+
+def mean_of(values: Sequence[float]) -> float:
+    """The mean. A diverged run's losses can be so large that their plain sum overflows."""
+    return fmean(values) if max(map(abs, values)) < 1e300 else sum(value / len(values) for value in values)
+
+
+def format_means(rows: Collection[Mapping[str, float | None]]) -> str:
+    """The means of the nodes' metrics, each with a count of the nodes that it leaves out."""
+
+    def shown(name: str, mean: float | None) -> str:
+        left_out = sum(row.get(name, 0) is None for row in rows)
+        return format_metrics({name: mean}) + f" (NaN at {left_out})" * (0 < left_out < len(rows))
+
+    return "  ".join(shown(name, mean) for name, mean in mean_metrics(rows).items())
+
+
+def format_score(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
+
+
+def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    return printable("  ".join(f"{name} {format_score(value)}" for name, value in metrics.items()))
+
+
+def announce(notices: Iterable[str]) -> None:
+    for notice in dict.fromkeys(notices):
+        print(printable(notice), file=sys.stderr)
+
+
+def describe_waiting(reasons: dict[str, str]) -> str:
+    named = [f"{name} ({reason})" for name, reason in list(reasons.items())[:MAX_NAMED]]
+    return ", ".join(named) + (f" and {len(reasons) - MAX_NAMED} more" if len(reasons) > MAX_NAMED else "")
+
+
+def remark_on(name: str, event: Event) -> tuple[object, str] | None:
+    """What to say of an event, after a key under which it is said only once."""
+    match event:
+        case {"event": "exit", "state": "failed", "reason": reason}:
+            return reason, f"node {name} failed: {reason}"
+        case {"event": "leader", "leader": leader, "term": term}:
+            return ("leader", term), f"node {leader} leads (term {term})"
+        case {"event": "roster", "version": version, "topology": topology, "first_round": first}:
+            return ("roster", version), f"the topology is {topology} from round {first}"
+        case {"event": "peer", "peer": peer, "alive": False, "reason": reason, "time": time}:
+            return (peer, time // 10), f"node {name} goes on without node {peer}: {reason}"
+        case {"event": "refused", "peer": peer, "reason": reason}:
+            return (peer, reason), f"node {name} refuses {peer}: {reason.removeprefix('refused: ')}"
+        case {"event": "dropped", "sender": sender, "reason": reason}:
+            return ("dropped", sender), f"node {name} dropped an update from node {sender}: {reason}"
+        case {"event": "catch-up", "round": round}:
+            return (name, round), f"node {name} catches up at round {round}"
+        case {"event": "damaged", "file": file, "reason": reason}:
+            return file, f"{file} is damaged ({reason}); node {name} falls back to the state before it"
+        case {"event": "stuck", "round": round, "at": place, "time": time}:
+            return (name, time), f"node {name} makes no progress in round {round}: its trainer is stuck at {place}"
+        case {"event": "unstuck", "time": time}:
+            return (name, time), f"the trainer of node {name} goes on"
+        case {"event": "alone", "round": round, "peers": peers}:
+            return (name, "alone", round), f"node {name} goes on alone in round {round}: {describe_waiting(peers)}"
+        case {"event": "waiting", "round": round, "peers": peers}:
+            return ("waiting", round), f"node {name} waits in round {round} for {describe_waiting(peers)}"
+    return None
+
+
+class Progress:
+    def __init__(self, run: RunFolder, names: Sequence[str], rounds: int, quiet: bool = False) -> None:
+        self.histories: dict[str, History] = {name: run.node(name).history() for name in names}
+        self._rounds, self._quiet = rounds, quiet
+        self._said: set[object] = set()
+        self._scores: dict[int, dict[str, dict[str, float | None]]] = {}
+        self.gone: set[str] = set()
+        """Nodes whose daemons have exited."""
+        self._absent: set[str] = set()
+        self._live: Live | None = None
+        self._drawn_without: frozenset[str] | None = None
+        """Who was gone when the table was drawn; None once an event has outdated it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.gone = set(self.histories)
+        self.refresh()
+        if self._live:
+            self._live.stop()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Refreshes from a thread, for a process that is itself the daemon."""
+        over = threading.Event()
+
+        def follow() -> None:
+            while not over.wait(0.2):
+                self.refresh()
+
+        thread = threading.Thread(target=follow, daemon=True)
+        with self:
+            thread.start()
+            try:
+                yield
+            finally:
+                over.set()
+                thread.join()
+
+    def say(self, text: str) -> None:
+        text = printable(text, keep="\n")
+        if self._live:
+            self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def refresh(self) -> None:
+        for name, history in self.histories.items():
+            for event in history.refresh():
+                self._drawn_without = None
+                if event["event"] == "peer":
+                    (self._absent.discard if event["alive"] else self._absent.add)(event["peer"])
+                if event["event"] == "round" and history.honest:
+                    self._scores.setdefault(event["round"], {})[name] = event["metrics"]
+                elif event["event"] == "start":
+                    self.gone.discard(name)
+                elif (remark := remark_on(name, event)) and remark[0] not in self._said:
+                    self._said.add(remark[0])
+                    if not self._quiet or event["event"] == "exit":
+                        self.say(remark[1])
+        going = [self.histories[name].round for name in self.histories.keys() - self.gone - self._absent]
+        for round in sorted(round for round in self._scores if round <= min(going, default=round)):
+            scores = self._scores.pop(round)
+            if not self._quiet and not sys.stdout.isatty():
+                means = format_means(scores.values())
+                print(f"round {round}/{self._rounds}  {means}  ({counted(len(scores), 'node')})", flush=True)
+        if not self._quiet and sys.stdout.isatty() and self._drawn_without != frozenset(self.gone):
+            self._drawn_without = frozenset(self.gone)
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._live is None:
+            from rich.live import Live
+
+            self._live = Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+            self._live.start()
+        self._live.update(self._table(), refresh=True)
+
+    def _table(self) -> "RenderableType":
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table("node", "", "round", "held-out scores", "mixes", "", box=None, header_style="dim")
+        for name, history in list(self.histories.items())[:MAX_ROWS]:
+            used = history.last_round.get("used")
+            is_leader = history.last_round.get("leader") == name
+            state = history.state(name not in self.gone and history.exit is None, self._rounds)
+            notes = ["leader"] * is_leader + ["faulty"] * (not history.honest) + [state] * (state != "running")
+            table.add_row(
+                Text(printable(name)),
+                ProgressBar(self._rounds, history.round, width=16),
+                f"{history.round}/{self._rounds}",
+                Text(format_metrics(history.metrics)),
+                f"{len(used.keys() - {name})} peers" if used else "",
+                " ".join(notes),
+            )
+        means = format_means([history.metrics for history in self.histories.values() if history.honest])
+        table.add_row(f"all {len(self.histories)}", "", "", Text(means), style="bold")
+        return table

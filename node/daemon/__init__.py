@@ -1,0 +1,1 @@
+"""The asyncio shell round the protocol: the process, its sockets and its threads."""

@@ -1,0 +1,56 @@
+"""What the operator gets back from a daemon: a report, or the reason that there is none."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from ...protocol import wire
+from ...protocol.messages import Count, Report
+from .descriptors import Budget
+
+
+@dataclass(frozen=True)
+class Silence:
+    """Why a daemon gave the operator no report."""
+
+    kind: str
+    """`not started`, `unreachable`, `not answering`, `key refused`, `another run` or `another version`."""
+    detail: str
+
+
+Answers = dict[str, Report | Silence]
+
+
+class _State(msgspec.Struct):
+    """What the operator's commands rely on in a report. A member must not be able to break them with its answer."""
+
+    name: str
+    run: str
+    role: str
+    roster: Count
+    round: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+    metrics: dict[str, float | None]
+    used: dict[str, float]
+    bytes_sent: Count
+    waiting: dict[str, str]
+    absent: dict[str, str]
+    bytes_received: Count = 0
+    leader: str | None = None
+    term: Count | None = None
+    links: Count = 0
+    budget: Budget | None = None
+
+
+def read_answer(header: bytes) -> Report | Silence:
+    try:
+        state = getattr(wire.decode(header).message, "state", None)
+        return Report(msgspec.structs.asdict(msgspec.convert(state, _State)))
+    except wire.Malformed as error:
+        return Silence("another version", str(error))
+    except msgspec.ValidationError as error:
+        return Silence("another version", f"its report is not understood: {error}")
+
+
+def reports_in(answers: Answers) -> dict[str, Report]:
+    return {name: answer for name, answer in answers.items() if isinstance(answer, Report)}

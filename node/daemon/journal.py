@@ -1,0 +1,93 @@
+"""What a daemon writes as it goes: its events, and through the writer its checkpoints and its model."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from ...methods.common.weights import Weights
+from ...protocol.effects import Store
+from ..learning.experiment import Experiment
+from ..storage.checkpoints import Checkpoint, Checkpoints, model_in
+from ..storage.events import Event, EventLog
+from ..storage.run_folder import NodeFolder
+from .writer import Writer
+
+MAX_HELD_EVENTS = 3
+MAX_REFUSALS_A_MINUTE = 60
+
+
+class Journal:
+    def __init__(self, folder: NodeFolder, experiment: Experiment, events: EventLog) -> None:
+        self._task, self._rounds, self.log = experiment.task, experiment.config.rounds, events.write
+        layout, device = experiment.first.layout, experiment.config.device
+        self.checkpoints = Checkpoints(folder, layout, device, self._rounds, on_load=self._restored)
+        self._writer = Writer(folder, experiment, self.checkpoints)
+        self._unwritten: deque[tuple[Event, Checkpoint | None]] = deque()
+        self._sent_by_round: Counter[int] = Counter()
+        self.bytes_sent = 0
+        self._refusals: set[tuple[str, str]] = set()
+        self._refusals_since = time.monotonic()
+
+    def _restored(self, checkpoint: Checkpoint) -> None:
+        self._writer.restore_model(checkpoint.round, partial(model_in, checkpoint.learner), self._rounds)
+
+    def refuse(self, sender: str, reason: str) -> None:
+        """Logs each refusal once a minute, so that a flood cannot fill the disk."""
+        if time.monotonic() - self._refusals_since > 60:
+            self._refusals, self._refusals_since = set(), time.monotonic()
+        if (sender, reason) not in self._refusals and len(self._refusals) < MAX_REFUSALS_A_MINUTE:
+            self._refusals.add((sender, reason))
+            self.log("refused", peer=sender, reason=reason)
+
+    def damaged(self, path: Path, reason: str) -> None:
+        self.log("damaged", file=str(path), reason=reason)
+
+    def count(self, round: int, sent: int) -> None:
+        self._sent_by_round[round] += sent
+        self.bytes_sent += sent
+
+    def take_bytes(self, last_round: float) -> int:
+        return sum(self._sent_by_round.pop(round) for round in list(self._sent_by_round) if round <= last_round)
+
+    def end_round(self, event: Event, checkpoint: Checkpoint) -> None:
+        """The event is held back until the peers have fetched that round's model, so that its bytes are all in."""
+        is_last = event["round"] == self._rounds
+        if not is_last:
+            self._writer.set_model(event["round"], partial(model_in, checkpoint.learner))
+        # Updates kept for peers matter only to an exact resume, which follows a stop and not a crash.
+        routine = Checkpoint(checkpoint.learner, replace(checkpoint.protocol, updates=()))
+        is_due = not is_last and self._writer.claim_checkpoint()
+        self._unwritten.append((event | {"baseline": self._task.guessing_baseline}, routine if is_due else None))
+        self.flush(lambda round: len(self._unwritten) <= MAX_HELD_EVENTS)
+
+    def flush(self, owes: Callable[[int], bool]) -> None:
+        while self._unwritten and not owes(self._unwritten[0][0]["round"]):
+            event, checkpoint = self._unwritten.popleft()
+            self.log("round", **event, bytes_sent=self.take_bytes(event["round"]))
+            if checkpoint:
+                self._writer.save_routine(checkpoint)
+        self._writer.save_model_if_due()
+
+    def save(self, checkpoint: Checkpoint, then: Callable[[], object]) -> None:
+        self.flush(lambda round: False)  # no checkpoint is ever ahead of the log, or behind an earlier one
+        self._writer.save_last(checkpoint, then)
+
+    def store(self, job: Store, then: Callable[[], object]) -> None:
+        self.flush(lambda round: False)  # so that every later checkpoint holds this outcome or a newer one
+        self._writer.submit(lambda: self.checkpoints.save_outcome(job.outcome, job.term), then)
+
+    def save_upload(self, round: int, sent: memoryview, start: Weights) -> None:
+        self._writer.save_upload(round, sent, start)
+
+    def wait_for_room(self) -> None:
+        """Hold the training thread back while the disk is behind with the audit's uploads."""
+        self._writer.wait_for_room()
+
+    def save_model(self, state: dict[str, Tensor]) -> None:
+        """Write the last round's model at once."""
+        self._writer.set_model(self._rounds, lambda: state, at_once=True)

@@ -1,0 +1,143 @@
+"""A daemon's process, from taking its name to recording why it exits."""
+
+import asyncio
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+import torch
+import uvloop
+
+from ...errors import CoveyError
+from ...tasks.plugins import users_lines
+from ...text import printable
+from ..forks import STOP_SIGNALS, reset_signals_in_forks
+from ..learning.experiment import Experiment
+from ..learning.learner import Learner
+from ..storage import events
+from ..storage.ledger import add_to_ledger
+from ..storage.run_folder import RunFolder
+from .addresses import listening_endpoint, remove_socket
+from .descriptors import raise_limit
+from .journal import Journal
+from .protocol_setup import rules_for
+from .shell import Daemon
+from .start_event import describe_node
+from .supervision import Supervision
+from .watchdog import count_optimiser_steps, read_process, setup_limits
+
+EXIT_STATUS = {"finished": 0, "failed": 1, "stopped": 130}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a daemon sits on its machine."""
+
+    threads: int
+    supervision: Supervision
+    bind: str | None = None
+    launcher: int | None = None
+    """A pipe that closes when the launcher that forked this daemon dies."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _stop_order(launcher: int | None) -> asyncio.Future[None]:
+    """Done after a signal, or the launcher's death. Call this before any thread starts, as those inherit the mask."""
+    loop = asyncio.get_running_loop()
+    order: asyncio.Future[None] = loop.create_future()
+
+    def give() -> None:
+        if launcher is not None:
+            loop.remove_reader(launcher)
+        if not order.done():
+            order.set_result(None)
+
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, give)
+    if launcher is not None:
+        loop.add_reader(launcher, give)
+    reset_signals_in_forks()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return order
+
+
+async def _serve(
+    run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: events.EventLog
+) -> tuple[str, Journal]:
+    stop_order, beat = _stop_order(placement.launcher), placement.supervision.beat
+    loop, signed = asyncio.get_running_loop(), run.roster(name)
+    member = signed.roster.member(name)
+    journal = Journal(run.node(name), experiment, log)
+    rules = rules_for(experiment, signed.roster, started_together=placement.launcher is not None)
+    learner = Learner(experiment, name, experiment.model)
+    learner.site.ledger = partial(add_to_ledger, run.node(name).path / "ledger.json")
+    listen = listening_endpoint(run, member, placement.bind)
+    daemon = Daemon(run, experiment, learner, signed, rules, journal, listen, partial(read_process, cores()), beat)
+    loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))
+    stop_order.add_done_callback(lambda _: daemon.stop())
+    try:
+        return await daemon.ended, journal
+    finally:
+        daemon.close()
+        remove_socket(run, member)
+
+
+def _explain(error: Exception) -> str:
+    """A traceback starts at the user's own line, if it passes through one."""
+    if isinstance(error, CoveyError):
+        return str(error)
+    lines, own = traceback.format_exception(error), users_lines(error)
+    return "".join(lines[:1] + lines[lines.index(own[0]) :] if own and own[0] in lines else lines).rstrip()
+
+
+def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Placement) -> int:
+    """Run a node, whose name this process has claimed, to its end. Returns the exit status.
+
+    The worker thread may still be inside torch then, so the caller must leave through `exit_now`.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the daemon can answer them with a checkpoint
+    count_optimiser_steps()
+    raise_limit()
+    torch.set_num_threads(experiment.config.threads or placement.threads)
+    log = events.EventLog(run.node(name).events)
+    try:
+        with placement.supervision.attached():
+            placement.supervision.beat(*setup_limits(experiment.config.network.timeout))
+            log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
+            serving = _serve(run, experiment, name, placement, log)
+            state, journal = uvloop.new_event_loop().run_until_complete(serving)
+        log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
+    except Exception as error:
+        state = "failed"
+        reason = _explain(error)
+        try:
+            log.write("exit", state=state, reason=reason)
+        except CoveyError:
+            print(printable(f"node {name}: {reason}", keep="\n"), file=sys.stderr)
+    return EXIT_STATUS[state]
+
+
+def exit_now(work: Callable[[], int]) -> NoReturn:
+    """Do the work and end the process, without running the exit handlers of a parent or waiting for threads."""
+    status = 1
+    try:
+        status = work()
+    except CoveyError as error:
+        print(printable(f"covey: {error}", keep="\n"), file=sys.stderr)
+        status = error.exit_status
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)

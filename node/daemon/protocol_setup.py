@@ -1,0 +1,109 @@
+"""The protocol's rules and plan, worked out from the config and the roster."""
+
+import json
+from hashlib import sha256
+from itertools import takewhile
+from typing import Any
+
+import xxhash
+
+from ...protocol.effects import Blob
+from ...protocol.messages import MAX_CHUNK, Offer
+from ...protocol.rules import Plan, Rules, Saved
+from ...protocol.transfer import MIN_CHUNK
+from ...tasks.plugins import section_of
+from ...topology.roster import Roster
+from ..config.file import settings_of
+from ..config.schema import Config
+from ..learning.compression.error_feedback import codec_for
+from ..learning.experiment import Experiment
+from ..learning.metadata import OutcomeNotes, read_notes
+from ..storage.signed_roster import SignedRoster
+
+EACH_SITES_OWN = frozenset(
+    {
+        "data",
+        "model",
+        "task",
+        "method",
+        "device",
+        "threads",
+        "transport",
+        "nodes",
+        "hosts",
+        "topology",
+        "network",
+        "checkpoint",
+    }
+)
+"""Paths and hardware differ between hosts; the nodes and the topology come from the roster."""
+
+
+def shared_facts(experiment: Experiment, roster: Roster) -> dict[str, str]:
+    """What the greeting compares."""
+    facts = {
+        "run": roster.run,
+        "task": section_of(type(experiment.task)),
+        "method": section_of(type(experiment.method)),
+    }
+    for key, value in settings_of(experiment.config).items():
+        if key not in EACH_SITES_OWN:
+            entries = value.items() if isinstance(value, dict) else [("", value)]
+            facts |= {f"{key}.{name}".rstrip("."): json.dumps(item) for name, item in entries}
+    for key, value in experiment.task.encoding.items():
+        facts[f"the data's {key} (digest)"] = sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return facts | {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
+
+
+def _was_alone(notes: dict[str, Any]) -> bool:
+    return bool((read_notes(notes, OutcomeNotes) or OutcomeNotes()).alone)
+
+
+def rules_for(experiment: Experiment, roster: Roster, started_together: bool) -> Rules:
+    config, layout, network = experiment.config, experiment.first.layout, experiment.config.network
+    assert config.mode is not None
+    return Rules(
+        mode=config.mode,
+        rounds=config.rounds,
+        facts=shared_facts(experiment, roster),
+        size=layout.size,
+        allocate=layout.allocate,
+        seed=config.seed,
+        timeout=network.timeout,
+        join=min(network.join, 3 * network.timeout) if started_together else network.join,
+        give_up=network.give_up,
+        deadline=network.deadline,
+        buffered=max(2, int(network.buffer_mb * 1e6 / max(1, layout.size))),
+        first_chunk=MAX_CHUNK if started_together else MIN_CHUNK,
+        staleness=config.gossip.staleness,
+        quorum=config.leader.quorum,
+        rotate_every=config.leader.rotate_every,
+        codec=codec_for(config.compress, layout),
+        was_alone=_was_alone,
+    )
+
+
+def beginning(experiment: Experiment) -> Saved:
+    """Machines may draw different first weights from one seed, so as a base for changes they are named by content."""
+    first = experiment.first
+    id = xxhash.xxh3_64_intdigest(first.buffer) >> 1 if experiment.config.compress else 0
+    return Saved(Blob(Offer(id, 0, first.layout.size), first.buffer))
+
+
+def _first_round(roster: Roster, name: str) -> int:
+    """Return the round from which the node is in the graph. The roster keeps only the last few graphs."""
+    eras = list(takewhile(lambda era: name in era.names, reversed(roster.eras)))
+    return 1 if name in roster.founders and len(eras) == len(roster.eras) else eras[-1].first_round
+
+
+def plan_for(config: Config, signed: SignedRoster, name: str) -> Plan:
+    roster = signed.roster
+    members = frozenset(roster.names)
+
+    def mixing(round: int) -> dict[str, float]:
+        graph = roster.graph(round, config.seed, config.gossip.redraw_every)
+        weights = graph.mixing(name) if name in graph.neighbours else roster.newest_graph.mixing(name)
+        return {other: weight for other, weight in weights.items() if other in members}
+
+    voters, sample_size = roster.voters(config.leader.voters), config.leader.sample_size(len(members))
+    return Plan(roster.names, voters, mixing, sample_size, roster.version, signed.content, _first_round(roster, name))

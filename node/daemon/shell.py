@@ -1,0 +1,316 @@
+"""One node: the asyncio shell that joins the protocol core to the sockets, the worker thread and the disk."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+from traceback import FrameSummary
+from typing import Any
+
+from ...errors import CoveyError
+from ...protocol import effects as fx
+from ...protocol.core import Core
+from ...protocol.messages import OPERATOR, Job, Query, Report, RosterUpdate, Stop
+from ...protocol.rules import Rules
+from ..files import write_file
+from ..forks import withholding_sockets
+from ..learning.experiment import Experiment
+from ..learning.learner import Learner, Snapshot
+from ..learning.metadata import UnsendableError
+from ..learning.worker import Adopted, Product, Worker
+from ..storage.checkpoints import Checkpoint
+from ..storage.events import Event
+from ..storage.keys import SecretKey
+from ..storage.run_folder import RunFolder
+from ..storage.signed_roster import SignedRoster
+from .addresses import endpoint
+from .journal import Journal
+from .protocol_setup import beginning, plan_for
+from .stacks import describe_stack, pause_advice
+from .threads import JobThread, Value
+from .transport import Incoming, Transport
+from .watchdog import Reading, Watchdog
+
+ANNOUNCE_WAIT_AFTER = 10.0
+CHECK_EVERY = 0.25
+SIGNAL_LAG = 0.25
+DOING = {"train": "training", "combine": "combining", "score": "scoring"}
+
+
+class Daemon:
+    def __init__(
+        self,
+        run: RunFolder,
+        experiment: Experiment,
+        learner: Learner,
+        signed: SignedRoster,
+        rules: Rules,
+        journal: Journal,
+        listen: str,
+        read_process: Callable[[], Reading],
+        beat: Callable[[float, float], None],
+    ) -> None:
+        self._run, self._config, self._journal, self._name = run, experiment.config, journal, learner.site.name
+        self._loop = loop = asyncio.get_running_loop()
+        self._ending = False
+        self.ended: asyncio.Future[str] = loop.create_future()
+        """`finished` or `stopped`, once the last checkpoint is written."""
+
+        key = SecretKey.load(run.key_file(self._name))
+        if key.public != signed.roster.member(self._name).key:
+            raise CoveyError(f"{run.key_file(self._name)} is not the key that the roster lists for this node")
+        saved = beginning(experiment)
+        if restored := journal.checkpoints.load(journal.damaged):
+            learner.restore(restored.learner)
+            saved = restored.protocol
+        saved = journal.checkpoints.with_outcome(saved, journal.damaged)
+        self._snapshot = learner.snapshot()
+        self._last_round: Event = {}
+        self._bytes_received = 0
+        self._thread = JobThread("torch")
+        self._thread.on_error = self._on_trainer_error
+        self._read_process, self._beat = read_process, beat
+        self._watchdog = Watchdog(rules.timeout, self._thread.stack, read_process())
+        self._stuck_at = ""
+        self._worker = Worker(
+            learner,
+            key,
+            consumed=lambda: loop.call_soon_threadsafe(self._on_consumed),
+            dropped=lambda *drop: loop.call_soon_threadsafe(self._on_dropped, *drop),
+        )
+        plan, vote = plan_for(self._config, signed, self._name), journal.checkpoints.load_vote()
+        self._core = Core(self._name, secrets.randbits(62), rules, plan, saved, vote, time.monotonic())
+        self._rounds = self._core.rounds
+        with withholding_sockets():
+            self._transport = Transport(listen, key, rules.timeout, rules.size, self._on_messages, journal.refuse)
+        self._follow(signed)
+        self._poll_is_due = False
+        self._announced_at = self._checked_at = time.monotonic()
+        self._tick()
+
+    def _follow(self, signed: SignedRoster) -> None:
+        self._signed, roster = signed, signed.roster
+        self._worker.learner.site.members = roster.names
+        is_led = self._config.mode == "leader"
+        self._adopters = {member.name: member.key for member in roster.members if is_led or member.name == self._name}
+        self._transport.admit(roster, partial(endpoint, self._run))
+
+    def _tick(self) -> None:
+        if time.monotonic() - self._checked_at > CHECK_EVERY:
+            self._checked_at = time.monotonic()
+            self._watch_trainer()
+            for name in () if self._ending else self._transport.broken_links():
+                self._core.unreachable(name)
+        self._poll()
+        if time.monotonic() - self._announced_at > ANNOUNCE_WAIT_AFTER and not self._ending:
+            self._announced_at = time.monotonic()
+            if not self._rounds.stuck and (waiting := self._waiting()):
+                self._journal.log("waiting", round=min(self._rounds.round, self._config.rounds), peers=waiting)
+        self._loop.call_later(self._core.pause, self._tick)
+
+    def _watch_trainer(self) -> None:
+        peers_step = self._core.peers_longest_step(self._watchdog.job)
+        self._watchdog.look(self._read_process(), self._rounds.awaits_worker and not self._ending, peers_step)
+        self._beat(*self._watchdog.silence_limits(peers_step))
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        watchdog, rounds = self._watchdog, self._rounds
+        if watchdog.stuck == rounds.stuck or self._ending:
+            return
+        rounds.stuck = watchdog.stuck
+        if not watchdog.stuck:
+            self._journal.log("unstuck", round=rounds.round)
+            return
+        frames = [FrameSummary(code.co_filename, line, code.co_name) for code, line in self._thread.stack()]
+        line, stack = describe_stack(frames)
+        self._stuck_at = f"its trainer is stuck at {line}, while {DOING[watchdog.job]} in round {rounds.round}"
+        seconds = watchdog.quiet_seconds
+        self._journal.log("stuck", round=rounds.round, job=watchdog.job, seconds=seconds, at=line, stack=stack)
+
+    def _submit(self, job: Job, work: Callable[[], Value], then: Callable[[Value], None]) -> None:
+        def complete(value: Value) -> None:
+            self._watchdog.complete()
+            self._rounds.longest_steps = self._watchdog.longest_steps
+            self._report_progress()
+            then(value)
+
+        self._watchdog.begin(job)
+        self._beat(*self._watchdog.silence_limits(self._core.peers_longest_step(job)))
+        self._thread.submit(work, complete)
+
+    def _poll_soon(self) -> None:
+        if not self._poll_is_due:
+            self._poll_is_due = True
+            self._loop.call_soon(self._poll)
+
+    def _poll(self) -> None:
+        self._poll_is_due = False
+        if not self._ending:
+            for effect in self._core.poll(time.monotonic()):
+                self._perform(effect)
+            self._journal.flush(self._rounds.owes)
+
+    def _perform(self, effect: fx.Effect) -> None:
+        worker, journal = self._worker, self._journal
+        match effect:
+            case fx.Send():
+                if sent := self._transport.send(effect.to, effect.envelope, effect.data):
+                    journal.count(effect.round or min(self._rounds.round, self._config.rounds), sent)
+                else:
+                    self._core.unreachable(effect.to)
+            case fx.Feed() | fx.Close():
+                worker.hand(effect)
+            case fx.Train():
+                if self._config.audit:  # its uploads must not pile up behind a slow disk
+                    self._thread.submit(journal.wait_for_room, lambda _: None)
+                self._submit("train", lambda: worker.train(effect), self._on_trained)
+            case fx.Combine():
+                self._submit("combine", lambda: worker.combine(effect, self._adopters), self._on_combined)
+            case fx.Adopt():
+                self._submit("score", lambda: worker.adopt(effect), self._on_adopted)
+            case fx.RecordVote():
+                journal.checkpoints.save_vote(effect)
+            case fx.Store():
+                journal.store(effect, lambda: self._on_stored(effect.token))
+            case fx.Consider():
+                self._consider(effect.sender, effect.signed)
+            case fx.Log(event="refused"):
+                journal.refuse(effect.fields["peer"], effect.fields["reason"])
+            case fx.Log():
+                journal.log(effect.event, **effect.fields)
+            case fx.Exit() if self._rounds.stuck:
+                advice = pause_advice(self._watchdog.quiet_seconds)
+                self._end(CoveyError(f"{self._stuck_at}; {effect.failure}; {advice}"))
+            case fx.Exit():
+                self._end(CoveyError(effect.failure) if effect.failure else None)
+
+    def _on_messages(self, batch: list[Incoming]) -> None:
+        now = time.monotonic()
+        for incoming in batch:
+            envelope = incoming.envelope
+            self._bytes_received += incoming.size
+            if envelope.sender == OPERATOR:
+                self._obey(incoming)
+            elif isinstance(envelope.message, Query | Stop):
+                self._journal.refuse(envelope.sender, "it sent a command, which only the operator may")
+            else:
+                self._core.receive(envelope, incoming.data, now)
+        self._poll()
+
+    def _on_trained(self, trained: tuple[Product, Snapshot]) -> None:
+        update, self._snapshot = trained
+        if self._config.audit:
+            self._journal.save_upload(self._rounds.round, update.data, self._snapshot.start)
+        self._rounds.trained(update.data, update.notes, update.packed)
+        self._poll()
+
+    def _on_trainer_error(self, error: BaseException) -> None:
+        """Ctrl-C, systemd and Slurm signal the trainer's children too, whose death must not make a stop a crash."""
+        self._loop.call_later(SIGNAL_LAG, lambda: None if self._ending else self._thread.report(error))
+
+    def _on_consumed(self) -> None:
+        self._watchdog.step()
+        self._rounds.consumed()
+        self._poll_soon()
+
+    def _on_stored(self, token: int) -> None:
+        self._rounds.stored(token)
+        self._poll()
+
+    def _on_dropped(self, sender: str, round: int, reason: str) -> None:
+        self._journal.log("dropped", sender=sender, round=round, reason=reason)
+
+    def _on_combined(self, outcome: Product | None) -> None:
+        if outcome is None:
+            self._rounds.abandoned()
+        else:
+            self._rounds.combined(outcome.data, outcome.notes, outcome.skip, outcome.packed)
+        self._poll()
+
+    def _on_adopted(self, adopted: Adopted) -> None:
+        if self._ending:
+            return  # the last checkpoint is from before it, so the log must be too
+        self._snapshot, self._last_round, self._announced_at = adopted.snapshot, adopted.event, time.monotonic()
+        self._rounds.adopted()
+        if adopted.final is not None:
+            self._journal.save_model(adopted.final)
+        if adopted.event["round"]:
+            self._journal.end_round(adopted.event, self._checkpoint())
+        self._poll()
+
+    def _obey(self, command: Incoming) -> None:
+        if isinstance(command.envelope.message, RosterUpdate):
+            self._consider("the operator", bytes(command.data))
+        self._transport.reply(command.route, Report(self._report()))
+        if isinstance(command.envelope.message, Stop):
+            self.stop()
+
+    def _consider(self, sender: str, content: bytes) -> None:
+        try:
+            signed = SignedRoster.parse(content, self._signed.signer)
+        except ValueError as error:
+            self._journal.refuse(sender, f"it sent a roster, but {error}")
+            return
+        roster = signed.roster
+        if roster.run != self._signed.roster.run or roster.version <= self._signed.roster.version:
+            return
+        write_file(self._run.node(self._name).roster, content)
+        era = roster.eras[-1]
+        self._journal.log("roster", version=roster.version, topology=era.source, first_round=era.first_round)
+        if self._name not in roster.names:
+            self.stop()
+            return
+        self._follow(signed)
+        self._core.replan(plan_for(self._config, signed, self._name))
+
+    def _waiting(self) -> dict[str, str]:
+        places = {member.name: f" (at {member.address})" for member in self._signed.roster.members if member.address}
+        return {name: reason + places.get(name, "") for name, reason in self._rounds.waiting().items()}
+
+    def _report(self) -> dict[str, Any]:
+        return self._rounds.role() | {
+            "name": self._name,
+            "run": self._signed.roster.run,
+            "roster": self._signed.roster.version,
+            "round": self._rounds.outcome.offer.round,
+            "metrics": self._last_round.get("metrics", {}),
+            "used": self._last_round.get("used", {}),
+            "bytes_sent": self._journal.bytes_sent,
+            "bytes_received": self._bytes_received,
+            "waiting": {self._name: self._stuck_at} if self._rounds.stuck else self._waiting(),
+            "absent": self._core.absences(),
+        }
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._snapshot, self._rounds.save())
+
+    def stop(self) -> None:
+        self._end(None)
+
+    def _end(self, failure: CoveyError | None) -> None:
+        if self._ending:
+            return
+        self._ending = True
+        state = "finished" if self._rounds.finished else "stopped"
+
+        def report() -> None:
+            if not self.ended.done():
+                self.ended.set_exception(failure) if failure else self.ended.set_result(state)
+
+        self._journal.save(self._checkpoint(), report)
+
+    def crash(self, error: BaseException) -> None:
+        """No checkpoint is written: the state may be what is wrong, or the disk."""
+        if isinstance(error, UnsendableError) and not self._ending:
+            self._rounds.abort(str(error))
+            self._poll()
+            return
+        self._ending = True
+        if not self.ended.done():
+            self.ended.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    def close(self) -> None:
+        self._transport.close()
+        self._journal.flush(lambda round: False)

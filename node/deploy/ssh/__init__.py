@@ -1,0 +1,1 @@
+"""Runs whose daemons Covey starts over SSH."""

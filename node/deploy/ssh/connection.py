@@ -1,0 +1,223 @@
+"""The operator's end of a connection to one host, through the user's own OpenSSH client.
+
+The remote command is always `covey agent`. Names, paths and files travel as msgpack on its standard input, so no shell
+ever reads them.
+"""
+
+import os
+import re
+import select
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import nullcontext, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from ....errors import CoveyError, InputError
+
+GREETING = b"\ncovey agent\n"
+"""Whatever a login script prints comes before this."""
+GREETING_TIME = 120.0
+CONNECT_TIME = 10
+"""For each host on the way, unless the user's SSH config gives it a ConnectTimeout."""
+LOGINS_AT_ONCE = 8
+"""By default sshd drops connections at random once ten are yet to be authenticated (MaxStartups)."""
+DROPPED_WITHIN = 2.5
+"""Such a drop is immediate. An attempt that took longer to fail is not repeated."""
+RETRY_PAUSES = (0.2, 0.5, 1.0)
+DESCRIPTORS_HELD, DESCRIPTORS_TO_START = 3, 5
+"""Those that a connection keeps, and how many more it takes while its ssh is being started."""
+CLOSING_TIME = 5.0
+NOT_FOUND, SSH_FAILED = 127, 255
+MAX_PIECE = 1 << 20
+"""Of a log or a model, in one answer."""
+
+_NO_SESSION_EXTRAS = ["-T", "-a", "-x", "-oClearAllForwardings=yes", "-oRemoteCommand=none"]
+_KEEP_ALIVE = ["-oServerAliveInterval=5", "-oServerAliveCountMax=4"]
+# The empty line tells that the login is over, well before Covey has started.
+_FIND_AND_RUN = f'echo; for c do command -v "$c" >/dev/null && exec "$c" agent; done; exit {NOT_FOUND}'
+
+
+class HostLost(CoveyError):
+    """The connection failed. It says nothing of the daemons there."""
+
+
+def _client() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("COVEY_SSH", "")) or ["ssh"]
+    except ValueError as error:
+        raise InputError(f"COVEY_SSH: {error}; write it as a shell command, such as `ssh -F FILE`") from None
+
+
+def _settings(login: str) -> dict[str, str]:
+    """What the user's SSH config comes to for a login, by keywords in lower case."""
+    with suppress(OSError):
+        found = subprocess.run([*_client(), "-G", "--", login], stdin=subprocess.DEVNULL, capture_output=True)
+        return dict(line.partition(" ")[::2] for line in os.fsdecode(found.stdout).splitlines())
+    return {}
+
+
+def real_host(login: str) -> str | None:
+    """The host that the user's SSH config makes of a login, which may be an alias."""
+    return _settings(login).get("hostname")
+
+
+def _is_proxied(settings: dict[str, str]) -> bool:
+    return "proxyjump" in settings or "proxycommand" in settings
+
+
+def _connect_timeout(settings: dict[str, str]) -> int:
+    """The user's own. Otherwise it allows for the jump hosts too, as ssh counts the time that they take."""
+    if (own := settings.get("connecttimeout", "")).isdecimal():
+        return int(own)
+    hops = [f"ssh://{hop.removeprefix('ssh://')}" for hop in settings.get("proxyjump", "").split(",") if hop]
+    owns = [_settings(hop).get("connecttimeout", "") for hop in hops] or [""] * _is_proxied(settings)
+    return CONNECT_TIME + sum(int(own) if own.isdecimal() else CONNECT_TIME for own in owns)
+
+
+class _Server:
+    """An sshd that many logins may go to or through."""
+
+    def __init__(self) -> None:
+        self.logins, self.retry = threading.Semaphore(LOGINS_AT_ONCE), threading.Lock()
+
+
+_servers: dict[tuple[str, str] | None, _Server] = {}
+
+
+def _first_server(login: str, settings: dict[str, str]) -> _Server:
+    """All proxies count as one, since a command or an alias may hide which host it is."""
+    key = None if _is_proxied(settings) else (settings.get("hostname", login), settings.get("port", ""))
+    return _servers.setdefault(key, _Server())
+
+
+def _programs() -> list[str]:
+    """Where to look for Covey. A login with no terminal seldom has a virtual environment on its PATH."""
+    if chosen := os.environ.get("COVEY_REMOTE"):
+        return [re.sub("^~/", "./", chosen)]  # the command starts in the home folder
+    own = Path(sys.executable).with_name("covey")
+    in_home = [f"./{own.relative_to(Path.home())}"] if own.is_relative_to(Path.home()) else []
+    return [str(own), *in_home, "covey", ".local/bin/covey"]
+
+
+def packed(value: Any) -> bytes:
+    content: bytes = msgpack.packb(value, unicode_errors="surrogateescape")
+    return content
+
+
+def unpacker() -> Any:
+    return msgpack.Unpacker(max_buffer_size=1 << 30, max_array_len=1 << 16, unicode_errors="surrogateescape")
+
+
+class Connection:
+    """With `prompts`, ssh may ask for a password or about a new host key."""
+
+    def __init__(self, login: str, prompts: bool = False) -> None:
+        self.login, self._replies = login, unpacker()
+        self._log_in(prompts)
+        self._await_greeting()
+        if (theirs := self._reply()) != (ours := version("covey")):
+            self.close()
+            raise InputError(f"{login}: it has Covey {theirs}, and this machine {ours}; install the same on both")
+
+    def _log_in(self, prompts: bool) -> None:
+        """Others use a jump host too, and it may admit fewer than is usual, so there a drop is tried again."""
+        settings = _settings(self.login)
+        timeout, server = _connect_timeout(settings), _first_server(self.login, settings)
+        options = [*_NO_SESSION_EXTRAS, *([] if prompts else ["-oBatchMode=yes"])]
+        if not (prompts and _is_proxied(settings)):  # or typing the jump host's password would count
+            options.append(f"-oConnectTimeout={timeout}")
+        if settings.get("serveraliveinterval", "0") == "0":
+            options += _KEEP_ALIVE
+        pauses = RETRY_PAUSES if _is_proxied(settings) and not prompts else ()
+        for attempt, pause in enumerate((*pauses, None)):
+            with server.retry if attempt else nullcontext(), server.logins:
+                began = time.monotonic()
+                try:
+                    self._start(options)
+                    self._await_output(began + timeout + GREETING_TIME)
+                    self._first_output = self._read()
+                    return
+                except HostLost:
+                    was_dropped = self._ssh.returncode == SSH_FAILED and time.monotonic() - began < DROPPED_WITHIN
+                    if pause is None or not was_dropped:
+                        raise
+            time.sleep(pause)
+
+    def _start(self, options: list[str]) -> None:
+        self._errors, self._said = tempfile.TemporaryFile(), ""  # noqa: SIM115
+        command = [*_client(), *options, "--", self.login, shlex.join(["sh", "-c", _FIND_AND_RUN, "sh", *_programs()])]
+        try:
+            pipe = subprocess.PIPE
+            self._ssh = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=self._errors)
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]}: {error.strerror}; install OpenSSH's client") from None
+        assert self._ssh.stdin and self._ssh.stdout
+        self._input, self._output = self._ssh.stdin, self._ssh.stdout
+
+    def _await_output(self, deadline: float) -> None:
+        waiting = select.poll()
+        waiting.register(self._output, select.POLLIN)
+        if not waiting.poll(max(0.0, deadline - time.monotonic()) * 1000):
+            raise self._lost(f"Covey did not start there within {GREETING_TIME:g} s")
+
+    def _await_greeting(self) -> None:
+        seen, deadline = self._first_output, time.monotonic() + GREETING_TIME
+        while GREETING not in seen:
+            self._await_output(deadline)
+            seen = seen[-len(GREETING) :] + self._read()
+        self._replies.feed(seen.partition(GREETING)[2])
+
+    def _read(self) -> bytes:
+        with suppress(ValueError):  # another thread has closed it
+            if content := self._output.read(1 << 20):
+                return content
+        raise self._lost()
+
+    def _lost(self, problem: str | None = None) -> HostLost:
+        self.close()
+        if self._ssh.returncode == NOT_FOUND:
+            problem = f"Covey is not there as {' or '.join(_programs())}; install it, or set COVEY_REMOTE to its path"
+        return HostLost(f"{self.login}: {problem or self._said or 'the connection closed'}")
+
+    def _reply(self) -> Any:
+        while True:
+            try:
+                return self._replies.unpack()
+            except msgpack.OutOfData:
+                self._replies.feed(self._read())
+
+    def call(self, request: str, *arguments: Any) -> Any:
+        """What the agent's method of that name returns. Its errors are raised here, under the host's name."""
+        content = memoryview(packed([request, arguments]))
+        try:
+            while content:
+                content = content[self._input.write(content) :]
+        except (OSError, ValueError):
+            raise self._lost() from None
+        status, value = self._reply()
+        if status:
+            raise (InputError if status == InputError.exit_status else CoveyError)(f"{self.login}: {value}")
+        return value
+
+    def hang_up(self) -> None:
+        self._input.close()
+
+    def close(self) -> None:
+        self.hang_up()
+        try:
+            self._ssh.wait(CLOSING_TIME)
+        except subprocess.TimeoutExpired:
+            self._ssh.kill()
+            self._ssh.wait()
+        self._output.close()
+        with suppress(ValueError), self._errors:  # it may have been closed before
+            self._errors.seek(0)
+            self._said = " ".join(self._errors.read()[-1000:].decode(errors="replace").split())

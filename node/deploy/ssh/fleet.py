@@ -1,0 +1,177 @@
+"""The hosts of a run that was started over SSH, and the operator's copies of their logs and models."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from ....errors import CoveyError
+from ....text import counted
+from ....topology.roster import Member
+from ...daemon.descriptors import require_spare
+from ...files import make_folder, read_piece, replacing
+from ...storage.run_folder import RunFolder, file_name
+from ..sites import site_files
+from .connection import DESCRIPTORS_HELD, DESCRIPTORS_TO_START, MAX_PIECE, Connection, HostLost
+
+AT_ONCE = 64
+TAIL = 256
+"""So many last bytes of a log's copy show whether the host still has the same log."""
+
+Value = TypeVar("Value")
+
+
+def _end_of(log: Path) -> tuple[int, bytes]:
+    size = log.stat().st_size if log.exists() else 0
+    return size, read_piece(log, max(0, size - TAIL), min(size, TAIL))
+
+
+def _write_piece(log: Path, offset: int, piece: bytes, afresh: bool) -> None:
+    make_folder(log.parent)
+    try:
+        log.touch()
+        with log.open("wb" if afresh else "r+b") as file:
+            file.seek(offset)  # and not appended, as another command may be copying it too
+            file.write(piece)
+    except OSError as error:
+        raise CoveyError(f"cannot write {log}: {error.strerror}") from None
+
+
+def _descriptors_for(logins: int) -> int:
+    return DESCRIPTORS_HELD * logins + DESCRIPTORS_TO_START * min(logins, AT_ONCE)
+
+
+def in_batches(members: Sequence[Member]) -> Iterator[list[Member]]:
+    """As many hosts' members at a time as the limit on descriptors lets a command be connected to."""
+    logins, spare = list(dict.fromkeys(each.login for each in members)), require_spare("ssh", _descriptors_for(1))
+    size = max((count for count in range(1, len(logins) + 1) if _descriptors_for(count) <= spare), default=1)
+    for start in range(0, len(logins), size):
+        batch = set(logins[start : start + size])
+        yield [member for member in members if member.login in batch]
+
+
+class Machine:
+    """One login, and the nodes that run under it."""
+
+    def __init__(self, run: RunFolder, identity: str, login: str) -> None:
+        self._run, self.login = run, login
+        # A folder for each login, as hosts may share their home folders.
+        self.folder = f"covey-runs/{identity}/{file_name(login)}"
+        self.members: Sequence[Member] = ()
+        self.running: frozenset[str] = frozenset()
+        self.connection: Connection | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    def connect(self, prompts: bool = False) -> None:
+        self.connection = Connection(self.login, prompts)
+        self.call("open", self.folder)
+
+    def call(self, request: str, *arguments: Any) -> Any:
+        if self.connection is None:
+            raise HostLost(f"{self.login}: the connection closed")
+        try:
+            return self.connection.call(request, *arguments)
+        except HostLost:
+            self.connection = None
+            raise
+
+    def install(self) -> None:
+        self.call("install", site_files(self._run, self.names))
+
+    def look(self) -> None:
+        """Bring the copies of the logs, and `running`, up to date."""
+        while True:
+            logs = {name: self._run.node(name).events for name in self.names}
+            ends = {name: _end_of(log) for name, log in logs.items()}
+            found = self.call("look", ends)
+            for name, log in logs.items():
+                (size, _), (_, offset, piece) = ends[name], found[name]
+                if piece:
+                    _write_piece(log, offset, piece, afresh=offset < size)
+            if all(len(piece) < MAX_PIECE for *_, piece in found.values()):
+                self.running = frozenset(name for name in logs if found[name][0])
+                return
+
+    def fetch_models(self) -> None:
+        for name in self.names:
+            if piece := self.call("model", name, 0):
+                make_folder(self._run.node(name).path)
+                with replacing(self._run.node(name).model) as temporary, temporary.open("wb") as file:
+                    while piece:
+                        file.write(piece)
+                        piece = self.call("model", name, file.tell())
+
+
+class Fleet:
+    """`lost` has the error of each machine that cannot be reached."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._identity = run, run.roster().roster.run
+        self.machines: dict[str, Machine] = {}
+        self.lost: dict[str, CoveyError] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        connections = [machine.connection for machine in self.machines.values() if machine.connection]
+        for connection in connections:
+            connection.hang_up()
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            pool.map(Connection.close, connections)
+
+    def place(self, members: Iterable[Member]) -> list[Machine]:
+        """Deal with these members from now on. Returns the machines that are new."""
+        by_login: dict[str, list[Member]] = {}
+        for member in members:
+            if member.login is not None:
+                by_login.setdefault(member.login, []).append(member)
+        new = [Machine(self._run, self._identity, login) for login in by_login if login not in self.machines]
+        self.machines |= {machine.login: machine for machine in new}
+        for login, machine in self.machines.items():
+            machine.members = by_login.get(login, [])
+        return new
+
+    def connect(self, members: Iterable[Member], prompts: bool = True) -> Self:
+        """All at once, and then one by one to those that may want a password or have a new host key."""
+        self.place(members)
+        require_spare(f"connecting to {counted(len(self.machines), 'host')}", _descriptors_for(len(self.machines)))
+        self.each(Machine.connect)
+        for login in list(self.lost) if prompts and sys.stdin.isatty() else []:
+            with suppress(HostLost):
+                self.machines[login].connect(prompts=True)
+                del self.lost[login]
+        return self
+
+    @property
+    def reached(self) -> list[Machine]:
+        return [machine for login, machine in self.machines.items() if login not in self.lost]
+
+    @property
+    def running(self) -> list[str]:
+        return [name for machine in self.reached for name in machine.names if name in machine.running]
+
+    def each(self, job: Callable[[Machine], Value]) -> Mapping[str, Value]:
+        """The job's result on each machine that is reached, by login. If it fails on some, all are named."""
+        pool = ThreadPoolExecutor(AT_ONCE)
+        futures = {machine.login: pool.submit(job, machine) for machine in self.reached}
+        pool.shutdown(wait=False)
+        results, errors = {}, []
+        for login, future in futures.items():
+            try:
+                results[login] = future.result()
+            except HostLost as error:
+                self.lost[login] = error
+            except CoveyError as error:
+                errors.append(error)
+        if errors:
+            raise type(errors[0])("\n".join(map(str, errors)))
+        return results

@@ -1,0 +1,93 @@
+"""Brings sites that never see each other's data to one encoding: each surveys its own, and the surveys are joined."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from hashlib import file_digest
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import xxhash
+
+from ...errors import InputError
+from ...seeds import derive_seed
+from ...topology.graph import listed
+from ..config.file import locating
+from ..control.progress import announce
+from ..files import read_json, write_json
+from ..storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from ...tasks.base import Task
+
+FORMAT = 2
+
+Surveys = dict[str, dict[str, Any]]
+
+
+def _task(run: RunFolder) -> "Task":
+    import torch
+
+    from ..learning.experiment import build_task, seed_everything
+
+    config = run.config()
+    torch.set_num_threads(1)  # daemons may be forked from this process
+    seed_everything(derive_seed(config.seed, "data"), torch.device("cpu"))
+    with locating(run.config_file, {}):
+        return build_task(config, run.roster().roster.founders)
+
+
+def _survey(task: "Task", names: Iterable[str]) -> Surveys:
+    from ...tasks.plugins import blame_user_code
+
+    with blame_user_code("surveying the data"):
+        return {name: task.survey(name) for name in names}
+
+
+def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
+    return _survey(_task(run), names)
+
+
+def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Store the encoding that the founders' surveys come to. Prints the task's notices, and returns them."""
+    from ...tasks.plugins import blame_user_code
+
+    founders = run.roster().roster.remaining_founders
+    if missing := set(founders) - set(surveys):
+        raise InputError(f"there is no survey of {listed(missing)}; run `covey survey` at every site")
+    task = _task(run)
+    with blame_user_code("joining the surveys"):
+        run.save_encoding(task.agree({name: surveys[name] for name in founders}))
+    announce(task.notices)
+    return task.notices
+
+
+def source_digest(data: str) -> str | None:
+    """Of the file that the nodes split among themselves, if the data is one."""
+    if not (path := Path(data).expanduser()).is_file():
+        return None
+    with path.open("rb") as file:
+        return file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_survey(run: RunFolder, name: str, path: Path) -> None:
+    roster = run.roster(name).roster
+    if name not in roster.founders:
+        raise InputError("a node that was added uses the run's encoding as it is, and needs no survey")
+    task = _task(run)
+    write_json(path, FORMAT, run=roster.run, surveys=_survey(task, [name]))
+    announce(task.notices)
+
+
+def read_surveys(run: RunFolder, paths: Sequence[Path]) -> Surveys:
+    surveys: Surveys = {}
+    identity = run.roster().roster.run
+    problem = "this is not a survey, or is one from an older Covey; give the file that `covey survey` writes"
+    for path in paths:
+        found = read_json(path, FORMAT, "surveys", partial(msgspec.convert, type=Surveys), problem)
+        if read_json(path, FORMAT, "run") != identity:
+            raise InputError(f"{path}: it is a survey for another run; make it again in this run's folder")
+        if twice := [name for name in found if surveys.get(name, found[name]) != found[name]]:
+            raise InputError(f"{path}: another of the files has a different survey of {listed(twice)}; give only one")
+        surveys |= found
+    return surveys

@@ -1,0 +1,67 @@
+"""Copies the user's model, task and method into a run folder, with the modules beside them that they import."""
+
+import ast
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...errors import InputError
+from ...tasks.plugins import file_of
+from ..config.schema import Config
+from ..files import read_file
+from ..storage.run_folder import CODE_KEYS
+
+MAX_FILES = 2000
+MAX_BYTES = 32 << 20
+
+
+def _imported_names(source: bytes) -> Iterator[str]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return  # whoever imports it will say what is wrong
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _files_of(name: str, folder: Path) -> Iterator[Path]:
+    if (module := folder / f"{name}.py").is_file():
+        yield module
+    # A plain folder is a package only if nothing installed has its name; `covey` is often a virtual environment.
+    if name != "covey" and (package := folder / name).is_dir():
+        installed = importlib.util.find_spec(name)
+        if (package / "__init__.py").is_file() or installed is None or installed.origin is None:
+            yield from sorted(package.rglob("*.py"))
+
+
+def _with_siblings(file: Path, found: dict[Path, bytes]) -> None:
+    pending, names = [file], set[str]()
+    while pending:
+        if (path := pending.pop()) in found:
+            continue
+        found[path] = read_file(path)
+        if len(found) > MAX_FILES or sum(map(len, found.values())) > MAX_BYTES:
+            raise InputError(
+                f"{file} imports over {MAX_FILES} files or {MAX_BYTES >> 20} MiB of code from its folder; "
+                "install that code on each host as a package"
+            )
+        for name in set(_imported_names(found[path])) - names:
+            names.add(name)
+            pending.extend(_files_of(name, file.parent))
+
+
+def collect(config: Config) -> tuple[Config, dict[str, bytes]]:
+    """The files by their paths in a run folder, and the config with those paths."""
+    specs, files, places = {}, dict[str, bytes](), dict[Path, str]()
+    for key in CODE_KEYS:
+        written, _, name = (spec := getattr(config, key) or "").rpartition(":")
+        if written.endswith(".py"):
+            file, found = file_of(spec), dict[Path, bytes]()
+            place = places.setdefault(file.parent, f"code/{key}")
+            _with_siblings(file, found)
+            files |= {f"{place}/{path.relative_to(file.parent)}": content for path, content in found.items()}
+            specs[key] = f"{place}/{file.name}:{name}"
+    return config.model_copy(update=specs), files

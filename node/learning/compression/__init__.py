@@ -1,0 +1,1 @@
+"""Sends a model in fewer bytes."""

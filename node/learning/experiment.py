@@ -1,0 +1,223 @@
+"""Turns a config into a task, a method, data and a first model, and finds what is wrong before any daemon starts."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...errors import InputError
+from ...methods.base import Method, Mode, Site
+from ...methods.common.attacks import corrupt, faulty_nodes
+from ...methods.common.side_effects import left_unchanged
+from ...methods.common.training import build_optimiser
+from ...methods.common.weights import Binding, Layout, Weights
+from ...seeds import derive_seed
+from ...settings import SettingError
+from ...tasks.base import Json, Parts, Task
+from ...tasks.holdout import FORMAT_1
+from ...tasks.plugins import blame_user_code, find_class, section_of
+from ..config.file import as_saved
+from ..config.plugin_tables import settings_for, settle_tables
+from ..config.schema import Config
+from ..config.unused import Unused, WatchedSetup, refuse_unused, unused_by_task, unused_settings
+from .compiling import build_uncompiled
+from .devices import check_device
+from .learning_rate import default_rate
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    """Seed the global generators, which dropout and users' datasets draw from."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def build_task(config: Config, names: Sequence[str]) -> Task:
+    kind = find_class(config.task, Task)
+    setup = WatchedSetup(tuple(names), config.data, config.split, config.model, config.label, config.seed)
+    options = settings_for(config, kind, kind.Options)
+    with blame_user_code(f"building the task {config.task}"):
+        return kind(setup, options)
+
+
+def build_method(config: Config) -> Method:
+    kind = find_class(config.method, Method)
+    method: Method = settings_for(config, kind, kind)
+    return method
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What the daemons of one machine share. It is built once, before they are forked."""
+
+    config: Config
+    """With the mode and the method's and task's settings filled in."""
+    names: tuple[str, ...]
+    task: Task
+    method: Method
+    data: Mapping[str, Parts]
+    model: nn.Module
+    first: Weights
+    faulty: frozenset[str]
+
+    def method_of(self, name: str) -> Method:
+        return corrupt(self.method, self.config.attack) if self.config.attack and name in self.faulty else self.method
+
+    @property
+    def has_panels(self) -> bool:
+        """Whether the task or the method adds to the report, which otherwise need not import them."""
+        return type(self.task).panels is not Task.panels or type(self.method).panels is not Method.panels
+
+    def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
+        config, parts = self.config, self.data[name]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(config.seed, name, "private"))
+            head = self.task.head(model, parts)
+            modules = self.method.private(self.task, model, parts)
+        private = nn.ModuleDict(modules if head is None else {"head": head, **modules})
+        trained = nn.ModuleList([model, private]).to(device).parameters()  # each once, though both may hold it
+        parameters = [parameter for parameter in trained if parameter.requires_grad]
+        optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
+            parameters, config.lr, config.optimiser
+        )
+        if parameters and set(parameters).isdisjoint(p for group in optimiser.param_groups for p in group["params"]):
+            raise InputError("the task's optimiser has none of the model's parameters; build it from `parameters`")
+        return Site(
+            name=name,
+            members=self.names,
+            mode=cast(Mode, config.mode),
+            task=self.task,
+            data=parts,
+            model=model,
+            private=private,
+            binding=Binding(model, self.first.layout),
+            optimiser=optimiser,
+            device=device,
+            seed=config.seed,
+            rounds=config.rounds,
+            epochs=config.epochs,
+            batch_size=config.batch_size,
+            lr=config.lr,
+            start=self.first,
+            weights=self.first,
+        )
+
+
+def _first_weights(model: nn.Module, method: Method) -> Weights:
+    extras = method.extras(model)
+    layout = Layout(model, method.shares, extras)
+    first, binding = layout.empty(), Binding(model, layout)
+    binding.store(first)
+    binding.load(first)
+    for name, tensor in extras.items():
+        first.tensors[name].copy_(tensor)
+    if fault := first.fault():
+        raise InputError(f"the model is unusable before any training: {fault}")
+    return first
+
+
+def load_parts(task: Task, name: str) -> Parts:
+    # The same seed for each node, so that its data does not depend on which others this process has loaded.
+    seed_everything(derive_seed(task.setup.seed, "data"), torch.device("cpu"))
+    with blame_user_code(f"loading the data of node {name}"):
+        parts = task.data(name)
+        if not isinstance(parts, Parts):
+            raise InputError(f"the task's data() returned {type(parts).__name__}; return Parts or self.divide(...)")
+        if len(parts.train) < 2 or not len(parts.test):
+            raise InputError(
+                f"node {name} has too little data: {len(parts.train)} training and {len(parts.test)} test samples, "
+                "where it needs 2 and 1; use fewer nodes or another split"
+            )
+    return parts
+
+
+def check_settings(config: Config) -> Config:
+    """Check what needs torch but no data. Returns the config with all settings filled in, as a run folder holds it."""
+    check_device(config.device, before_fork=True)
+    task = find_class(config.task, Task)
+    config = config.model_copy(update={"tables": settle_tables(config, find_class(config.method, Method), task)})
+    method = build_method(config)
+    config = config.with_defaults(task.defaults | method.defaults)
+    mode = config.mode or method.modes[0]
+    if mode not in method.modes:
+        raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
+    if mode == "async" and config.gossip.redraw_every:
+        raise SettingError("gossip.redraw_every", "needs the nodes to be in the same round; use --mode gossip")
+    undecided = {"lr"} - config.model_fields_set  # `prepare` chooses the rate, as it depends on the model
+    return as_saved(Config.parse(config.model_dump(exclude=undecided) | {"mode": mode}))
+
+
+def check_new_settings(config: Config) -> Config:
+    """`check_settings` for a new run, in which a setting that has no effect is an error."""
+    settled = check_settings(config)
+    refuse_unused(unused_settings(config, settled), config.optional)
+    return settled
+
+
+def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
+    """`prepare` a new run on one machine."""
+    check_new_settings(config)
+    experiment = prepare(config, names, names)
+    refuse_unused(unused_in(experiment, config), config.optional)
+    return experiment
+
+
+def unused_in(experiment: Experiment, given: Config) -> Unused:
+    """The settings that turn out to have no effect once the data is loaded and the model is built."""
+    method, model = experiment.method, experiment.model
+    with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
+        unused = method.unused_settings(experiment.site(next(iter(experiment.data)), model, torch.device("cpu")))
+    by_method = {f"{section_of(type(method))}.{key}": why for key, why in unused.items()}
+    return unused_by_task(given, experiment.task, model, method) | by_method
+
+
+def prepare(
+    config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None, format_1: bool = False
+) -> Experiment:
+    """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it.
+
+    `format_1` is for a run that began with that format of encoding, and stored none.
+    """
+    torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
+    cpu = torch.device("cpu")
+    seed_everything(derive_seed(config.seed, "data"), cpu)
+    config = check_settings(config)
+    method, task = build_method(config), build_task(config, names)
+    faulty = faulty_nodes(config.attack, names, config.seed)
+    if config.audit and not task.classifies:
+        raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
+
+    with blame_user_code("surveying the data"):
+        if encoding is None:
+            task.encoding = mark = {FORMAT_1: True} if format_1 else {}
+            encoding = task.agree({name: task.survey(name) for name in local})
+            encoding = encoding | mark if format_1 else encoding
+        task.encoding = encoding
+    data = {name: load_parts(task, name) for name in local}
+    seed_everything(derive_seed(config.seed, "model"), cpu)
+    with blame_user_code("building the model"):
+        model = build_uncompiled(task)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
+        if "lr" not in config.model_fields_set:
+            if rate := default_rate(config, task, model):
+                task.notices.append(rate.notice)
+            config = config.model_copy(update={"lr": rate.lr if rate else config.lr})
+    task.check_batch_size(config.batch_size)
+    if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
+        raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
+    with blame_user_code("trying the model on the data"), torch.no_grad(), left_unchanged(model):
+        for parts in data.values():
+            task.check(model.eval(), parts)
+    with blame_user_code(f"setting up the method {config.method}"):
+        experiment = Experiment(config, tuple(names), task, method, data, model, _first_weights(model, method), faulty)
+        with left_unchanged(model):
+            for name in local:
+                experiment.method_of(name).check(experiment.site(name, model, cpu))
+    return experiment

@@ -1,0 +1,209 @@
+"""What a node last trained with: its settings, code, model and data. A change is named before it goes on."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.utils import _pytree
+from torch.utils.data import TensorDataset
+
+from ...errors import InputError
+from ...tasks.base import Parts, Samples
+from ...tasks.plugins import file_of, is_user_code
+from ...tasks.user_modules import imported_from
+from ...topology.load import is_shape
+from ..config.file import flatten, settings_of
+from ..config.schema import Config
+from ..files import make_folder, read_json, write_json
+from ..storage.run_folder import CODE_KEYS, NodeFolder, RunFolder
+from .experiment import Experiment, seed_everything
+
+FORMAT = 1
+PROBED_SAMPLES = 16
+
+FIXED = {
+    **dict.fromkeys(("seed", "split", "label", "task"), "rows that were trained on could then be held out"),
+    **dict.fromkeys(("mode", "method", "model", "compress"), "the checkpoints were written for the old value"),
+    **dict.fromkeys(
+        ("optimiser.name", "optimiser.momentum", "optimiser.weight_decay"), "the checkpoints hold the old optimiser"
+    ),
+    **dict.fromkeys(("attack", "audit"), "it must hold for the whole run"),
+    **dict.fromkeys(("nodes", "hosts", "transport"), "the roster decides that; see `covey add` and `covey remove`"),
+    "leader.voters": "the new voters might lack the newest model",
+    "topology": "the roster decides that; use `covey topology set`",
+}
+"""The settings that a node's state cannot follow, and why."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: dict[str, Any]
+    """By dotted key."""
+    code: dict[str, dict[str, str | None]]
+    """For the model, task and method: the digest of the user's file, under "", and of each module beside it."""
+    layers: str
+    tensors: str
+    """Digests of the model's kinds of layer, and of the names and shapes of the tensors that it shares."""
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Inputs":
+        config, shapes = experiment.config, experiment.first.layout.describe()
+        return cls(flatten(settings_of(config)), _code_of(config), _layers_of(experiment.model), _digest(shapes))
+
+    @classmethod
+    def load(cls, folder: NodeFolder) -> "Inputs | None":
+        if not folder.inputs.exists():
+            return None
+        inputs: Inputs = read_json(folder.inputs, FORMAT, "inputs", lambda entry: msgspec.convert(entry, cls))
+        return inputs
+
+
+def _digest(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _file_digest(path: Path) -> str | None:
+    """Line ends do not count, as a checkout may change them."""
+    return sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()[:32] if path.is_file() else None
+
+
+def _users_files(config: Config) -> dict[str, Path]:
+    return {key: file_of(spec) for key in CODE_KEYS if is_user_code(spec := getattr(config, key) or "")}
+
+
+def _code_of(config: Config) -> dict[str, dict[str, str | None]]:
+    files, code = _users_files(config), {}
+    for key, file in files.items():
+        siblings = [path for path in imported_from(file.parent) if file.parent / path not in files.values()]
+        code[key] = {"": _file_digest(file)} | {str(path): _file_digest(file.parent / path) for path in siblings}
+    return code
+
+
+def _layers_of(model: nn.Module) -> str:
+    """The names of torch's own layers alone, so that a user's class may be renamed."""
+    kinds = {name: type(layer) for name, layer in model.named_modules()}
+    torchs = {name: kind.__name__ for name, kind in kinds.items() if kind.__module__.startswith("torch.nn.modules.")}
+    return _digest({name: kind.removeprefix("Lazy") for name, kind in torchs.items()})
+
+
+def code_changes(old: Inputs, config: Config) -> list[str]:
+    """Name the user's files that have changed. One that was only moved has not."""
+    changed = []
+    for key, file in _users_files(config).items():
+        for name, digest in old.code.get(key, {}).items():
+            if _file_digest(path := file.parent / name if name else file) != digest:
+                changed.append(f"{path} has changed")
+    return list(dict.fromkeys(changed))
+
+
+def _has_only_moved(key: str, old: Any, new: Any) -> bool:
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    if key in CODE_KEYS:
+        return is_user_code(old) and is_user_code(new) and old.rpartition(":")[2] == new.rpartition(":")[2]
+    # The fingerprint tells whether other data is the same.
+    return key == "data" or (key == "topology" and not is_shape(old) and not is_shape(new))
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def check_settings_kept(run: RunFolder, old: Inputs, config: Config) -> list[str]:
+    """Raise if a setting has changed that the state cannot follow. Returns the other changes, in words."""
+    changes, settings = [], flatten(settings_of(config))
+    for key in old.settings | settings:
+        before, now = old.settings.get(key), settings.get(key)
+        if before == now or key == "rounds" or _has_only_moved(key, before, now):
+            continue
+        change = f"{key} was {_shown(before)} and is now {_shown(now)}"
+        if key in FIXED:
+            raise InputError(f"{run.config_file}: {change}, but {FIXED[key]}. Put it back, or start a new run")
+        changes.append(change)
+    return changes
+
+
+def check_model_kept(old: Inputs, model: nn.Module, changes: Collection[str]) -> None:
+    """Raise if these changes have given the model other layers, for which the stored weights would mean nothing."""
+    if changes and _layers_of(model) != old.layers:
+        raise InputError(
+            f"{'; '.join(changes)}, and the model's layers are not those that the run trained; "
+            "undo that, or start a new run"
+        )
+
+
+def fingerprint(parts: Parts) -> str:
+    """A digest of a node's data: all of it where it is held as tensors, and otherwise the sizes of its parts."""
+    digest = xxhash.xxh3_64()
+    for part in vars(parts).values():
+        digest.update(f"{len(part)} ".encode())
+        for tensor in part.tensors if isinstance(part, TensorDataset) else ():
+            digest.update(_bytes_of(tensor))
+    return digest.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
+
+
+def _probe(test: Samples) -> str | None:
+    """A digest of some held-out samples, for data that is not held as tensors. It shows rows that have shifted."""
+    if isinstance(test, TensorDataset):
+        return None
+    seed_everything(0, torch.device("cpu"))
+    digest = xxhash.xxh3_64()
+    with suppress(Exception):  # a task with a `score` of its own may hold its test part in any form
+        for index in range(0, len(test), -(-len(test) // PROBED_SAMPLES)):
+            for leaf in _pytree.tree_leaves(test[index]):
+                digest.update(leaf.encode() if isinstance(leaf, str) else _bytes_of(torch.as_tensor(leaf)))
+        return digest.hexdigest()
+    return None
+
+
+def _check_data_kept(run: RunFolder, experiment: Experiment, name: str, changes: Collection[str]) -> None:
+    parts, file = experiment.data[name], run.fingerprint_file(name)
+    # A run of format 1 has its fingerprint in the log.
+    old = read_json(file, FORMAT, "data") if file.exists() else {"all": run.node(name).history().start.get("data")}
+    if old["all"] in (None, fingerprint(parts)) and (old.get("probe") is None or old["probe"] == _probe(parts.test)):
+        return
+    source = "its data" if is_user_code(experiment.config.task) else experiment.config.data.replace("{node}", name)
+    advice = f"{'; '.join(changes)}: undo that, or" if changes else f"put {source} back as it was, or"
+    raise InputError(
+        f"the data of node {name} is not what it was when the run began, so rows that it trained on could now "
+        f"be held out; {advice} start a new run"
+    )
+
+
+def check_kept(run: RunFolder, experiment: Experiment, name: str) -> list[str]:
+    """Raise if the node's state cannot follow what has changed since it last ran. Returns the changes, in words."""
+    changes, config = [], experiment.config
+    if old := Inputs.load(run.node(name)):
+        changes = check_settings_kept(run, old, config) + code_changes(old, config)
+        check_model_kept(old, experiment.model, changes)
+        if changes and _digest(experiment.first.layout.describe()) != old.tensors:
+            raise InputError(
+                f"{'; '.join(changes)}, and the shared tensors are not those in the checkpoints; "
+                "undo that, or start a new run"
+            )
+    _check_data_kept(run, experiment, name, changes)
+    return changes
+
+
+def record(run: RunFolder, experiment: Experiment) -> None:
+    """Note what these nodes are about to train with."""
+    inputs = asdict(Inputs.of(experiment))
+    for name, parts in experiment.data.items():
+        file, probe = run.fingerprint_file(name), _probe(parts.test)
+        make_folder(run.node(name).path)
+        make_folder(file.parent, 0o700)
+        write_json(run.node(name).inputs, FORMAT, inputs=inputs)
+        is_repeatable = probe == _probe(parts.test)
+        write_json(file, FORMAT, 0o600, data={"all": fingerprint(parts), "probe": probe if is_repeatable else None})

@@ -1,0 +1,202 @@
+"""The torch side of a round: train, combine, adopt. It runs in the daemon's worker thread and knows no sockets."""
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...methods.base import TALLY, Outcome, Update
+from ...methods.common.dropout import speed_up_dropout
+from ...methods.common.weights import Binding, Weights, widen
+from ...seeds import derive_seed
+from ...tasks.base import Json
+from ...tasks.plugins import is_user_code
+from .compression.error_feedback import Compressor, codec_for
+from .experiment import Experiment, seed_everything
+from .metadata import MAX_NOTES, as_numbers
+
+MAX_SAMPLES = 2**40
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a learner holds between two steps of a round. Later training leaves it unchanged."""
+
+    start: Weights
+    weights: Weights
+    private: dict[str, Any]
+    unsent: dict[str, Weights] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The part of an outcome that one node adopts."""
+
+    weights: Weights
+    counted: bool
+    carried: Json = field(default_factory=dict)
+    feedback: Json | None = None
+
+
+def fault_in(update: Update) -> str | None:
+    """Why no method may see this update, if there is a reason."""
+    if type(update.samples) is not int or not 0 < update.samples <= MAX_SAMPLES:
+        return f"its sample count is {update.samples!r:.40}"
+    if not isinstance(update.notes, dict) or len(update.notes) > MAX_NOTES:
+        return "its notes are malformed"
+    for key, value in update.notes.items():
+        if (
+            type(key) is not str
+            or type(value) not in (int, float)
+            or not math.isfinite(value)
+            or (key == "steps" and value < 0)
+        ):
+            return f"its {key!s:.40} is {value!r:.40}"
+    return update.weights.fault()
+
+
+def _is_finite(tensor: object) -> bool:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        return True
+    return math.isfinite(widen(tensor).sum()) or bool(tensor.isfinite().all())  # the sum is faster, but may overflow
+
+
+class Learner:
+    def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
+        self.config = experiment.config
+        self.method = experiment.method_of(name)
+        speed_up_dropout(model)
+        Binding(model, experiment.first.layout).show(experiment.first)  # building a head may run the model
+        self.site = experiment.site(name, model, torch.device(self.config.device))
+        self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
+        shared = experiment.first.tensors
+        self._private_names = [name for name in model.state_dict() if name not in shared]
+        codec = codec_for(self.config.compress, experiment.first.layout)
+        self.compressor = Compressor(codec, self.site) if codec else None
+        self._newest: Snapshot | None = None
+        """The last snapshot, for as long as the learner has done nothing since."""
+        self._undone = False
+
+    def _enter(self, round: int, step: str) -> None:
+        site = self.site
+        site.round, self._newest = round, None
+        factor = self.config.optimiser.rate_factor(round, site.rounds)
+        site.lr = self._rates[0] * factor
+        for group, rate in zip(site.optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+        seed_everything(derive_seed(site.seed, site.name, round, step), site.device)
+
+    def train(self, round: int) -> Update:
+        """Return what the others are sent.
+
+        If training gave a value that is not finite, the node goes back to all that it held before. The update still
+        shows the fault, so that whoever gets it drops it and logs why.
+        """
+        before = self._newest or self.snapshot()
+        self._enter(round, "train")
+        site = self.site
+        if self.config.optimiser.fresh and isinstance(site.optimiser, torch.optim.Optimizer):
+            site.optimiser.state.clear()
+        site.weights = site.start.clone()
+        site.binding.load(site.weights)
+        notes = as_numbers(self.method.train(site))
+        site.binding.store(site.weights)
+        self._undone = not all(map(math.isfinite, notes.values())) or site.weights.fault() is not None
+        if not self._undone and (spoilt := self._spoilt_private_tensor(before)):
+            notes[spoilt], self._undone = math.nan, True
+        if is_user_code(self.config.method):
+            site.binding.show(site.weights)  # it may call `site.model` while these weights are on offer
+        update = self.method.send(site, Update(site.name, site.weights, len(site.data.train), notes))
+        if self._undone:
+            self._undo_training(before)
+        return replace(update, notes=as_numbers(update.notes))
+
+    def _spoilt_private_tensor(self, before: Snapshot) -> str | None:
+        """A mask may have held infinities from the start."""
+        for kind, tensors in self._private_tensors().items():
+            for name, tensor in tensors.items():
+                if not _is_finite(tensor) and _is_finite(before.private[kind].get(name)):
+                    return name
+        # A gradient that is huge but finite makes Adam's second moment infinite, and its weight never moves again.
+        states = getattr(self.site.optimiser, "state", {}).values()
+        moments = [value for state in states if isinstance(state, dict) for value in state.values()]
+        return None if all(map(_is_finite, moments)) else "optimiser's state"
+
+    def _undo_training(self, before: Snapshot) -> None:
+        site = self.site
+        tallies = {TALLY: site.memory[TALLY]} if TALLY in site.memory else {}
+        self.restore(replace(before, weights=before.start))
+        site.memory |= tallies
+        site.model.zero_grad()
+        site.private.zero_grad()
+        site.binding.show(site.weights)
+
+    def pack(self, update: Update, base: Weights) -> tuple[Weights, memoryview | None]:
+        """Return the own update as the others will get it in a compressed run, and its packed form if it has one."""
+        assert self.compressor
+        if self._undone:
+            return self.compressor.send_unusable(update.weights)
+        return self.compressor.send(update.weights, base)
+
+    def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
+        self._enter(round, "combine")
+        if self.site.mode == "leader" and self.config.leader.lose:
+            updates = filter(lambda update: not self._is_lost(update.name, round), updates)
+        if self.compressor:
+            self.site.weights = self.compressor.as_sent(self.site.weights)
+        with torch.no_grad():
+            return self.method.combine(self.site, updates)
+
+    def _is_lost(self, name: str, round: int) -> bool:
+        return derive_seed(self.site.seed, name, round, "lose") / 2**63 < self.config.leader.lose
+
+    def adopt(self, round: int, result: Result) -> dict[str, float]:
+        """Returns the scores on the node's test data."""
+        self._enter(round, "adopt")
+        site = self.site
+        site.weights, site.carried = result.weights, result.carried
+        if result.feedback is not None:
+            site.feedback = result.feedback
+        if self.compressor:
+            self.compressor.settle(result.weights, result.counted)
+        self.method.adopt(site, result.counted)
+        site.start = site.weights
+        return site.task.score(site.model_with(site.weights), site.data.test, site.device)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The newest model, whole, with tied tensors under each of their names."""
+        shared = self.site.weights.tensors
+        return {name: shared.get(name, tensor).cpu() for name, tensor in self.site.model.state_dict().items()}
+
+    def _private_tensors(self) -> dict[str, dict[str, Any]]:
+        state = self.site.model.state_dict() if self._private_names else {}
+        return {
+            "tensors": {name: state[name] for name in self._private_names},
+            "modules": self.site.private.state_dict(),
+        }
+
+    def snapshot(self) -> Snapshot:
+        site = self.site
+        private = self._private_tensors() | {
+            "optimiser": site.optimiser.state_dict(),
+            "memory": site.memory,
+            "carried": site.carried,
+            "feedback": site.feedback,
+        }
+        unsent = dict(self.compressor.memory) if self.compressor else {}
+        self._newest = Snapshot(site.start, site.weights, copy.deepcopy(private), unsent)
+        return self._newest
+
+    def restore(self, snapshot: Snapshot) -> None:
+        site, private = self.site, copy.deepcopy(snapshot.private)
+        site.start, site.weights, self._newest = snapshot.start, snapshot.weights, snapshot
+        site.model.load_state_dict(private["tensors"], strict=False)
+        site.private.load_state_dict(private["modules"])
+        site.optimiser.load_state_dict(private["optimiser"])
+        site.memory, site.carried, site.feedback = private["memory"], private["carried"], private["feedback"]
+        if self.compressor:
+            self.compressor.memory = dict(snapshot.unsent)

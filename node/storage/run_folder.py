@@ -1,0 +1,258 @@
+"""The files of a run."""
+
+import fcntl
+import os
+import re
+import shlex
+import signal
+import socket
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ...errors import InputError
+from ...topology.graph import listed, quoted
+from ..config.file import dump_config, load_config
+from ..config.schema import Config
+from ..files import check_writable, make_folder, read_json, write_file, write_json
+from ..forks import withhold
+from .events import EventReader
+from .history import History
+from .keys import SecretKey
+from .signed_roster import SignedRoster
+
+ENCODING_FORMAT = 2
+ENCODING_MIGRATIONS = {1: lambda encoding: encoding | {"format_1": True}}
+MAX_FILE_NAME = 200
+LOCK_PATIENCE = 0.5
+CODE_KEYS = ("model", "task", "method")
+
+
+def file_name(name: str) -> str:
+    """A node's name as one safe part of a path. Only what would change the path's meaning is %-escaped."""
+    safe = re.sub(r"^\.|[/%\x00-\x1f\x7f]", lambda match: quote(match[0], safe="").replace(".", "%2E"), name)
+    if len(safe.encode()) > MAX_FILE_NAME:
+        return f"{safe[:32]}%-{sha256(name.encode()).hexdigest()[:16]}"
+    return safe
+
+
+@dataclass(frozen=True)
+class NodeFolder:
+    name: str
+    path: Path
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def roster(self) -> Path:
+        """The newest roster that reached the node while it ran."""
+        return self.path / "roster.json"
+
+    @property
+    def allocation(self) -> Path:
+        """Where Slurm last put the node."""
+        return self.path / "allocation.json"
+
+    @property
+    def inputs(self) -> Path:
+        """The settings and the code that the node last ran with."""
+        return self.path / "inputs.json"
+
+    @property
+    def stop_request(self) -> Path:
+        """Tells the daemon's supervisor that the daemon was signalled to stop."""
+        return self.path / ".stop.partial"
+
+    def upload(self, round: int) -> Path:
+        """For an audit: the update that the node sent in a round, and the weights that it was trained from."""
+        return self.path / "uploads" / f"{round:06}.safetensors"
+
+    def history(self) -> History:
+        history = History(EventReader(self.events))
+        history.refresh()
+        return history
+
+    def claim(self) -> None:
+        """Hold this name until the process ends, however it ends."""
+        make_folder(self.path)
+        descriptor = os.open(self.path / "pid", os.O_RDWR | os.O_CREAT, 0o644)
+        deadline = time.monotonic() + LOCK_PATIENCE  # for a daemon that is on its way out
+        while not _lock(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline and (pid := self.pid()):  # if none, the holder is only looking
+                os.close(descriptor)
+                raise InputError(f"node {quoted(self.name)} is already running, as process {pid}")
+            time.sleep(0.01)
+        withhold(descriptor)
+        os.ftruncate(descriptor, os.pwrite(descriptor, f"{os.getpid()}\n".encode(), 0))
+        write_file(self.path / "host", socket.gethostname(), durable=False)
+        for leftover in self.path.glob(".*"):
+            if leftover.name.endswith(".partial") or leftover.name.startswith(".tmp"):
+                leftover.unlink()
+
+    def pid(self) -> int | None:
+        """The daemon's process, if it runs. On a shared disk, that may be a process of another machine."""
+        try:
+            with (self.path / "pid").open() as file:
+                return None if _lock(file.fileno(), fcntl.LOCK_SH) else int(file.readline() or 0) or None
+        except FileNotFoundError:
+            return None
+
+    def _other_host(self) -> str | None:
+        host = self.path / "host"
+        return there if host.exists() and (there := host.read_text()) != socket.gethostname() else None
+
+    def runs_here(self) -> bool:
+        return self.pid() is not None and self._other_host() is None
+
+    def ask_to_stop(self) -> None:
+        """Stop a daemon that may be frozen or hung, or is not listening yet."""
+        if self.runs_here():
+            with suppress(OSError):  # the signal needs no right to write here
+                self.stop_request.touch()
+        self.signal(signal.SIGTERM, signal.SIGCONT)
+
+    def signal(self, *numbers: int) -> None:
+        if not (pid := self.pid()):
+            return
+        if there := self._other_host():
+            raise InputError(f"node {quoted(self.name)} runs on {quoted(there)}; give this command there")
+        with suppress(ProcessLookupError):
+            for number in numbers:
+                os.kill(pid, number)
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _with_code_moved(config: Config, old: str, new: str) -> Config:
+    specs = {key: getattr(config, key) or "" for key in CODE_KEYS}
+    return config.model_copy(
+        update={key: new + spec[len(old) :] for key, spec in specs.items() if spec.startswith(old)}
+    )
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    own_key: Path | None = None
+    """The secret key of a site that made its own, and keeps it elsewhere."""
+
+    @classmethod
+    def open(cls, path: str | Path) -> "RunFolder":
+        run = cls(Path(path))
+        if not run.roster_file.is_file():
+            raise InputError(f"{path} is not a run folder, as it has no roster.json; give the folder that --out named")
+        return run
+
+    def check_unused(self) -> None:
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise InputError(f"{self.path} already exists; choose another --out, or go on with `covey resume`")
+
+    def check_writable(self, names: Iterable[str] = ()) -> None:
+        """Raise unless this folder, and those of these nodes, can be written to or made."""
+        nodes = [self.node(name) for name in names]
+        for folder in (self.path, *(node.path for node in nodes)):
+            check_writable(folder)
+        # Every other file is replaced, for which its folder is enough.
+        for file in (self.path / ".lock", *(file for node in nodes for file in (node.events, node.path / "pid"))):
+            if file.exists() and not os.access(file, os.W_OK):
+                raise InputError(f"cannot write to {file}, as it is read-only for you; make it writable")
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def roster_file(self) -> Path:
+        return self.path / "roster.json"
+
+    @property
+    def encoding_file(self) -> Path:
+        return self.path / "encoding.json"
+
+    @property
+    def code(self) -> Path:
+        """In a cluster, the copies of the user's files that every host runs."""
+        return self.path.absolute() / "code"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def operator_key_file(self) -> Path:
+        return self.path / "keys" / "operator.key"
+
+    def key_file(self, name: str) -> Path:
+        return self.own_key or self.path / "keys" / f"node-{file_name(name)}.key"
+
+    def fingerprint_file(self, name: str) -> Path:
+        """It lies with the secret keys, as whoever has the hash of a site's data can test guesses at a row."""
+        return self.path / "keys" / f"data-{file_name(name)}.json"
+
+    def node(self, name: str) -> NodeFolder:
+        return NodeFolder(name, self.path / "nodes" / file_name(name))
+
+    def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        return _with_code_moved(load_config(self.config_file, overrides, anchor=False), "code/", f"{self.code}/")
+
+    def save_config(self, config: Config) -> None:
+        write_file(self.config_file, dump_config(_with_code_moved(config, f"{self.code}/", "code/")))
+
+    def save_total(self, rounds: int) -> None:
+        with self.locked():
+            self.save_config(self.config().model_copy(update={"rounds": rounds}))
+
+    def roster(self, name: str | None = None) -> SignedRoster:
+        """The operator's roster or, if that node has since been given a newer one, the node's."""
+        signed = SignedRoster.load(self.roster_file)
+        if name is not None and self.node(name).roster.exists():
+            learned = SignedRoster.load(self.node(name).roster, signed.signer)
+            signed = max(signed, learned, key=lambda each: each.roster.version)
+        if name is not None and name not in signed.roster.names:
+            raise InputError(f"{self.path} has no node {quoted(name)}; its nodes are {listed(signed.roster.names, 20)}")
+        return signed
+
+    def resuming(self) -> str:
+        """The command that goes on with this run."""
+        roster, path = self.roster().roster, shlex.quote(str(self.path))
+        if roster.is_local or roster.is_over_ssh:
+            return f"covey resume {path}"
+        return f"srun covey node {path}" if roster.is_allocated else "covey node, at each site"
+
+    def operator_key(self) -> SecretKey:
+        if not self.operator_key_file.exists():
+            raise InputError(f"{self.operator_key_file} is missing; only the run's operator, who has it, can do this")
+        return SecretKey.load(self.operator_key_file)
+
+    def encoding(self) -> dict[str, Any] | None:
+        if not self.encoding_file.exists():
+            return None
+        return dict(read_json(self.encoding_file, ENCODING_FORMAT, "encoding", migrations=ENCODING_MIGRATIONS))
+
+    def save_encoding(self, encoding: dict[str, Any]) -> None:
+        write_json(self.encoding_file, ENCODING_FORMAT, encoding=encoding)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps two commands from changing the roster, the encoding or the summary at once."""
+        self.check_writable()
+        with (self.path / ".lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield

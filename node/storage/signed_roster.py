@@ -1,0 +1,60 @@
+"""The roster as it is stored and passed on: JSON with the operator's signature."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ...errors import InputError
+from ...protocol.messages import MAX_CHUNK
+from ...topology.roster import Roster
+from ..files import check_format, read_file
+from .keys import SecretKey, is_signed
+
+FORMAT = 2
+"""Format 1 lacks the roster's last two fields, whose defaults hold for it."""
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class _File(_Header):
+    signer: str
+    signature: str
+    roster: msgspec.Raw
+
+
+@dataclass(frozen=True)
+class SignedRoster:
+    roster: Roster
+    signer: str
+    content: bytes
+
+    @classmethod
+    def sign(cls, roster: Roster, operator: SecretKey) -> "SignedRoster":
+        body = msgspec.json.encode(roster)
+        content = msgspec.json.encode(_File(FORMAT, operator.verifier, operator.sign(body), msgspec.Raw(body))) + b"\n"
+        if len(content) > MAX_CHUNK:
+            raise InputError("the graph has too many edges to pass between nodes; use `full`, or at most 80,000 edges")
+        return cls(roster, operator.verifier, content)
+
+    @classmethod
+    def parse(cls, content: bytes, signer: str | None = None) -> "SignedRoster":
+        """Raises ValueError unless it is signed, and by `signer` if one is given."""
+        try:
+            file = msgspec.json.decode(content, type=_File)
+            if signer not in (None, file.signer) or not is_signed(bytes(file.roster), file.signature, file.signer):
+                raise ValueError("it does not bear the operator's signature")
+            return cls(msgspec.json.decode(file.roster, type=Roster), file.signer, content)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"it is not a roster ({error})") from None
+
+    @classmethod
+    def load(cls, path: Path, signer: str | None = None) -> "SignedRoster":
+        content = read_file(path)
+        try:
+            check_format(path, msgspec.json.decode(content, type=_Header).format, FORMAT)
+            return cls.parse(content, signer)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise InputError(f"{path}: {error}; it cannot be edited by hand, so put the original back") from None
