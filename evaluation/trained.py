@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..methods.base import Method
+from ..methods.common.strategy import Strategy
 from ..methods.common.weights import Layout
-from ..node.config.schema import Config
+from ..node.config.parts import build_strategy
+from ..node.config.schema import PART_KEYS, Config
 from ..node.control.progress import announce
 from ..node.learning.compiling import uncompiled
 from ..node.learning.devices import check_device
-from ..node.learning.experiment import build_method, build_task
+from ..node.learning.experiment import build_task
 from ..node.learning.inputs import Inputs, check_model_kept, code_changes
 from ..node.storage.checkpoints import Checkpoints, load_model, model_in
 from ..node.storage.run_folder import NodeFolder, RunFolder
@@ -25,16 +26,16 @@ from ..tasks.plugins import blame_user_code, find_class, section_of
 from ..text import counted
 from .choosing import choose_model
 
-MOVABLE = ("model", "task", "method")
+MOVABLE = ("model", "task", "method", *PART_KEYS)
 
 
-def _from_checkpoint(folder: NodeFolder, model: nn.Module, method: Method) -> tuple[int, dict[str, Tensor]]:
+def _from_checkpoint(folder: NodeFolder, model: nn.Module, strategy: Strategy) -> tuple[int, dict[str, Tensor]]:
     """The round and the model of the newest checkpoint that is whole."""
 
     def damaged(path: Path, reason: str) -> None:
         announce([f"{path} is damaged ({reason})"])
 
-    checkpoint = Checkpoints(folder, Layout(model, method.shares, method.extras(model)), "cpu").load(damaged)
+    checkpoint = Checkpoints(folder, Layout(model, strategy.shares, strategy.extras(model)), "cpu").load(damaged)
     if checkpoint is None:
         raise InputError(f"{folder.path} has neither a newer model file nor a checkpoint that is whole")
     return checkpoint.round, model_in(checkpoint.learner)
@@ -73,7 +74,7 @@ class Trained:
     node: str
     round: int
     task: Task
-    method: Method
+    strategy: Strategy
     model: nn.Module
     device: torch.device
 
@@ -85,7 +86,7 @@ class Trained:
         chosen = name
         (name, saved), config = choose_model(run, name), _overridden(run, overrides or {})
         check_device(device)
-        folder, method = run.node(name), build_method(config)
+        folder, strategy = run.node(name), build_strategy(config)
         about: Json = {}
         state = None
         if saved.path == folder.model:
@@ -100,9 +101,9 @@ class Trained:
                 check_model_kept(trained_with, model, changes)
                 announce(f"warning: since the model was trained, {change}" for change in changes)
             if state is None:
-                round, state = _from_checkpoint(folder, model, method)
+                round, state = _from_checkpoint(folder, model, strategy)
             _load_weights(model, state, saved.path)
-        return cls(name, round, task, method, model.to(device).eval(), torch.device(device))
+        return cls(name, round, task, strategy, model.to(device).eval(), torch.device(device))
 
     def evaluate(self, data: str) -> dict[str, float]:
         with blame_user_code(f"scoring the model on {data}"), uncompiled():
@@ -115,6 +116,6 @@ class Trained:
         if out.exists() and Path(source).exists() and out.samefile(source):
             raise InputError(f"{out} is the input; choose another --out")
         with blame_user_code(f"predicting for {source}"), uncompiled():
-            written = self.task.predict(self.model, source, out, self.device, self.method.explain)
+            written = self.task.predict(self.model, source, out, self.device, self.strategy.explain)
         announce(self.task.notices)
         return written

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from pydantic import Field
 from torch import Tensor
 
-from .base import Method, Outcome, Site, Update
-from .common.filtering import Neighbourhood, length
+from ..tasks.base import Json
+from .base import Aggregate, Filter, Method, Outcome, Site, Update
+from .common.filtering import length, mix_with_neighbours, own_weights
 from .common.weights import Weights
 
 
-class Balance(Method):
+class BalanceFilter(Filter):
     name = "balance"
     modes = ("gossip", "async")
 
@@ -26,14 +27,18 @@ class Balance(Method):
         """The point that stands for a model when distances are taken."""
         return weights.vector()
 
-    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        neighbours = Neighbourhood(site, updates)
-        centre = self.position(site, neighbours.own)
+    def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        own = own_weights(site)
+        centre = self.position(site, own)
         radius = self.radius * math.exp(-self.tightening * (site.round - 1) / site.rounds) * length(centre)
-        for update in neighbours:
+
+        def judge(update: Update) -> Json:
             distance = length(self.position(site, update.weights) - centre)
-            if distance <= radius:
-                neighbours.accept(update, "it lies within the radius", distance=distance, radius=radius)
-            else:
-                neighbours.reject(update, "it lies outside the radius", distance=distance, radius=radius)
-        return neighbours.outcome(self.self_weight)
+            reason = f"it lies {'within' if distance <= radius else 'outside'} the radius"
+            return {"trust": float(distance <= radius), "reason": reason, "distance": distance, "radius": radius}
+
+        return mix_with_neighbours(site, own, self.self_weight, updates, judge, aggregate)
+
+
+class Balance(BalanceFilter, Method):
+    name = "balance"

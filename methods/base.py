@@ -1,7 +1,7 @@
-"""What a method is: frozen settings and a few functions, each of which defaults to FedAvg.
+"""What a method is: a trainer, a filter, an aggregator and an outer optimiser, each with frozen settings.
 
-A round calls `train` and `send` on each node, `combine` on each node that combines (all of them in gossip, or the
-leader), and `adopt` on each node.
+A round calls `train` and `send` on each node; `screen`, `combine` and `apply` on each node that combines (all of them
+in gossip, or the leader); and `adopt` on each node.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,8 +15,9 @@ from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from ..tasks.base import Batch, Json, Parts, Task
-from .common.fast_step import Criterion
-from .common.training import Optimiser, fit, fit_outputs
+from ..tasks.steps import Criterion, run_step
+from .common.optimisers import Optimiser
+from .common.training import Loop, fit, fit_outputs
 from .common.weights import Binding, Weights
 from .mixing import RunningMean
 
@@ -81,6 +82,10 @@ class Site:
     """The shared weights that this round began with."""
     weights: Weights
     """The node's newest shared weights: those being trained, and from then until `adopt` the trained ones."""
+    samples: int
+    """The size of the training set."""
+    loop: Loop
+    """The run's other training settings."""
     round: int = 0
     """From 1."""
     memory: dict[str, Any] = field(default_factory=dict)
@@ -106,17 +111,20 @@ class Site:
         return self.model.eval() if self.model.training else self.model
 
 
-class Method(Settings):
-    """Subclass this. Fields are the method's settings; anything that changes belongs in the `Site`."""
+Aggregate = Callable[[Iterable[Update]], Outcome]
+
+
+class MethodPart(Settings):
+    """What all four kinds of part have. Fields are the part's settings; anything that changes belongs in the `Site`."""
 
     name: ClassVar[str]
     modes: ClassVar[tuple[Mode, ...]] = ("gossip", "async", "leader")
-    """The modes that the method's maths allows. The first is its default."""
+    """The modes that the maths allows. The first is the default."""
     defaults: ClassVar[dict[str, Any]] = {}
-    """Run settings, by dotted key, that the method needs where the user sets none. They come before the task's."""
+    """Run settings, by dotted key, that the part needs where the user sets none. They come before the task's."""
 
     def check(self, site: Site) -> None:
-        """Raise `InputError` if the method cannot serve this task or these settings. Runs before any training."""
+        """Raise `InputError` if this cannot serve the task or these settings. Runs before any training."""
 
     def unused_settings(self, site: Site) -> dict[str, str]:
         """The settings that were given but can have no effect, each with the reason. A new run refuses them."""
@@ -139,9 +147,24 @@ class Method(Settings):
         """Modules that one node trains beside the model, as `site.private`. They are in no final model."""
         return {}
 
+    def adopt(self, site: Site, counted: bool) -> None:
+        """Settle `site.memory`, now that the result is in `site.weights`. Says whether the own update counted."""
+
+    def panels(self, run: RunView) -> Iterable[Panel]:
+        """Return what this adds to `covey report`."""
+        return ()
+
+
+class Trainer(MethodPart):
+    """How a node trains. By default it minimises the task's loss, or runs the task's own loop."""
+
+    name = "plain"
+    is_differentially_private: ClassVar[bool] = False
+    """If so, no other part may let the training rows shape the model."""
+
     def train(self, site: Site) -> dict[str, float]:
         """Train `site.model`, and return the numbers to report with the update."""
-        if type(self).loss is Method.loss and type(self).adjust_gradients is Method.adjust_gradients:
+        if type(self).loss is Trainer.loss and type(self).adjust_gradients is Trainer.adjust_gradients:
             return fit_outputs(site, self.criterion(site))
         return fit(site, lambda batch: self.loss(site, batch), lambda: self.adjust_gradients(site))
 
@@ -150,7 +173,8 @@ class Method(Settings):
         return site.private["head"] if "head" in site.private else site.task.loss  # noqa: SIM401
 
     def loss(self, site: Site, batch: Batch) -> Tensor:
-        return self.criterion(site)(site.model(batch[0]), batch[1])
+        """Return the loss of one training batch."""
+        return run_step(site.task, site.model, batch, self.criterion(site)).loss
 
     def adjust_gradients(self, site: Site) -> None:
         """Change the gradients before the optimiser's step."""
@@ -159,6 +183,38 @@ class Method(Settings):
         """What the others get in place of the node's own update."""
         return update
 
+    def explain(self, logits: Tensor) -> dict[str, Tensor]:
+        """A classifier's `probabilities` and, by name, any other column to put beside a prediction."""
+        return {"probabilities": logits.float().softmax(1)}
+
+
+class Filter(MethodPart):
+    """Which updates count, and how much."""
+
+    def before_training(self, site: Site) -> None:
+        """Prepare the weights that are about to be trained."""
+
+    def before_sending(self, site: Site, update: Update) -> Update:
+        """Take out of the own update what `before_training` put in."""
+        return update
+
+    def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        """Hand the updates that pass to `aggregate`, once, and return its outcome with the judgements added.
+
+        An update counts for less if its `mixing` is lowered.
+        """
+        return aggregate(updates)
+
+
+class Aggregator(MethodPart):
+    """How updates are combined. By default it takes their mean, weighted by the sizes of the training sets."""
+
+    name = "mean"
+
+    def is_weighted_sum(self) -> bool:
+        """Whether the outcome is the sum of the updates times their shares in `used`."""
+        return type(self).combine is Aggregator.combine
+
     def weigh(self, site: Site, update: Update) -> float:
         """An update's weight in the default `combine`, before normalising."""
         return update.mixing * update.samples
@@ -166,8 +222,8 @@ class Method(Settings):
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         """Make the round's result. Updates come once, in name order, as they arrive; there may be none.
 
-        In gossip the node's own is among them if it passed the checks. Under a leader, keep state in
-        `Outcome.carried` and not in `site.memory`, since the next round may have another leader.
+        In gossip the node's own is among them if it passed the checks, unless a filter mixes that in itself. Under a
+        leader, keep state in `Outcome.carried` and not in `site.memory`, since the next round may have another leader.
         """
         mean = RunningMean(site.start)
         for update in updates:
@@ -175,13 +231,25 @@ class Method(Settings):
             del update  # frees its buffer while the next one arrives
         return Outcome(*mean.result())
 
-    def adopt(self, site: Site, counted: bool) -> None:
-        """Settle `site.memory`, now that the result is in `site.weights`. Says whether the own update counted."""
 
-    def explain(self, logits: Tensor) -> dict[str, Tensor]:
-        """A classifier's `probabilities` and, by name, any other column to put beside a prediction."""
-        return {"probabilities": logits.float().softmax(1)}
+class OuterOptimiser(MethodPart):
+    """How the combined model is applied to the one that the round began with."""
 
-    def panels(self, run: RunView) -> Iterable[Panel]:
-        """The method's own part of `covey report`."""
-        return ()
+    def apply(self, site: Site, outcome: Outcome) -> Outcome:
+        """Return the outcome with the weights to adopt. State goes in its `carried`."""
+        return outcome
+
+
+class Method(Trainer, Aggregator):
+    """A named choice of parts. It is its own trainer and aggregator, so each function defaults to FedAvg.
+
+    One that also subclasses `Filter` or `OuterOptimiser` plays that part too.
+    """
+
+    name: ClassVar[str]
+    coupled_parts: ClassVar[bool] = False
+    """Whether its training and its combining need each other, so that a run may replace neither."""
+
+    def inner_method(self) -> "Method | None":
+        """The method that trains and combines behind this one's filter, if this one does not do so itself."""
+        return None

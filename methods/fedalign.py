@@ -16,7 +16,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ..settings import SettingError
-from ..tasks.base import Batch, take
+from ..tasks.base import Batch
+from ..tasks.batches import take
 from .base import Site
 from .common.weights import widen
 from .fedavg import FedAvg

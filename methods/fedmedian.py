@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 
-from .base import Method, Outcome, Site, Update
+from .base import Aggregator, Method, Outcome, Site, Update
 from .trimmed_mean import trim
 
 
-class FedMedian(Method):
-    name = "fedmedian"
+class Median(Aggregator):
+    name = "median"
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         return trim(site, updates, 0.5)
+
+
+class FedMedian(Median, Method):
+    name = "fedmedian"

@@ -4,15 +4,15 @@ Among K >= 2f + 3 models, each is scored by the sum of its squared distances to 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import Field
 
 from ..tasks.base import Json
-from .base import Method, Outcome, Site, Update
-from .common.filtering import distance, own_weights
+from .base import Aggregate, Filter, Method, Outcome, Site, Update
+from .common.filtering import distance, own_weights, with_judgements
 from .common.weights import Weights
-from .mixing import RunningMean
 
 
 def krum_scores(models: Sequence[Weights], faulty: int) -> list[float]:
@@ -23,7 +23,7 @@ def krum_scores(models: Sequence[Weights], faulty: int) -> list[float]:
     return squared.sort().values[:, 1 : len(models) - faulty - 1].sum(1).tolist()
 
 
-class Krum(Method):
+class KrumFilter(Filter):
     name = "krum"
 
     faulty: int | None = Field(None, ge=0)
@@ -40,22 +40,24 @@ class Krum(Method):
             return {}
         return self._given("keep", unused_because=f"there are only {nodes} models to choose among")
 
-    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        models = {update.name: update.weights for update in updates if update.samples}
+    def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        models = {update.name: update for update in updates if update.samples}
         faulty = max(0, (len(models) - 3) // 2) if self.faulty is None else self.faulty
         if len(models) < 2 * faulty + 3:
             refusal = {"trust": 0.0, "reason": f"Krum needs {2 * faulty + 3} models and has {len(models)}"}
             if site.mode == "leader":
-                return Outcome(site.start, {}, judgements=dict.fromkeys(models, refusal))
+                return Outcome(site.start, {}, site.carried, judgements=dict.fromkeys(models, refusal))
             others = dict.fromkeys(sorted(models.keys() - {site.name}), refusal)
-            return Outcome(own_weights(site), {site.name: 1.0}, judgements=others)
-        scores = dict(zip(models, krum_scores(list(models.values()), faulty), strict=True))
+            return Outcome(own_weights(site), {site.name: 1.0}, site.carried, judgements=others)
+        scores = dict(zip(models, krum_scores([update.weights for update in models.values()], faulty), strict=True))
         kept = sorted(models, key=scores.__getitem__)[: self.keep or len(models) - faulty]
-        mean = RunningMean(site.start)
         judgements: dict[str, Json] = {}
-        for name, weights in models.items():
-            trust = float(name in kept)
-            mean.add(name, weights, trust)
-            reason = "it is among the most central" if trust else "others are more central"
-            judgements[name] = {"trust": trust, "reason": reason, "score": scores[name]}
-        return Outcome(*mean.result(), judgements=judgements)
+        for name in models:
+            reason = "it is among the most central" if name in kept else "others are more central"
+            judgements[name] = {"trust": float(name in kept), "reason": reason, "score": scores[name]}
+        equals = (replace(update, samples=1, mixing=1.0) for name, update in models.items() if name in kept)
+        return with_judgements(aggregate(equals), judgements)
+
+
+class Krum(KrumFilter, Method):
+    name = "krum"

@@ -9,14 +9,17 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from ..settings import SettingError
-from .base import Method, Outcome, Site, Update
+from ..tasks.base import Json
+from ..tasks.steps import Criterion
+from .base import Aggregate, Filter, Method, MethodPart, Outcome, Site, Trainer, Update
 from .common.evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
-from .common.fast_step import Criterion
-from .common.filtering import Neighbourhood, Probe
+from .common.filtering import mix_with_neighbours, own_weights
+from .common.probe import Probe
 
 AUTHORS_RUNS = {
     "self_weight": 0.6,
@@ -28,7 +31,45 @@ AUTHORS_RUNS = {
 }
 
 
-class Murmura(Method):
+class ReadsEvidence(MethodPart):
+    """What MURMURA's trainer and filter share."""
+
+    evidence: Evidence = "softplus"
+    """How logits become evidence: `softplus`, as behind the published figures, or `exp`, as in the paper's text."""
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        with torch.no_grad():
+            probe = Probe.draw(site, site.data.train, 2)
+            has_logits = site.task.classifies and all(probe.class_logits(site.weights))
+        if not has_logits:
+            raise SettingError(
+                "method",
+                f"{self.name} needs a task with classes, one for each prediction; use trust, which judges by the loss",
+            )
+
+    def explain(self, logits: Tensor) -> dict[str, Tensor]:
+        return uncertainties(concentration(logits, self.evidence))
+
+
+class Evidential(ReadsEvidence, Trainer):
+    name = "evidential"
+
+    kl_weight: float = Field(0.1, ge=0)
+    """The weight of the loss's KL term, reached half-way through the rounds (lambda_max)."""
+
+    def criterion(self, site: Site) -> Criterion:
+        penalty = self.kl_weight * min(1, (site.round - 1) / max(1, site.rounds / 2))
+
+        def loss(outputs: Any, targets: Any) -> Tensor:
+            pair = site.task.class_logits(outputs, targets)
+            assert pair is not None
+            return evidential_loss(*pair, penalty, self.evidence)
+
+        return loss
+
+
+class MurmuraFilter(ReadsEvidence, Filter):
     name = "murmura"
     modes = ("gossip", "async")
 
@@ -50,10 +91,6 @@ class Murmura(Method):
     """The epistemic uncertainty above which a score is cut further (tau_u)."""
     smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of a neighbour's previous score in its new one."""
-    kl_weight: float = Field(0.1, ge=0)
-    """The weight of the loss's KL term, reached half-way through the rounds (lambda_max)."""
-    evidence: Evidence = "softplus"
-    """How logits become evidence: `softplus`, as behind the published figures, or `exp`, as in the paper's text."""
     samples: int = Field(100, ge=1)
     """The most validation samples that a neighbour is scored on."""
 
@@ -63,8 +100,7 @@ class Murmura(Method):
         return AUTHORS_RUNS | values if values.get("preset") == "code" else values
 
     def check(self, site: Site) -> None:
-        if not site.task.classifies:
-            raise SettingError("method", "murmura needs a task with classes; use trust, which judges by the loss")
+        super().check(site)
         if not len(site.data.validation):
             site.task.notices.append(f"node {site.name} has no validation samples to judge by, and will train alone")
 
@@ -72,10 +108,6 @@ class Murmura(Method):
         if self.min_threshold >= self.threshold:
             return self._given("leniency", "tightening", unused_because="min_threshold is the pass mark in every round")
         return {} if self.leniency else self._given("tightening", unused_because="leniency is 0")
-
-    def criterion(self, site: Site) -> Criterion:
-        penalty = self.kl_weight * min(1, (site.round - 1) / max(1, site.rounds / 2))
-        return lambda logits, targets: evidential_loss(logits, targets, penalty, self.evidence)
 
     def score(self, vacuity: float, accuracy: float) -> float:
         skill = self.accuracy_weight * accuracy + 1 - self.accuracy_weight
@@ -85,30 +117,31 @@ class Murmura(Method):
         mark = self.threshold * (1 - self.leniency * math.exp(-self.tightening * min(1, progress)))
         return max(mark, self.min_threshold)
 
-    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        neighbours = Neighbourhood(site, updates)
-        probe = Probe.draw(site, site.data.validation, self.samples) if len(site.data.validation) else None
+    def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        probe = Probe.draw(site, site.data.validation, self.samples)
         mark = self.pass_mark((site.round - 1) / site.rounds)
         scores = site.memory.setdefault("scores", {})
-        for update in neighbours:
-            if probe is None:
-                neighbours.reject(update, "there are no validation samples to judge by")
-                continue
-            logits = probe.outputs(update.weights)
-            if not logits.isfinite().all():
-                scores[update.name] = 0.0
-                neighbours.reject(update, "its outputs are not finite")
-                continue
-            doubt = float(vacuity(concentration(logits, self.evidence)).mean())
-            accuracy = int((logits.argmax(1) == probe.targets).sum()) / len(logits)
-            score = self.score(doubt, accuracy)
-            score = scores[update.name] = score + self.smoothing * (scores.get(update.name, score) - score)
-            numbers = {"score": score, "threshold": mark, "vacuity": doubt, "accuracy": accuracy}
-            if score >= mark:
-                neighbours.accept(update, "its score reaches the threshold", score, **numbers)
-            else:
-                neighbours.reject(update, "its score is below the threshold", **numbers)
-        return neighbours.outcome(self.self_weight)
 
-    def explain(self, logits: Tensor) -> dict[str, Tensor]:
-        return uncertainties(concentration(logits, self.evidence))
+        def judge(update: Update) -> Json:
+            doubts = right = rows = 0.0
+            for logits, classes in filter(None, probe.class_logits(update.weights)):
+                if not logits.isfinite().all():
+                    scores[update.name] = 0.0
+                    return {"trust": 0.0, "reason": "its outputs are not finite"}
+                if len(logits):
+                    doubts += float(vacuity(concentration(logits, self.evidence)).mean()) * len(logits)
+                    right, rows = right + int((logits.argmax(1) == classes).sum()), rows + len(logits)
+            if not rows:
+                return {"trust": 0.0, "reason": "there are no validation samples to judge by"}
+            score = self.score(doubts / rows, right / rows)
+            score = scores[update.name] = score + self.smoothing * (scores.get(update.name, score) - score)
+            numbers = {"score": score, "threshold": mark, "vacuity": doubts / rows, "accuracy": right / rows}
+            if score >= mark:
+                return {"trust": score, "reason": "its score reaches the threshold", **numbers}
+            return {"trust": 0.0, "reason": "its score is below the threshold", **numbers}
+
+        return mix_with_neighbours(site, own_weights(site), self.self_weight, updates, judge, aggregate)
+
+
+class Murmura(MurmuraFilter, Evidential, Method):
+    name = "murmura"

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from ..settings import SettingError
 from .base import Method, Outcome, Site, Update
 from .common.gradients import gradients_of, shared_parameters
-from .common.training import PlainSgd, fit
+from .common.optimisers import PlainSgd
+from .common.training import fit
 from .common.weights import Kind, widen
 from .mixing import RunningMean
 

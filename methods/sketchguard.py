@@ -11,8 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from ..seeds import derive_seed
-from .balance import Balance
-from .base import Site
+from .balance import BalanceFilter
+from .base import Method, Site
 from .common.weights import Weights
 
 
@@ -23,7 +23,7 @@ def _hash_tables(seed: int, size: int, buckets: int) -> tuple[Tensor, Tensor]:
     return bucket_of, torch.randint(2, (size,), generator=generator) * 2.0 - 1
 
 
-class Sketchguard(Balance):
+class SketchFilter(BalanceFilter):
     name = "sketchguard"
 
     buckets: int = Field(1000, ge=1, le=10**8)
@@ -33,3 +33,7 @@ class Sketchguard(Balance):
         vector = weights.vector()
         bucket_of, signs = _hash_tables(site.seed, len(vector), self.buckets)
         return torch.zeros(self.buckets).scatter_add_(0, bucket_of, vector * signs)
+
+
+class Sketchguard(SketchFilter, Method):
+    name = "sketchguard"

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 
 from ..activity import note_step
-from .base import Method, Outcome, Site, Update
+from .base import Aggregator, Method, Outcome, Site, Update
 from .common.weights import Weights, widen
 
 COORDINATES_AT_ONCE = 2**16
@@ -39,7 +39,7 @@ def trim(site: Site, updates: Iterable[Update], share: float) -> Outcome:
     return Outcome(middle_mean(list(models.values()), cut, site.start), dict.fromkeys(models, 1 / len(models)))
 
 
-class TrimmedMean(Method):
+class TrimmedMeanAggregator(Aggregator):
     name = "trimmed-mean"
 
     share: float = Field(0.34, ge=0, le=0.5)
@@ -52,3 +52,7 @@ class TrimmedMean(Method):
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         return trim(site, updates, self.share)
+
+
+class TrimmedMean(TrimmedMeanAggregator, Method):
+    name = "trimmed-mean"

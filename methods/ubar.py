@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from pydantic import Field
 
-from .base import Method, Outcome, Site, Update
-from .common.filtering import Neighbourhood, Probe, distance
+from ..tasks.base import Json
+from .base import Aggregate, Filter, Method, Outcome, Site, Update
+from .common.filtering import distance, mix_with_neighbours, own_weights
+from .common.probe import Probe
 
 
-class Ubar(Method):
+class UbarFilter(Filter):
     name = "ubar"
     modes = ("gossip", "async")
 
@@ -18,22 +20,26 @@ class Ubar(Method):
     self_weight: float = Field(0.5, ge=0, le=1)
     """The own model's share of the mix."""
 
-    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        neighbours = Neighbourhood(site, updates)
-        others = list(neighbours)
-        distances = {update.name: distance(update.weights, neighbours.own) for update in others}
+    def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        own, others = own_weights(site), [update for update in updates if update.name != site.name]
+        distances = {update.name: distance(update.weights, own) for update in others}
         count = max(1, int(self.honest_share * len(others) + 1e-9))
         nearest = sorted(others, key=lambda update: distances[update.name])[:count]
         probe = Probe.draw(site, site.data.train, site.batch_size)
         losses = {update.name: loss for update in nearest if math.isfinite(loss := probe.loss(update.weights))}
-        own_loss = probe.loss(neighbours.own)
+        own_loss = probe.loss(own)
         kept = [name for name in losses if losses[name] <= own_loss] or sorted(losses, key=losses.__getitem__)[:1]
-        for update in others:
+
+        def judge(update: Update) -> Json:
             numbers = {"distance": distances[update.name]}
-            if update.name in kept:
-                neighbours.accept(update, "it is near, and its loss is low", loss=losses[update.name], **numbers)
-            elif update.name in losses:
-                neighbours.reject(update, "its loss is above the own model's", loss=losses[update.name], **numbers)
-            else:
-                neighbours.reject(update, "it is not among the nearest models with a finite loss", **numbers)
-        return neighbours.outcome(self.self_weight)
+            if update.name not in losses:
+                return {"trust": 0.0, "reason": "it is not among the nearest models with a finite loss", **numbers}
+            is_kept = update.name in kept
+            reason = "it is near, and its loss is low" if is_kept else "its loss is above the own model's"
+            return {"trust": float(is_kept), "reason": reason, "loss": losses[update.name], **numbers}
+
+        return mix_with_neighbours(site, own, self.self_weight, others, judge, aggregate)
+
+
+class Ubar(UbarFilter, Method):
+    name = "ubar"

@@ -1,29 +1,26 @@
 """What a task supplies: the data, the model, the base loss and the scores."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset
 
-from ..activity import note_step
 from ..errors import InputError
 from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
 from .baseline import Baseline, baseline_of
+from .batches import LABELS, take
+from .batches import Batch as Batch
+from .batches import Samples as Samples
 from .holdout import FORMAT_1, divide_rows
+from .own_loop import Training
 from .plugins import load_object
 from .predictions import class_columns, number_columns, write_columns
-
-Batch = Sequence[Tensor]
-"""Inputs, then targets, then anything more that a method has asked the task for."""
-
-Samples = Any
-"""A map-style torch `Dataset` with a length, whose items are `(input, target)`."""
 
 Json = dict[str, Any]
 
@@ -54,21 +51,18 @@ class Setup:
     model: str | None = None
     label: str | None = None
     seed: int = 0
+    batch_size: int = 32
 
     def source(self, node: str) -> str:
         return self.data.replace(NODE, node)
 
 
-def take(samples: Samples, indices: Tensor) -> Batch:
-    note_step()
-    if isinstance(samples, TensorDataset):
-        return [tensor.index_select(0, indices) for tensor in samples.tensors]
-    rows = []
-    for index in indices.tolist():
-        rows.append(samples[index])
-        note_step()  # or a large batch of slow samples would look like one very long step
-    batch: Batch = default_collate(rows)
-    return batch
+class Step(NamedTuple):
+    """What a model made of one batch."""
+
+    loss: Tensor
+    outputs: Any = None
+    targets: Any = None
 
 
 class Task:
@@ -140,7 +134,26 @@ class Task:
         """A node's own training loss with weights, called like `loss` and in its place. It never leaves the node."""
         return None
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def run_batch(self, model: nn.Module, batch: Batch) -> Tensor | tuple[Any, ...]:
+        """Run the model on a batch. Return the mean loss, or `(loss, outputs, targets)` for scores beside the loss."""
+        if isinstance(batch, Mapping):
+            outputs, targets = model(**batch), batch.get(LABELS)
+            if type(self).loss is Task.loss:
+                return Step(outputs["loss"], outputs.get("logits"), targets)
+        else:
+            outputs, targets = model(batch[0]), batch[1]
+        return Step(self.loss(outputs, targets), outputs, targets)
+
+    def class_logits(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor] | None:
+        """A row of logits for each prediction, and its true class number. None if the outputs are not of that kind."""
+        is_table = isinstance(outputs, Tensor) and outputs.ndim == 2 and outputs.shape[1] > 1
+        return (outputs, targets) if self.classifies and is_table and targets.ndim == 1 else None
+
+    def train_round(self, training: Training) -> Mapping[str, float] | None:
+        """Override this to train with a loop of your own. It may return numbers to report, such as `loss`."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The mean loss of a batch."""
         raise InputError(f"{type(self).__name__} needs a method loss(self, outputs, targets)")
 

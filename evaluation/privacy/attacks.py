@@ -16,7 +16,8 @@ from ...node.learning.experiment import Experiment
 from ...node.storage.checkpoints import load_model
 from ...node.storage.run_folder import RunFolder
 from ...seeds import derive_seed
-from ...tasks.base import Samples, take
+from ...tasks.base import Samples
+from ...tasks.batches import take
 from . import scores as scores
 from .scores import Array
 

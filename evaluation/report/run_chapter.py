@@ -135,9 +135,9 @@ def _added(whose: str, panels: Callable[[], Iterable[Panel]]) -> Iterator[Sectio
 
 def _added_sections(record: Record) -> Iterator[Section]:
     def of_method() -> Iterable[Panel]:
-        from ...node.learning.experiment import build_method
+        from ...node.config.parts import build_strategy
 
-        return build_method(record.config).panels(record)
+        return build_strategy(record.config).panels(record)
 
     def of_audit() -> Iterable[Panel]:
         stored = json.loads(read_file(record.run.summary_file)) if record.run.summary_file.exists() else {}

@@ -3,18 +3,20 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...seeds import derive_seed
 from ...settings import SettingError
-from ...tasks.base import Batch, Samples, take
-from ..base import Method, Outcome, Site, Update
+from ...tasks.base import Batch, Samples
+from ...tasks.batches import targets_in, with_targets
+from ..base import Outcome, Site, Update
 from ..mixing import RunningMean
 from .filtering import own_weights
+from .probe import Probe
+from .strategy import Strategy
 from .weights import Kind, Weights
 
 NOISE = 10.0
@@ -24,10 +26,11 @@ SPREADS = 1.5
 LARGEST = 1e4  # finite in every floating dtype
 
 
-class Faulty(Method):
-    """Goes in front of the run's method, whose training it keeps. As a leader it combines honestly."""
+@dataclass(frozen=True)
+class Faulty(Strategy):
+    """What a faulty node runs. It trains with the run's own parts, and as a leader it combines honestly."""
 
-    spec: ClassVar[str]
+    spec: str
 
     def attacks(self, site: Site) -> bool:
         return True
@@ -128,23 +131,28 @@ class Flip(Faulty):
             return super().train(site)
         last_class = None
         if site.task.classifies:
-            inputs, _ = take(site.data.train, torch.arange(2))
-            last_class = site.model.eval()(inputs.to(site.device)).shape[1] - 1
+            with torch.no_grad():
+                pair = next(Probe.draw(site, site.data.train, 2).class_logits(site.weights))
+            last_class = pair[0].shape[1] - 1 if pair else None
 
         def flip(targets: Tensor) -> Tensor:
-            return targets.flip(0) if last_class is None else last_class - targets
+            # A negative class is one that the loss ignores.
+            return targets.flip(0) if last_class is None else targets.where(targets < 0, last_class - targets)
 
         def batches(samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
-            asked.append(size)
-            honest = site.task.batches(samples, size, generator)
-            return ([inputs, flip(targets), *more] for inputs, targets, *more in honest)
+            for batch in site.task.batches(samples, size, generator):
+                if targets_in(batch) is None:
+                    raise SettingError("attack", "flipping needs batches of (inputs, targets), or with a key `labels`")
+                flipped.append(size)
+                yield with_targets(batch, flip)
 
-        asked: list[int] = []
+        flipped: list[int] = []
         task = copy.copy(site.task)
         task.batches = batches  # type: ignore[method-assign]
         notes = super().train(replace(site, task=task))
-        if site.epochs and not asked:  # or the method would seem to withstand an attack that never took place
-            raise SettingError("attack", "this method draws its own batches, whose labels cannot be flipped")
+        # Or the method would seem to withstand an attack that never took place.
+        if not flipped and notes.get("steps", site.epochs):
+            raise SettingError("attack", "this training draws its own batches, whose labels cannot be flipped")
         return notes
 
 
@@ -207,8 +215,6 @@ def faulty_nodes(spec: str | None, names: Sequence[str], seed: int) -> frozenset
     return frozenset(sorted(names, key=lambda name: derive_seed(seed, name, "faulty"))[:count])
 
 
-def corrupt(method: Method, spec: str) -> Method:
-    """What a faulty node runs in place of the method."""
-    kind = _parse(spec)[0]
-    faulty: type[Method] = type(kind.__name__, (kind, type(method)), {"spec": spec, "__module__": __name__})
-    return faulty.model_validate(dict(method))
+def corrupt(strategy: Strategy, spec: str) -> Strategy:
+    """Return what a faulty node runs in place of the run's strategy."""
+    return _parse(spec)[0](**vars(strategy), spec=spec)

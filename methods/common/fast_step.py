@@ -16,11 +16,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ...tasks.base import Batch
+from ...tasks.steps import Criterion
 from .dropout import FastDropout, Masks
 from .side_effects import is_untouched
-
-Criterion = Callable[[Tensor, Tensor], Tensor]
-"""From a batch's outputs and targets to its mean loss."""
 
 Back = Callable[[Tensor], Tensor]
 Link = Callable[[Tensor, float], tuple[Tensor, Back]]

@@ -1,15 +1,15 @@
-"""What the methods that judge their neighbours have in common: local samples to judge on, and the final mix."""
+"""What the filters have in common: distances between models, and the final mix."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...activity import note_step
-from ...tasks.base import SCORING_BATCH, Json, Samples, take
-from ..base import Outcome, Site, Update
+from ...tasks.base import Json
+from ..base import Aggregate, Outcome, Site, Update
 from ..mixing import RunningMean
 from .weights import Weights
 
@@ -17,69 +17,44 @@ FAR = torch.finfo(torch.float32).max
 FLOATS_AT_ONCE = 2**20
 
 
-@dataclass(frozen=True)
-class Probe:
-    """Some of a node's own samples, drawn once a round so that every model meets the same ones."""
-
-    site: Site
-    inputs: Tensor
-    targets: Tensor
-
-    @classmethod
-    def draw(cls, site: Site, samples: Samples, limit: int) -> "Probe":
-        inputs, targets = take(samples, torch.randperm(len(samples), generator=site.generator("probe"))[:limit])
-        return cls(site, inputs.to(site.device), targets.to(site.device))
-
-    def outputs(self, weights: Weights) -> Tensor:
-        note_step()
-        model = self.site.model_with(weights)
-        size = SCORING_BATCH if self.site.task.classifies else self.site.batch_size
-        if len(self.inputs) <= size:
-            outputs: Tensor = model(self.inputs)
-            return outputs
-        return torch.cat([model(inputs) for inputs in self.inputs.split(size)])
-
-    def loss(self, weights: Weights) -> float:
-        return float(self.site.task.loss(self.outputs(weights), self.targets))
+Judge = Callable[[Update], Json]
+"""Gives an update's `trust` from 0 to 1, a `reason`, and any numbers behind it."""
 
 
-class Neighbourhood:
-    """Iterates once over the neighbours' updates, and mixes those accepted with the own model."""
+def mix_with_neighbours(
+    site: Site, own: Weights, self_weight: float, updates: Iterable[Update], judge: Judge, aggregate: Aggregate
+) -> Outcome:
+    """theta <- self_weight * theta + (1 - self_weight) * the aggregate of the neighbours, weighted by trust alone."""
+    judgements: dict[str, Json] = {}
 
-    def __init__(self, site: Site, updates: Iterable[Update]) -> None:
-        self._site = site
-        self._updates = updates
-        self._accepted = RunningMean(site.start)
-        self._judgements: dict[str, Json] = {}
-        self.own = own_weights(site)
+    def accepted() -> Iterator[Update]:
+        for update in updates:
+            if update.name != site.name:
+                judgement = judgements[update.name] = judge(update)
+                if judgement["trust"]:
+                    yield replace(update, samples=1, mixing=judgement["trust"])
+            del update  # frees its buffer while the next one arrives
 
-    def __iter__(self) -> Iterator[Update]:
-        return (update for update in self._updates if update.name != self._site.name)
-
-    def accept(self, update: Update, reason: str, trust: float = 1.0, **numbers: float) -> None:
-        self._accepted.add(update.name, update.weights, trust)
-        self._judgements[update.name] = {"trust": trust, "reason": reason, **numbers}
-
-    def reject(self, update: Update, reason: str, **numbers: float) -> None:
-        self.accept(update, reason, 0.0, **numbers)
-
-    def outcome(self, self_weight: float) -> Outcome:
-        """theta <- self_weight * theta + (1 - self_weight) * the accepted models' mean, weighted by trust."""
-        mean, shares = self._accepted.result()
-        return replace(
-            blend(self._site, self.own, self_weight if shares else 1.0, mean, shares), judgements=self._judgements
-        )
+    others = aggregate(accepted())
+    return with_judgements(blend(site, own, self_weight if others.used else 1.0, others), judgements)
 
 
-def blend(site: Site, own: Weights, self_weight: float, others: Weights, shares: dict[str, float]) -> Outcome:
-    """Mix the own model with a mean of others, in which they have these shares."""
+def with_judgements(outcome: Outcome, judgements: dict[str, Json]) -> Outcome:
+    """Add a filter's judgements. A later part's word on an update stands, since it had the last say."""
+    later = outcome.judgements
+    merged = {name: judgements.get(name, {}) | later.get(name, {}) for name in judgements | later}
+    return replace(outcome, judgements=merged)
+
+
+def blend(site: Site, own: Weights, self_weight: float, others: Outcome) -> Outcome:
+    """Mix the own model with the aggregate of the others."""
     if self_weight == 1:
-        return Outcome(own, {site.name: 1.0})
+        return replace(others, weights=own, used={site.name: 1.0})
     mix = RunningMean(own)
     mix.add("own", own, self_weight)
-    mix.add("others", others, 1 - self_weight)
-    used = {site.name: self_weight} | {name: share * (1 - self_weight) for name, share in shares.items()}
-    return Outcome(mix.result()[0], {name: used[name] for name in sorted(used) if used[name]})
+    mix.add("others", others.weights, 1 - self_weight)
+    used = {name: share * (1 - self_weight) for name, share in others.used.items()} | {site.name: self_weight}
+    return replace(others, weights=mix.result()[0], used={name: used[name] for name in sorted(used) if used[name]})
 
 
 def own_weights(site: Site) -> Weights:

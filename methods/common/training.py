@@ -1,60 +1,33 @@
-"""The one training loop, and the optimisers that it can use."""
+"""The one training loop."""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ...activity import note_optimiser_step
 from ...tasks.base import Batch
-from .fast_step import Chain, Criterion
+from ...tasks.batches import batch_length, to_device
+from ...tasks.steps import Criterion, run_step, runs_plainly
+from .fast_step import Chain
+from .optimisers import PlainSgd
 
 if TYPE_CHECKING:
     from ..base import Site
 
 
-class OptimiserSettings(Protocol):
-    @property
-    def name(self) -> Literal["sgd", "adam", "adamw"]: ...
-    @property
-    def momentum(self) -> float: ...
-    @property
-    def weight_decay(self) -> float: ...
+@dataclass(frozen=True)
+class Loop:
+    """How a round of training goes, beside its epochs, batch size and rate."""
 
-
-class PlainSgd:
-    """SGD without momentum or decay. Building any `torch.optim` optimiser first imports torch's compiler."""
-
-    def __init__(self, parameters: list[nn.Parameter], lr: float) -> None:
-        self.param_groups: list[dict[str, Any]] = [{"params": parameters, "lr": lr}]
-
-    def step(self) -> None:
-        (group,) = self.param_groups
-        moved = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if moved:
-            with torch.no_grad():
-                torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-group["lr"])
-        note_optimiser_step()  # as a hook does for torch's optimisers
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """There is no state."""
-
-
-Optimiser = torch.optim.Optimizer | PlainSgd
-
-
-def build_optimiser(parameters: list[nn.Parameter], lr: float, settings: OptimiserSettings) -> Optimiser:
-    if settings.name != "sgd":
-        adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
-        return adam(parameters, lr, weight_decay=settings.weight_decay, foreach=True)
-    if settings.momentum or settings.weight_decay:
-        return torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay, foreach=True)
-    return PlainSgd(parameters, lr)
+    steps: int | None = None
+    """Optimiser steps in a round, in place of epochs."""
+    accumulate: int = 1
+    clip: float | None = None
+    warmup: int = 0
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
 
 
 def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None]) -> dict[str, float]:
@@ -71,12 +44,12 @@ def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None
 
 def fit_outputs(site: "Site", criterion: Criterion) -> dict[str, float]:
     """`fit` for a loss of the model's outputs alone, with gradients that nobody reads. That allows a faster step."""
-    if site.epochs and type(site.optimiser) is PlainSgd:
+    if site.epochs and type(site.optimiser) is PlainSgd and runs_plainly(site.task):
         (group,) = site.optimiser.param_groups
         chain = Chain(site.model.train(), group["params"], criterion)
         if chain.links:
             return run_epochs(site, lambda batch: chain.descend(batch, group["lr"]))
-    return fit(site, lambda batch: criterion(site.model(batch[0]), batch[1]), lambda: None)
+    return fit(site, lambda batch: run_step(site.task, site.model, batch, criterion).loss, lambda: None)
 
 
 def run_epochs(site: "Site", backpropagate: Callable[[Batch], Tensor]) -> dict[str, float]:
@@ -89,9 +62,9 @@ def run_epochs(site: "Site", backpropagate: Callable[[Batch], Tensor]) -> dict[s
     losses = []
     for _ in range(site.epochs):
         for batch in site.task.batches(site.data.train, site.batch_size, generator):
-            if has_batch_norm and len(batch[0]) == 1 < site.batch_size:
+            if has_batch_norm and batch_length(batch) == 1 < site.batch_size:
                 continue  # one sample left over has no batch statistics
-            value = backpropagate(batch if site.device.type == "cpu" else [tensor.to(site.device) for tensor in batch])
+            value = backpropagate(to_device(batch, site.device))
             site.optimiser.step()
             for parameter in parameters:
                 parameter.grad = None

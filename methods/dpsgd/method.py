@@ -18,7 +18,8 @@ from torch import Tensor
 
 from ...errors import missing_extra
 from ...settings import SettingError
-from ...tasks.base import Task, take
+from ...tasks.base import Task
+from ...tasks.batches import take
 from ..base import Site
 from ..common.side_effects import SavedTensors, only_reads_parameters
 from ..fedavg import FedAvg
@@ -55,6 +56,7 @@ def epsilon_spent(tallies: dict[str, int], delta: float) -> float:
 
 class DpSgd(FedAvg):
     name = "dpsgd"
+    is_differentially_private = True
 
     noise: float = Field(1.0, ge=0.01)
     """The noise's standard deviation, as a multiple of `clip`."""

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...settings import SettingError
-from ...tasks.base import Batch, Task, take
+from ...tasks.base import Batch, Task
+from ...tasks.batches import take
 from ..base import Site
 from ..common.side_effects import SavedTensors, generators_kept, only_reads_parameters
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...seeds import derive_seed
-from ...tasks.base import Json, take
+from ...tasks.base import Json
+from ...tasks.batches import take
 from ..base import Outcome, Site, Update
 from ..mixing import RunningMean
 

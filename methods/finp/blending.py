@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from ...tasks.base import take
+from ...tasks.batches import take
 from ..base import Site
 from ..common.gradients import shared_parameters
 from ..common.weights import widen

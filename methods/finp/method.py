@@ -20,7 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...seeds import derive_seed
 from ...settings import SettingError
-from ...tasks.base import Batch, take
+from ...tasks.base import Batch
+from ...tasks.batches import take
 from ..base import Method, Outcome, Site, Update
 from ..common.training import fit
 from ..mixing import RunningMean

@@ -2,6 +2,7 @@
 
 With classes, skill is the probability given to the true class, less what the same predictions would earn on
 shuffled labels. A model that guesses has none, however certain it is, and one for conflicting labels has less.
+A task that gives a sample no class, or several, is judged by its loss.
 """
 
 import math
@@ -13,7 +14,8 @@ from torch.nn.functional import one_hot
 
 from ..base import Site
 from ..common.evidential import concentration, vacuity
-from ..common.filtering import Probe, distance, length
+from ..common.filtering import distance, length
+from ..common.probe import Probe
 from ..common.weights import Weights
 from .label_prior import LabelPrior
 
@@ -46,23 +48,23 @@ def _draw(site: Site, size: int) -> Probe:
     if not site.task.classifies or not len(validation):
         return Probe.draw(site, validation if len(validation) else train, size)
     first = Probe.draw(site, validation, size // 2)
-    rest = Probe.draw(site, train, size - len(first.targets))
-    return Probe(site, torch.cat([first.inputs, rest.inputs]), torch.cat([first.targets, rest.targets]))
+    return first + Probe.draw(site, train, size - len(first))
 
 
-class Examiner:
+class CrossEvaluation:
     """Grades the models of one round, each with one forward pass over the same rows."""
 
     def __init__(self, site: Site, own: Weights, rows: int, radius: float, standard: float = 0.0) -> None:
         self._probe = _draw(site, rows)
-        self._classifies = site.task.classifies
         self._own = own
         self._radius = radius * length(own.vector())
         prior = LabelPrior.of(site)
         self._shift = prior.shift.to(site.device) if prior else 0.0
-        if self._classifies:
-            logits = self._probe.outputs(own)
-            truth = one_hot(self._probe.targets, logits.shape[1]).float()
+        own_logits = self._probe.logits_by_sample(own)
+        self._classifies = own_logits is not None
+        if own_logits is not None:
+            logits, classes = own_logits
+            truth = one_hot(classes, logits.shape[1]).float()
             self._surprise = truth - truth.mean(0)
             skill = self._skill(logits)[0]
             # One unlucky round of the own training must not lower the bar.
@@ -84,11 +86,13 @@ class Examiner:
         return float(mean), float(spread) / math.sqrt(len(logits))
 
     def _by_evidence(self, weights: Weights) -> Grade:
-        logits = self._probe.outputs(weights) + self._shift
+        pair = self._probe.logits_by_sample(weights)
+        assert pair is not None
+        logits, classes = pair[0] + self._shift, pair[1]
         skill, error = self._skill(logits)
         alpha = dirichlet(logits)
         belief = float(((alpha.amax(1) - 1) / alpha.sum(1)).mean())
-        accuracy = int((logits.argmax(1) == self._probe.targets).sum()) / len(logits)
+        accuracy = int((logits.argmax(1) == classes).sum()) / len(logits)
         numbers = {"skill": skill, "accuracy": accuracy, "belief": belief, "vacuity": float(vacuity(alpha).mean())}
         if belief - accuracy > MOST_BLUFF:
             return Grade(0, numbers, "it is certain and wrong")

@@ -5,12 +5,14 @@ adds that to its last bias and takes it out of each update, so that skewed nodes
 """
 
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from ...tasks.batches import targets_in
 from ..base import Site
-from ..common.filtering import Probe
+from ..common.probe import Probe
 from ..common.weights import Weights
 
 
@@ -30,27 +32,44 @@ class LabelPrior:
         return weights
 
 
+def _output_bias(site: Site) -> str | None:
+    """Return the name of the shared tensor that is added to the logits, if the batches show their classes."""
+    probe = Probe.draw(site, site.data.train, 2)
+    if (own := probe.logits_by_sample(site.weights)) is None:
+        return None
+    (logits, classes), labels = own, targets_in(probe.batches[0])
+    if (
+        not isinstance(labels, Tensor)
+        or labels.dtype != torch.long
+        or labels.tolist() != classes[: len(labels)].tolist()
+    ):
+        return None
+    shared, shape = site.weights.tensors, logits.shape[1:]
+    names = [name for name, value in site.model.named_parameters() if value.shape == shape and name in shared]
+    if not names:
+        return None
+    # A shape proves nothing, so see whether moving this tensor moves the logits alike.
+    trial = LabelPrior(names[-1], torch.linspace(-1, 1, shape[0]))
+    expected = (logits.float().cpu() + trial.shift).log_softmax(1)
+    moved = probe.logits_by_sample(trial.add_to(site.weights.clone()))
+    assert moved is not None
+    return names[-1] if torch.allclose(moved[0].float().cpu().log_softmax(1), expected, rtol=0.02, atol=0.05) else None
+
+
 def install_prior(site: Site) -> None:
     """Put the prior into the weights that are about to be trained, if the model ends in a shared bias."""
     site.memory["prior"] = None
-    probe = Probe.draw(site, site.data.train, 2)
     with torch.no_grad():
-        logits = probe.outputs(site.weights).float().cpu()
-        classes = logits.shape[1]
-        shared = site.weights.tensors
-        names = [name for name, value in site.model.named_parameters() if value.shape == (classes,) and name in shared]
-        if not names:
-            return
-        # A shape proves nothing, so see whether moving this tensor moves the logits alike.
-        trial = LabelPrior(names[-1], torch.linspace(-1, 1, classes))
-        moved = probe.outputs(trial.add_to(site.weights.clone())).float().cpu()
-        site.binding.load(site.weights)
-    if not torch.allclose(moved.log_softmax(1), (logits + trial.shift).log_softmax(1), rtol=0.02, atol=0.05):
+        bias = _output_bias(site)
+    site.binding.load(site.weights)
+    if bias is None:
         return
     batches = site.task.batches(site.data.train, site.batch_size, site.generator("prior"))
-    if not (seen := [targets for _, targets in batches]):
-        return
-    log_counts = torch.cat(seen).bincount(minlength=classes).log1p()
-    prior = LabelPrior(trial.bias, log_counts - log_counts.mean())
+    seen = [targets_in(batch) for batch in islice(batches, site.samples)]  # a task's own batches may never end
+    if not seen or not all(isinstance(labels, Tensor) and labels.dtype == torch.long for labels in seen):
+        return  # such as the soft labels of mixup
+    classes = torch.cat(seen)
+    log_counts = classes[classes >= 0].bincount(minlength=len(site.weights.tensors[bias])).log1p()
+    prior = LabelPrior(bias, log_counts - log_counts.mean())
     site.binding.load(prior.add_to(site.weights))  # on a GPU the model holds a copy
     site.memory["prior"] = vars(prior)

@@ -1,6 +1,6 @@
 """Graded trust: pool with the neighbours that know the node's own data, and keep what validation says to keep.
 
-t_j    rises from 0 to 1 with j's merit on the node's own data (see examiner.py)
+t_j    rises from 0 to 1 with j's merit on the node's own data (see cross_evaluation.py)
 pool   = the mean of the own model and the neighbours', weighted by t_j n_j: FedAvg among the right peers
 theta  = pool + k (own - pool), where k is small unless validation gives evidence for more (see mixtures.py)
 """
@@ -11,17 +11,16 @@ from typing import Any, Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import InputError
 from ...settings import SettingError
-from ...tasks.base import Json, Parts, Task
+from ...tasks.base import Json
 from ...tasks.plugins import find_class
-from ..base import Method, Outcome, Site, Update
+from ..base import Aggregate, Filter, Method, Outcome, Site, Update
 from ..common.evidential import vacuity
-from ..common.filtering import own_weights
-from ..mixing import RunningMean
-from .cross_evaluation import Examiner, Grade, dirichlet
+from ..common.filtering import own_weights, with_judgements
+from .cross_evaluation import CrossEvaluation, Grade, dirichlet
 from .label_prior import LabelPrior, install_prior
 from .mixtures import Mixtures
 
@@ -30,7 +29,7 @@ LARGEST_CLAIM = 4
 FIRST_PAUSE = 3
 
 
-class Trust(Method):
+class TrustFilter(Filter):
     name = "trust"
 
     reject_below: float = Field(0.25, ge=0, lt=1)
@@ -49,10 +48,6 @@ class Trust(Method):
     """The rejections in a row after which a neighbour's model is no longer fetched in every round."""
     longest_pause: int = Field(16, ge=0)
     """The most rounds between two probes of a rejected neighbour; 0 always fetches."""
-    rule: str = "fedavg"
-    """In leader mode, the method that trains, and combines the updates that pass."""
-    rule_settings: dict[str, Any] = Field(default_factory=dict)
-    """That method's settings, as in `trust.rule_settings.mu`."""
 
     @model_validator(mode="after")
     def _trust_rises(self) -> Self:
@@ -60,54 +55,20 @@ class Trust(Method):
             raise ValueError("reject_below should be less than accept_above")
         return self
 
-    def _rule(self) -> Method:
-        try:
-            kind = find_class(self.rule, Method)
-        except InputError as error:
-            raise SettingError("trust.rule", str(error)) from None
-        if issubclass(kind, Trust) or "leader" not in kind.modes:
-            raise SettingError("trust.rule", f"{self.rule} is not a leader's rule; use one such as fedavg or fedmedian")
-        return kind.parse(self.rule_settings, "trust.rule_settings")
-
-    @property
-    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._rule().defaults
-
-    def check(self, site: Site) -> None:
-        if site.mode == "leader":
-            self._rule().check(site)
-        elif self.rule != "fedavg" or self.rule_settings:
-            raise SettingError("trust.rule", "is for leader mode; add --mode leader, or remove it and its settings")
-
     def unused_settings(self, site: Site) -> dict[str, str]:
         if site.mode == "leader":
             in_gossip = "caution", "label_prior", "patience", "longest_pause"
-            of_rule = {f"rule_settings.{name}": why for name, why in self._rule().unused_settings(site).items()}
-            return self._given(*in_gossip, unused_because="it is for gossip, and the mode is leader") | of_rule
+            return self._given(*in_gossip, unused_because="it is for gossip, and the mode is leader")
         unused = {} if self.longest_pause else self._given("patience", unused_because="longest_pause is 0")
         if not site.task.classifies:
             unused |= self._given("label_prior", unused_because="the task has no classes")
         return unused
 
-    def shares(self, tensor: str) -> bool:
-        return self._rule().shares(tensor)
-
-    def extras(self, model: nn.Module) -> dict[str, Tensor]:
-        return self._rule().extras(model)
-
-    def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
-        return self._rule().private(task, model, parts)
-
-    def train(self, site: Site) -> dict[str, float]:
-        if site.mode == "leader":
-            return self._rule().train(site)
-        if self.label_prior and site.task.classifies and "prior" not in site.memory:
+    def before_training(self, site: Site) -> None:
+        if self.label_prior and site.mode != "leader" and site.task.classifies and "prior" not in site.memory:
             install_prior(site)
-        return super().train(site)
 
-    def send(self, site: Site, update: Update) -> Update:
-        if site.mode == "leader":
-            return self._rule().send(site, update)
+    def before_sending(self, site: Site, update: Update) -> Update:
         prior = LabelPrior.of(site)
         return replace(update, weights=prior.add_to(update.weights.clone(), -1)) if prior else update
 
@@ -123,31 +84,33 @@ class Trust(Method):
             reason = f"it shows {'some' if trust else 'too little'} skill on this node's data"
         return {"trust": trust, "reason": grade.objection or reason, "merit": merit, **grade.numbers}
 
-    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        return self._screen_for_rule(site, updates) if site.mode == "leader" else self._gossip(site, updates)
+    def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        return (self._as_leader if site.mode == "leader" else self._in_gossip)(site, updates, aggregate)
 
-    def _gossip(self, site: Site, updates: Iterable[Update]) -> Outcome:
+    def _in_gossip(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
         own = own_weights(site)
-        examiner = Examiner(site, own, self.samples, self.radius, site.memory.get("standard", 0.0))
-        site.memory["standard"] = examiner.standard
+        evaluation = CrossEvaluation(site, own, self.samples, self.radius, site.memory.get("standard", 0.0))
+        site.memory["standard"] = evaluation.standard
         peers = site.memory.setdefault("peers", {})
         judgements: dict[str, Json] = {}
-        trusted = RunningMean(own)
         own_weight = others_weight = 0.0
-        for update in updates:
-            weight = update.mixing * min(update.samples, LARGEST_CLAIM * len(site.data.train))
-            if update.name == site.name:
-                own_weight = weight
-                continue
-            grade = examiner.grade(update.weights)
-            peer = peers.setdefault(update.name, {"record": grade.merit, "rejections": 0})
-            peer["record"] = (peer["record"] + grade.merit) / 2
-            judgement = judgements[update.name] = self.judge(grade, peer["record"])
-            peer["rejections"] = 0 if judgement["trust"] else peer["rejections"] + 1
-            peer["due"] = site.round + 1 + self._pause(peer["rejections"])
-            trusted.add(update.name, update.weights, judgement["trust"] * weight)
-            others_weight += judgement["trust"] * weight
-            del update  # frees its buffer while the next one arrives
+
+        def trusted() -> Iterator[Update]:
+            nonlocal own_weight, others_weight
+            for update in updates:
+                samples = min(update.samples, LARGEST_CLAIM * site.samples)
+                if update.name == site.name:
+                    own_weight = update.mixing * samples
+                    continue
+                judgement = judgements[update.name] = self._judge_peer(
+                    site, update.name, evaluation.grade(update.weights)
+                )
+                if judgement["trust"]:
+                    others_weight += judgement["trust"] * (update.mixing * samples)
+                    yield replace(update, samples=samples, mixing=judgement["trust"] * update.mixing)
+                del update  # frees its buffer while the next one arrives
+
+        others = aggregate(trusted())
         for name, peer in peers.items():
             if name not in judgements and peer["due"] > site.round:
                 reason = (
@@ -156,41 +119,76 @@ class Trust(Method):
                 judgements[name] = {"trust": 0.0, "reason": reason}
         skip = frozenset(name for name, peer in peers.items() if peer["due"] > site.round + 1)
 
-        others, shares = trusted.result()
-        if not shares:
+        if not (others.used and others_weight):
             judgements[site.name] = {"trust": 1.0, "reason": "no neighbour is trusted, so the node learns alone"}
-            return Outcome(own, {site.name: 1.0}, judgements=judgements, skip=skip)
+            return with_judgements(replace(others, weights=own, used={site.name: 1.0}, skip=skip), judgements)
         if prior := LabelPrior.of(site):
-            prior.add_to(others)
-        mixtures = Mixtures(site, own, own_weight / (own_weight + others_weight), others, shares)
+            others = replace(others, weights=prior.add_to(others.weights.clone()))
+        mixtures = Mixtures(site, own, own_weight / (own_weight + others_weight), others)
         keep = mixtures.choose(self.caution)
         reason = f"validation puts the node's model {keep:.0%} of the way from the pool to its own"
         judgements[site.name] = {"trust": 1.0, "reason": reason, "keep": keep}
-        return replace(mixtures.at(keep), judgements=judgements, skip=skip)
+        return with_judgements(replace(mixtures.at(keep), skip=skip), judgements)
+
+    def _judge_peer(self, site: Site, name: str, grade: Grade) -> Json:
+        """Judge a neighbour, update its record, and set the round in which its model is next fetched."""
+        peer = site.memory["peers"].setdefault(name, {"record": grade.merit, "rejections": 0})
+        peer["record"] = (peer["record"] + grade.merit) / 2
+        judgement = self.judge(grade, peer["record"])
+        peer["rejections"] = 0 if judgement["trust"] else peer["rejections"] + 1
+        peer["due"] = site.round + 1 + self._pause(peer["rejections"])
+        return judgement
 
     def _pause(self, rejections: int) -> int:
         doublings = rejections - self.patience
         return min(self.longest_pause, FIRST_PAUSE << min(doublings, 32)) if doublings >= 0 else 0
 
-    def _screen_for_rule(self, site: Site, updates: Iterable[Update]) -> Outcome:
+    def _as_leader(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
         """Judges each round afresh: the next leader has other data, and could not use this one's records."""
-        standard = Examiner(site, site.start, self.samples, self.radius).standard
-        examiner = Examiner(site, own_weights(site), self.samples, self.radius, standard)
+        standard = CrossEvaluation(site, site.start, self.samples, self.radius).standard
+        evaluation = CrossEvaluation(site, own_weights(site), self.samples, self.radius, standard)
         judgements: dict[str, Json] = {}
 
         def passing() -> Iterator[Update]:
             for update in updates:
-                judgement = judgements[update.name] = self.judge(examiner.grade(update.weights))
+                judgement = judgements[update.name] = self.judge(evaluation.grade(update.weights))
                 if judgement["trust"]:
                     yield replace(update, mixing=update.mixing * judgement["trust"])
                 del update  # frees its buffer while the next one arrives
 
-        outcome = self._rule().combine(site, passing())
-        return replace(outcome, judgements=judgements | outcome.judgements)
+        return with_judgements(aggregate(passing()), judgements)
 
-    def adopt(self, site: Site, counted: bool) -> None:
-        if site.mode == "leader":
-            self._rule().adopt(site, counted)
+
+class Trust(TrustFilter, Method):
+    name = "trust"
+
+    rule: str = "fedavg"
+    """In leader mode, the method that trains, and combines the updates that pass."""
+    rule_settings: dict[str, Any] = Field(default_factory=dict)
+    """That method's settings, as in `trust.rule_settings.mu`."""
+
+    def inner_method(self) -> Method | None:
+        if self.rule == "fedavg" and not self.rule_settings:
+            return None
+        try:
+            kind = find_class(self.rule, Method)
+        except InputError as error:
+            raise SettingError("trust.rule", str(error)) from None
+        if issubclass(kind, Trust) or "leader" not in kind.modes:
+            raise SettingError("trust.rule", f"{self.rule} is not a leader's rule; use one such as fedavg or fedmedian")
+        return kind.parse(self.rule_settings, "trust.rule_settings")
+
+    def check(self, site: Site) -> None:
+        if site.mode != "leader" and self.inner_method():
+            raise SettingError(
+                "trust.rule", "is for leader mode; add --mode leader, or use --trainer and --aggregator in its place"
+            )
+
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        unused = super().unused_settings(site)
+        if rule := self.inner_method():
+            unused |= {f"rule_settings.{name}": why for name, why in rule.unused_settings(site).items()}
+        return unused
 
     def explain(self, logits: Tensor) -> dict[str, Tensor]:
         probabilities = logits.float().softmax(1)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..base import Outcome, Site
-from ..common.filtering import Probe, blend
+from ..common.filtering import blend
+from ..common.probe import Probe
 from ..common.weights import Kind, Weights
 
 CANDIDATES = (0, 1 / 3, 2 / 3, 1)
@@ -21,12 +22,11 @@ class Mixtures:
     own: Weights
     fair_share: float
     """The own model's share of the pool."""
-    others: Weights
-    shares: dict[str, float]
+    others: Outcome
 
     def at(self, keep: float) -> Outcome:
         """The model at this share of the way from the pool to the own model."""
-        outcome = blend(self.site, self.own, 1 - (1 - keep) * (1 - self.fair_share), self.others, self.shares)
+        outcome = blend(self.site, self.own, 1 - (1 - keep) * (1 - self.fair_share), self.others)
         if keep and outcome.weights is not self.own:
             # Running statistics describe the node's inputs and gain little from pooling, so they come home first.
             for mixed, own in zip(outcome.weights.blocks(Kind.STATISTIC), self.own.blocks(Kind.STATISTIC), strict=True):
@@ -47,5 +47,5 @@ class Mixtures:
         keeps, losses = keeps[finite], losses[finite]
         # A classifier's loss is in nats. Any other is read as the variance of a Gaussian error.
         unit = 1.0 if site.task.classifies else 2 * abs(float(losses.min())) or 1.0
-        posterior = (-len(probe.targets) * (losses - losses.min()) / unit - caution * keeps**2).softmax(0)
+        posterior = (-len(probe) * (losses - losses.min()) / unit - caution * keeps**2).softmax(0)
         return round(float(posterior @ keeps), 2)

@@ -14,7 +14,7 @@ from ...errors import InputError
 from ...settings import Overridable, SettingError, plain_key
 from ...topology.load import is_shape
 from ..files import check_format, read_file
-from .schema import FORMAT, INTERNAL, OPTIONS, SECTIONS, Config
+from .schema import FORMAT, INTERNAL, LATER_OPTIONS, OPTIONS, PART_KEYS, SECTIONS, Config
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
@@ -92,7 +92,7 @@ def _anchored(spec: str, folder: Path) -> str:
 
 
 def _anchor_paths(values: Values, folder: Path) -> None:
-    for key in ("topology", "data", "model", "task", "method"):
+    for key in ("topology", "data", "model", "task", "method", *PART_KEYS):
         spec = values.get(key)
         if not isinstance(spec, str):
             continue
@@ -172,7 +172,8 @@ def locating(file: Path | None, given: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _config_of(values: Values) -> Config:
-    own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in OPTIONS + SECTIONS}
+    reserved = {*OPTIONS, *SECTIONS} - LATER_OPTIONS
+    own = {key: value for key, value in values.items() if not isinstance(value, dict) or key in reserved}
     if hidden := own.keys() & INTERNAL:
         raise SettingError(min(hidden), "unknown setting")
     own.pop("format", None)

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from ...settings import Settings
 from ...topology.graph import MAX_NODES
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds settings, so a file of format 1 reads as it is."""
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 NodeName = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -31,6 +32,12 @@ class OptimiserConfig(Settings):
     """Rounds between the cuts of the `step` schedule."""
     step_factor: float = Field(default=0.5, gt=0, le=1)
     """What each cut multiplies the rate by."""
+    warmup: int = Field(default=0, ge=0)
+    """The steps at the start of the run over which the rate rises from zero."""
+    accumulate: int = Field(default=1, ge=1)
+    """The batches whose gradients are averaged for one step."""
+    clip: float | None = Field(default=None, gt=0)
+    """The largest norm of a step's gradient. Unset, none is clipped."""
 
     @model_validator(mode="after")
     def _momentum_is_for_sgd(self) -> Self:
@@ -109,6 +116,16 @@ class Config(Settings):
     """full, ring, star, grid, regular:K, erdos:P, smallworld:K:P, or a file."""
     method: str = "trust"
     """A built-in method, or file.py:Class."""
+    trainer: str | None = None
+    """How a node trains, in place of the method's way: plain, fedprox, dpsgd and others, or file.py:Class."""
+    filter: str | None = None
+    """Which updates count: none, trust, krum and others, or file.py:Class. Unset, the method decides."""
+    aggregator: str | None = None
+    """How updates are combined: mean, median, trimmed-mean, or file.py:Class. Unset, the method decides."""
+    outer: str | None = None
+    """An outer optimiser for the combined change: momentum, nesterov, adam, yogi, or file.py:Class."""
+    keep_local: str | None = None
+    """Tensors that stay on each node: fedbn (normalisation), fedper (the last layer), or a regular expression."""
     mode: Annotated[Literal["gossip", "async", "leader"], AnyCase] | None = None
     """gossip, async or leader. Each method has its own default."""
     task: str = "classify"
@@ -125,10 +142,14 @@ class Config(Settings):
     """Rounds to run."""
     epochs: int = Field(default=2, ge=0)
     """Passes over a node's data in a round; 0 only exchanges and combines."""
+    steps: int | None = Field(default=None, ge=1, le=10**9)
+    """Optimiser steps in a round, in place of `epochs`."""
     batch_size: int = Field(default=32, ge=1)
     """Samples in a training step."""
     lr: float = Field(default=0.1, gt=0)
     """The learning rate."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] | None = None
+    """bf16 or fp16 trains under autocast; the weights keep their own type. Unset, there is no autocast."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the split, the first weights and every random choice in training."""
     device: Annotated[str, AnyCase] = "cpu"
@@ -194,6 +215,10 @@ class Config(Settings):
         return Config.parse(values)
 
 
+PART_KEYS = ("trainer", "filter", "aggregator", "outer")
+"""The options that replace a part of the method."""
+LATER_OPTIONS = frozenset({*PART_KEYS, "keep_local", "steps", "precision"})
+"""Those that format 1 lacks. While one is unset, a user's class may have a table of its name."""
 INTERNAL = frozenset({"tables", "optional", "in_file"})
 OPTIONS = [name for name, field in Config.model_fields.items() if field.description and name not in INTERNAL]
 SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]

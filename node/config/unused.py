@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from ...methods.base import Method
+from ...methods.common.strategy import Strategy
 from ...settings import SettingError
 from ...tasks.base import NODE, Setup, Task
 from ...tasks.plugins import find_class, section_of
 from ...topology.load import is_shape
 from .file import flatten, settings_of
+from .parts import part_classes
 from .schema import Config
 
 Unused = dict[str, str]
@@ -41,7 +42,7 @@ def given_keys(config: Config) -> set[str]:
 def unused_settings(given: Config, settled: Config) -> Unused:
     """Those that the other settings leave without effect. `settled` is `given` after `check_settings`."""
     mode, optimiser = settled.mode, settled.optimiser
-    in_use = {section_of(find_class(settled.method, Method)), section_of(find_class(settled.task, Task))}
+    in_use = {*map(section_of, part_classes(settled)), section_of(find_class(settled.task, Task))}
     idle_tables = settled.tables.keys() - in_use
     of_others = [key for key in given_keys(given) - given.in_file if key.partition(".")[0] in idle_tables]
     reasons = dict.fromkeys(of_others, "the run uses another method or task")
@@ -59,7 +60,7 @@ def unused_settings(given: Config, settled: Config) -> Unused:
     return {key: why for key, why in found.items() if why}
 
 
-def unused_by_task(given: Config, task: Task, model: nn.Module, method: Method) -> Unused:
+def unused_by_task(given: Config, task: Task, model: nn.Module, strategy: Strategy) -> Unused:
     """Those that the task passed over, now that it has loaded its data and built its model."""
     assert isinstance(task.setup, WatchedSetup)
     name = type(task).__name__
@@ -78,7 +79,7 @@ def unused_by_task(given: Config, task: Task, model: nn.Module, method: Method) 
     reasons |= task.unused_settings()
     # A saved config also holds the task's and the method's defaults, which nobody gave.
     section, values = section_of(type(task)), flatten(settings_of(given))
-    defaults = {key for key, value in (task.defaults | method.defaults).items() if values.get(key) == value}
+    defaults = {key for key, value in (task.defaults | strategy.defaults).items() if values.get(key) == value}
     chosen = {key for key in given_keys(given) if not key.startswith(f"{section}.")} - defaults
     chosen |= {f"{section}.{key}" for key in task.options.model_dump(exclude_defaults=True, warnings=False)}
     return {key: reasons[key] for key in sorted(chosen & reasons.keys())}

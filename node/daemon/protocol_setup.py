@@ -14,7 +14,7 @@ from ...protocol.transfer import MIN_CHUNK
 from ...tasks.plugins import section_of
 from ...topology.roster import Roster
 from ..config.file import settings_of
-from ..config.schema import Config
+from ..config.schema import PART_KEYS, Config
 from ..learning.compression.error_feedback import codec_for
 from ..learning.experiment import Experiment
 from ..learning.metadata import OutcomeNotes, read_notes
@@ -26,6 +26,7 @@ EACH_SITES_OWN = frozenset(
         "model",
         "task",
         "method",
+        *PART_KEYS,
         "device",
         "threads",
         "transport",
@@ -44,7 +45,7 @@ def shared_facts(experiment: Experiment, roster: Roster) -> dict[str, str]:
     facts = {
         "run": roster.run,
         "task": section_of(type(experiment.task)),
-        "method": section_of(type(experiment.method)),
+        "method": " + ".join(section_of(type(part)) for part in experiment.strategy.parts),
     }
     for key, value in settings_of(experiment.config).items():
         if key not in EACH_SITES_OWN:

@@ -41,7 +41,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 def _trainers_stack(dump: str) -> list[FrameSummary]:
     """Of the thread that runs the worker or, if none does, of the main thread, which comes last."""
     threads = [frames for block in dump.split("\n\n") if (frames := _FRAME.findall(block))]
-    working = (frames for frames in threads if any(file.endswith("/node/worker.py") for file, _, _ in frames))
+    working = (frames for frames in threads if any(file.endswith("/learning/worker.py") for file, _, _ in frames))
     return [FrameSummary(file, int(line), name) for file, line, name in reversed(next(working, threads[-1]))]
 
 

@@ -12,8 +12,10 @@ from torch import nn
 from ...errors import InputError
 from ...methods.base import Method, Mode, Site
 from ...methods.common.attacks import corrupt, faulty_nodes
+from ...methods.common.optimisers import build_optimiser
 from ...methods.common.side_effects import left_unchanged
-from ...methods.common.training import build_optimiser
+from ...methods.common.strategy import Strategy
+from ...methods.common.training import Loop
 from ...methods.common.weights import Binding, Layout, Weights
 from ...seeds import derive_seed
 from ...settings import SettingError
@@ -21,6 +23,7 @@ from ...tasks.base import Json, Parts, Task
 from ...tasks.holdout import FORMAT_1
 from ...tasks.plugins import blame_user_code, find_class, section_of
 from ..config.file import as_saved
+from ..config.parts import build_strategy, choose_mode, part_classes
 from ..config.plugin_tables import settings_for, settle_tables
 from ..config.schema import Config
 from ..config.unused import Unused, WatchedSetup, refuse_unused, unused_by_task, unused_settings
@@ -40,16 +43,16 @@ def seed_everything(seed: int, device: torch.device) -> None:
 
 def build_task(config: Config, names: Sequence[str]) -> Task:
     kind = find_class(config.task, Task)
-    setup = WatchedSetup(tuple(names), config.data, config.split, config.model, config.label, config.seed)
+    given = config.data, config.split, config.model, config.label, config.seed, config.batch_size
+    setup = WatchedSetup(tuple(names), *given)
     options = settings_for(config, kind, kind.Options)
     with blame_user_code(f"building the task {config.task}"):
         return kind(setup, options)
 
 
-def build_method(config: Config) -> Method:
-    kind = find_class(config.method, Method)
-    method: Method = settings_for(config, kind, kind)
-    return method
+def loop_of(config: Config) -> Loop:
+    optimiser = config.optimiser
+    return Loop(config.steps, optimiser.accumulate, optimiser.clip, optimiser.warmup, config.precision or "fp32")
 
 
 @dataclass(frozen=True)
@@ -60,26 +63,32 @@ class Experiment:
     """With the mode and the method's and task's settings filled in."""
     names: tuple[str, ...]
     task: Task
-    method: Method
+    strategy: Strategy
     data: Mapping[str, Parts]
     model: nn.Module
     first: Weights
     faulty: frozenset[str]
 
-    def method_of(self, name: str) -> Method:
-        return corrupt(self.method, self.config.attack) if self.config.attack and name in self.faulty else self.method
+    @property
+    def method(self) -> Method:
+        return self.strategy.method
+
+    def strategy_of(self, name: str) -> Strategy:
+        attack = self.config.attack
+        return corrupt(self.strategy, attack) if attack and name in self.faulty else self.strategy
 
     @property
     def has_panels(self) -> bool:
         """Whether the task or the method adds to the report, which otherwise need not import them."""
-        return type(self.task).panels is not Task.panels or type(self.method).panels is not Method.panels
+        of_parts = any(type(part).panels is not Method.panels for part in self.strategy.parts)
+        return of_parts or type(self.task).panels is not Task.panels
 
     def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
         config, parts = self.config, self.data[name]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, name, "private"))
             head = self.task.head(model, parts)
-            modules = self.method.private(self.task, model, parts)
+            modules = self.strategy.private(self.task, model, parts)
         private = nn.ModuleDict(modules if head is None else {"head": head, **modules})
         trained = nn.ModuleList([model, private]).to(device).parameters()  # each once, though both may hold it
         parameters = [parameter for parameter in trained if parameter.requires_grad]
@@ -106,12 +115,14 @@ class Experiment:
             lr=config.lr,
             start=self.first,
             weights=self.first,
+            samples=len(parts.train),
+            loop=loop_of(config),
         )
 
 
-def _first_weights(model: nn.Module, method: Method) -> Weights:
-    extras = method.extras(model)
-    layout = Layout(model, method.shares, extras)
+def _first_weights(model: nn.Module, strategy: Strategy) -> Weights:
+    extras = strategy.extras(model)
+    layout = Layout(model, strategy.shares, extras)
     first, binding = layout.empty(), Binding(model, layout)
     binding.store(first)
     binding.load(first)
@@ -141,12 +152,10 @@ def check_settings(config: Config) -> Config:
     """Check what needs torch but no data. Returns the config with all settings filled in, as a run folder holds it."""
     check_device(config.device, before_fork=True)
     task = find_class(config.task, Task)
-    config = config.model_copy(update={"tables": settle_tables(config, find_class(config.method, Method), task)})
-    method = build_method(config)
-    config = config.with_defaults(task.defaults | method.defaults)
-    mode = config.mode or method.modes[0]
-    if mode not in method.modes:
-        raise SettingError("mode", f"{config.method} cannot run in {mode} mode; use {' or '.join(method.modes)}")
+    config = config.model_copy(update={"tables": settle_tables(config, part_classes(config), task)})
+    strategy = build_strategy(config)
+    config = config.with_defaults(task.defaults | strategy.defaults)
+    mode = choose_mode(config, strategy)
     if mode == "async" and config.gossip.redraw_every:
         raise SettingError("gossip.redraw_every", "needs the nodes to be in the same round; use --mode gossip")
     undecided = {"lr"} - config.model_fields_set  # `prepare` chooses the rate, as it depends on the model
@@ -170,11 +179,12 @@ def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
 
 def unused_in(experiment: Experiment, given: Config) -> Unused:
     """The settings that turn out to have no effect once the data is loaded and the model is built."""
-    method, model = experiment.method, experiment.model
+    strategy, model, unused = experiment.strategy, experiment.model, Unused()
     with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
-        unused = method.unused_settings(experiment.site(next(iter(experiment.data)), model, torch.device("cpu")))
-    by_method = {f"{section_of(type(method))}.{key}": why for key, why in unused.items()}
-    return unused_by_task(given, experiment.task, model, method) | by_method
+        site = experiment.site(next(iter(experiment.data)), model, torch.device("cpu"))
+        for part in (part for part in strategy.parts if type(part) in part_classes(experiment.config)):
+            unused |= {f"{section_of(type(part))}.{key}": why for key, why in part.unused_settings(site).items()}
+    return unused_by_task(given, experiment.task, model, strategy) | unused
 
 
 def prepare(
@@ -188,7 +198,7 @@ def prepare(
     cpu = torch.device("cpu")
     seed_everything(derive_seed(config.seed, "data"), cpu)
     config = check_settings(config)
-    method, task = build_method(config), build_task(config, names)
+    strategy, task = build_strategy(config), build_task(config, names)
     faulty = faulty_nodes(config.attack, names, config.seed)
     if config.audit and not task.classifies:
         raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
@@ -216,8 +226,10 @@ def prepare(
         for parts in data.values():
             task.check(model.eval(), parts)
     with blame_user_code(f"setting up the method {config.method}"):
-        experiment = Experiment(config, tuple(names), task, method, data, model, _first_weights(model, method), faulty)
+        experiment = Experiment(
+            config, tuple(names), task, strategy, data, model, _first_weights(model, strategy), faulty
+        )
         with left_unchanged(model):
             for name in local:
-                experiment.method_of(name).check(experiment.site(name, model, cpu))
+                experiment.strategy_of(name).check(experiment.site(name, model, cpu))
     return experiment

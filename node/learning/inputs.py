@@ -21,7 +21,7 @@ from ...tasks.plugins import file_of, is_user_code
 from ...tasks.user_modules import imported_from
 from ...topology.load import is_shape
 from ..config.file import flatten, settings_of
-from ..config.schema import Config
+from ..config.schema import PART_KEYS, Config
 from ..files import make_folder, read_json, write_json
 from ..storage.run_folder import CODE_KEYS, NodeFolder, RunFolder
 from .experiment import Experiment, seed_everything
@@ -31,7 +31,10 @@ PROBED_SAMPLES = 16
 
 FIXED = {
     **dict.fromkeys(("seed", "split", "label", "task"), "rows that were trained on could then be held out"),
-    **dict.fromkeys(("mode", "method", "model", "compress"), "the checkpoints were written for the old value"),
+    **dict.fromkeys(
+        ("mode", "method", *PART_KEYS, "keep_local", "model", "compress"),
+        "the checkpoints were written for the old value",
+    ),
     **dict.fromkeys(
         ("optimiser.name", "optimiser.momentum", "optimiser.weight_decay"), "the checkpoints hold the old optimiser"
     ),

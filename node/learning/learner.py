@@ -15,6 +15,7 @@ from ...methods.common.weights import Binding, Weights, widen
 from ...seeds import derive_seed
 from ...tasks.base import Json
 from ...tasks.plugins import is_user_code
+from ..config.schema import PART_KEYS
 from .compression.error_feedback import Compressor, codec_for
 from .experiment import Experiment, seed_everything
 from .metadata import MAX_NOTES, as_numbers
@@ -68,7 +69,7 @@ def _is_finite(tensor: object) -> bool:
 class Learner:
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
         self.config = experiment.config
-        self.method = experiment.method_of(name)
+        self.strategy = experiment.strategy_of(name)
         speed_up_dropout(model)
         Binding(model, experiment.first.layout).show(experiment.first)  # building a head may run the model
         self.site = experiment.site(name, model, torch.device(self.config.device))
@@ -103,14 +104,14 @@ class Learner:
             site.optimiser.state.clear()
         site.weights = site.start.clone()
         site.binding.load(site.weights)
-        notes = as_numbers(self.method.train(site))
+        notes = as_numbers(self.strategy.train(site))
         site.binding.store(site.weights)
         self._undone = not all(map(math.isfinite, notes.values())) or site.weights.fault() is not None
         if not self._undone and (spoilt := self._spoilt_private_tensor(before)):
             notes[spoilt], self._undone = math.nan, True
-        if is_user_code(self.config.method):
+        if any(is_user_code(getattr(self.config, key) or "") for key in ("method", *PART_KEYS)):
             site.binding.show(site.weights)  # it may call `site.model` while these weights are on offer
-        update = self.method.send(site, Update(site.name, site.weights, len(site.data.train), notes))
+        update = self.strategy.send(site, Update(site.name, site.weights, len(site.data.train), notes))
         if self._undone:
             self._undo_training(before)
         return replace(update, notes=as_numbers(update.notes))
@@ -149,7 +150,7 @@ class Learner:
         if self.compressor:
             self.site.weights = self.compressor.as_sent(self.site.weights)
         with torch.no_grad():
-            return self.method.combine(self.site, updates)
+            return self.strategy.combine(self.site, updates)
 
     def _is_lost(self, name: str, round: int) -> bool:
         return derive_seed(self.site.seed, name, round, "lose") / 2**63 < self.config.leader.lose
@@ -163,7 +164,7 @@ class Learner:
             site.feedback = result.feedback
         if self.compressor:
             self.compressor.settle(result.weights, result.counted)
-        self.method.adopt(site, result.counted)
+        self.strategy.adopt(site, result.counted)
         site.start = site.weights
         return site.task.score(site.model_with(site.weights), site.data.test, site.device)
 

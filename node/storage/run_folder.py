@@ -18,7 +18,7 @@ from urllib.parse import quote
 from ...errors import InputError
 from ...topology.graph import listed, quoted
 from ..config.file import dump_config, load_config
-from ..config.schema import Config
+from ..config.schema import PART_KEYS, Config
 from ..files import check_writable, make_folder, read_json, write_file, write_json
 from ..forks import withhold
 from .events import EventReader
@@ -30,7 +30,7 @@ ENCODING_FORMAT = 2
 ENCODING_MIGRATIONS = {1: lambda encoding: encoding | {"format_1": True}}
 MAX_FILE_NAME = 200
 LOCK_PATIENCE = 0.5
-CODE_KEYS = ("model", "task", "method")
+CODE_KEYS = ("model", "task", "method", *PART_KEYS)
 
 
 def file_name(name: str) -> str:

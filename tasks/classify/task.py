@@ -11,7 +11,8 @@ from torch.utils.data import StackDataset, TensorDataset
 
 from ...errors import InputError
 from ...text import counted
-from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task, take
+from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task
+from ..batches import take
 from ..holdout import FORMAT_1
 from ..memory import require_memory
 from ..partition import NOT_HELD_OUT

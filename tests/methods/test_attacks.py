@@ -4,6 +4,7 @@ import torch
 from covey.errors import InputError
 from covey.methods.common.attacks import KINDS, corrupt, faulty_nodes
 from covey.methods.common.evidential import concentration, vacuity
+from covey.methods.common.strategy import Strategy
 from covey.methods.murmura import Murmura
 from covey.node.learning.learner import fault_in
 from support.toys import same_models, toy
@@ -32,7 +33,7 @@ def test_a_bad_attack_is_refused_with_an_example(spec):
     with pytest.raises(InputError, match=r"attack: .* as in \w+:0\.3"):
         faulty_nodes(spec, NAMES, 0)
     with pytest.raises(InputError, match="attack: "):
-        corrupt(Murmura(), spec)
+        corrupt(Strategy.of(Murmura()), spec)
 
 
 @pytest.mark.parametrize(("spec", "which"), [("noise:0.01", "none"), ("noise:0.99", "all")])
@@ -42,7 +43,7 @@ def test_an_attack_needs_both_faulty_and_honest_nodes(spec, which):
 
 
 def test_a_faulty_node_keeps_the_methods_settings():
-    assert corrupt(Murmura(kl_weight=0.7), "noise:0.3").kl_weight == 0.7
+    assert corrupt(Strategy.of(Murmura(kl_weight=0.7)), "noise:0.3").trainer.kl_weight == 0.7
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])

@@ -12,7 +12,8 @@ from torch.nn.utils import parametrizations, prune
 from covey.methods.common.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.common.evidential import evidential_loss
 from covey.methods.common.fast_step import Chain
-from covey.methods.common.training import PlainSgd, fit, fit_outputs
+from covey.methods.common.optimisers import PlainSgd
+from covey.methods.common.training import fit, fit_outputs
 from covey.methods.fedavg import FedAvg
 from support import toys
 from support.federation import Federation

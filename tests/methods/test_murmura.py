@@ -1,7 +1,6 @@
 import pytest
 
 from covey.errors import InputError
-from covey.methods.common.filtering import Neighbourhood
 from covey.methods.murmura import Murmura
 from support.toys import combine_points, toy
 
@@ -66,10 +65,11 @@ def test_without_validation_data_a_node_warns_and_keeps_its_model():
 
 
 def test_a_node_whose_training_diverged_goes_back_to_the_start_of_the_round():
-    site = toy("murmura").site("0")
+    federation = toy("murmura")
+    site = federation.site("0")
     site.weights = site.start.clone()
     site.weights.vector().fill_(float("nan"))
-    assert Neighbourhood(site, []).outcome(0.5).weights is site.start
+    assert federation.experiment.strategy.combine(site, []).weights is site.start
 
 
 def test_a_task_without_classes_is_refused():

@@ -7,8 +7,8 @@ from torch import nn
 from covey.errors import InputError
 from covey.methods.common.attacks import KINDS
 from covey.methods.fedavg import FedAvg
+from covey.methods.trust import Trust
 from covey.methods.trust.label_prior import LabelPrior
-from covey.methods.trust.method import Trust
 from support.toys import combine_points, same_models, toy
 
 FEW = {"train": 24, "validation": 4}
@@ -105,7 +105,7 @@ def test_a_neighbour_that_mends_returns_by_degrees():
     federation = toy("trust", nodes=2, attack="deviation:0.5", rounds=12)
     (honest,), (faulty,) = federation.honest, federation.faulty
     federation.step().step().step()
-    federation.learners[faulty].method = federation.experiment.method
+    federation.learners[faulty].strategy = federation.experiment.strategy
     trust = [federation.step().outcomes[honest].judgements[faulty]["trust"] for _ in range(6)]
     assert trust[:2] == [0, 0]
     assert 0 < trust[2] < trust[3] <= trust[5] == 1
@@ -158,7 +158,7 @@ def test_under_a_leader_it_screens_ahead_of_the_rule(rule):
 
 def test_the_rule_keeps_its_private_modules(monkeypatch):
     monkeypatch.setattr(FedAvg, "private", lambda *_: {"branch": torch.nn.Linear(2, 2)})
-    assert list(toy("trust", mode="leader").site("0").private) == ["branch"]
+    assert list(toy("trust", {"rule": "fedprox"}, mode="leader").site("0").private) == ["branch"]
 
 
 def test_a_leader_that_did_not_train_still_screens():

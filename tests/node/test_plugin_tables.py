@@ -6,7 +6,8 @@ import pytest
 
 from covey.errors import InputError
 from covey.node.config.file import dump_config, load_config, parse_assignments
-from covey.node.learning.experiment import build_method, check_settings
+from covey.node.config.parts import build_strategy
+from covey.node.learning.experiment import check_settings
 
 METHODS = """
 from collections.abc import Callable
@@ -82,7 +83,7 @@ def settle(tmp_path):
 def test_settings_keep_their_spelling_and_values_through_the_saved_config(settle, text, assignments, expected):
     settled = settle(f'method = "own.py:Outer"\n[outerloop]\n{text}', *assignments)
     for config in (settled, settle(dump_config(settled))):
-        method = build_method(config)
+        method = build_strategy(config).method
         assert method.model_dump() == type(method)().model_dump() | expected
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from covey import activity
-from covey.methods.common.training import PlainSgd, run_epochs
+from covey.methods.common.optimisers import PlainSgd
+from covey.methods.common.training import run_epochs
 from covey.node.daemon.stacks import pause_advice
 from covey.node.daemon.watchdog import Reading, Watchdog
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from covey.errors import InputError
-from covey.tasks.base import take
+from covey.tasks.batches import take
 from covey.tasks.classify import images
 from covey.tasks.image_files import pixels_of
 
@@ -113,5 +113,5 @@ def test_predictions_name_the_files_of_a_flat_folder_or_one_image(load, tmp_path
     run, out = load(paint(tmp_path / "set")), tmp_path / "out.csv"
     for source, count in (("red", 10), ("red/0.PNG", 1)):
         path = str(tmp_path / "set" / source)
-        assert run.task.predict(run.model, path, out, torch.device("cpu"), run.method.explain) == count
+        assert run.task.predict(run.model, path, out, torch.device("cpu"), run.strategy.explain) == count
         assert [line.split(",")[0] for line in out.read_text().splitlines()[:2]] == ["file", "0.PNG"]

@@ -390,7 +390,7 @@ def test_predict_flags_the_rows_that_lie_far_outside_the_training_range(run, sav
     found, new = run([site(0), site(1)], "{node}" + suffix), site(9, rows=40)
     new["mass"][[4, 7, 30]] = 250, -9999, 1e30
     source, out = str(save("new" + suffix, **new)), tmp_path / "out.csv"
-    found.task.predict(found.model, source, out, torch.device("cpu"), found.method.explain)
+    found.task.predict(found.model, source, out, torch.device("cpu"), found.strategy.explain)
     written = list(csv.DictReader(out.read_text().splitlines()))
     assert [int(line["row"]) for line in written if line["out_of_range"] == "1"] == [5, 8, 31]
     assert "3 rows of 40 far outside the training range" in found.task.notices[-1]

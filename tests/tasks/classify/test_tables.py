@@ -189,7 +189,7 @@ def test_predictions_on_the_test_rows_reproduce_the_score_without_the_training_d
     model[-1].bias.data[0] += 0.05
     new = str(write(text_of([HEADER[2::-1], *(row[2::-1] for row in rows)]), "new.csv"))
     assert torch.equal(task.inputs(new), run.data["0"].test.tensors[0])
-    assert task.predict(model, new, out, cpu, run.method.explain) == len(rows)
+    assert task.predict(model, new, out, cpu, run.strategy.explain) == len(rows)
     written = list(csv.DictReader(out.read_text().splitlines()))
     right = [line["class"].lstrip("'") == row[3] for line, row in zip(written, rows, strict=True)]
     assert np.mean(right) == task.score(model, run.data["0"].test, cpu)["accuracy"]

@@ -1,0 +1,92 @@
+"""The parts that a run has chosen, joined into a round.
+
+trainer -> the network -> filters -> aggregator -> outer optimiser
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...panels import Panel, RunView
+from ...tasks.base import Parts, Task
+from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
+
+
+@dataclass(frozen=True)
+class Strategy:
+    method: Method
+    trainer: Trainer
+    filters: tuple[Filter, ...]
+    """Updates pass them in this order."""
+    aggregator: Aggregator
+    outer: OuterOptimiser | None
+
+    @classmethod
+    def of(cls, method: Method) -> "Strategy":
+        """Return the method's own choice of parts."""
+        filters = (method,) if isinstance(method, Filter) else ()
+        if inner := method.inner_method():
+            own = cls.of(inner)
+            return cls(method, own.trainer, filters + own.filters, own.aggregator, own.outer)
+        return cls(method, method, filters, method, method if isinstance(method, OuterOptimiser) else None)
+
+    @property
+    def parts(self) -> list[MethodPart]:
+        """Each object once, though it may play several parts."""
+        chosen = self.method, self.trainer, *self.filters, self.aggregator, self.outer
+        return list({id(part): part for part in chosen if part is not None}.values())
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {key: value for part in self.parts for key, value in part.defaults.items()}
+
+    def _site_for(self, part: MethodPart, site: Site) -> Site:
+        """A filter's choices shape later updates. So under private training it gets validation rows alone."""
+        if self.trainer.is_differentially_private and isinstance(part, Filter):
+            return replace(site, data=replace(site.data, train=site.data.validation))
+        return site
+
+    def check(self, site: Site) -> None:
+        for part in self.parts:
+            part.check(self._site_for(part, site))
+
+    def shares(self, tensor: str) -> bool:
+        return all(part.shares(tensor) for part in self.parts)
+
+    def extras(self, model: nn.Module) -> dict[str, Tensor]:
+        return {name: tensor for part in self.parts for name, tensor in part.extras(model).items()}
+
+    def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
+        return {name: module for part in self.parts for name, module in part.private(task, model, parts).items()}
+
+    def train(self, site: Site) -> dict[str, float]:
+        for part in self.filters:
+            part.before_training(self._site_for(part, site))
+        return self.trainer.train(site)
+
+    def send(self, site: Site, update: Update) -> Update:
+        for part in self.filters:
+            update = part.before_sending(site, update)
+        return self.trainer.send(site, update)
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        aggregate: Aggregate = partial(self.aggregator.combine, site)
+        for part in reversed(self.filters):
+            aggregate = partial(part.screen, self._site_for(part, site), aggregate=aggregate)
+        outcome = aggregate(updates)
+        return self.outer.apply(site, outcome) if self.outer else outcome
+
+    def adopt(self, site: Site, counted: bool) -> None:
+        for part in self.parts:
+            part.adopt(site, counted)
+
+    def explain(self, logits: Tensor) -> dict[str, Tensor]:
+        """The trainer decides what logits mean. One that says nothing of them leaves that to the method."""
+        is_silent = type(self.trainer).explain is Trainer.explain
+        return (self.method if is_silent else self.trainer).explain(logits)
+
+    def panels(self, run: RunView) -> Iterable[Panel]:
+        return (panel for part in self.parts for panel in part.panels(run))

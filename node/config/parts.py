@@ -1,0 +1,60 @@
+"""Builds the method, and the parts that take the place of its own, from a run's settings."""
+
+from dataclasses import replace
+
+from ...methods.base import Filter, Method, MethodPart, Mode
+from ...methods.common.registry import KINDS, find_part
+from ...methods.common.strategy import Strategy
+from ...settings import SettingError
+from ...tasks.plugins import find_class, section_of
+from .plugin_tables import settings_for
+from .schema import PART_KEYS, Config
+
+
+def chosen_parts(config: Config) -> dict[str, type[MethodPart] | None]:
+    """Return, by option, the classes that replace the method's own parts. Naming one of its own replaces nothing."""
+    method = find_class(config.method, Method)
+    found = {key: find_part(key, spec) for key in PART_KEYS if (spec := getattr(config, key)) is not None}
+    return {
+        key: kind for key, kind in found.items() if kind is None or kind is KINDS[key] or not issubclass(method, kind)
+    }
+
+
+def part_classes(config: Config) -> list[type[MethodPart]]:
+    """Return the method's class, and those of the parts that replace its own."""
+    return list(dict.fromkeys([find_class(config.method, Method), *filter(None, chosen_parts(config).values())]))
+
+
+def build_strategy(config: Config) -> Strategy:
+    """Raises `SettingError` if the method cannot do without a part that the settings replace."""
+    built = {kind: settings_for(config, kind, kind) for kind in part_classes(config)}
+    strategy = own = Strategy.of(next(iter(built.values())))
+    for key, kind in chosen_parts(config).items():
+        part = kind and built[kind]
+        if key in ("trainer", "aggregator") and getattr(getattr(own, key), "coupled_parts", False):
+            whole = section_of(type(getattr(own, key)))
+            raise SettingError(key, f"{whole}'s training and combining need each other, so neither can be replaced")
+        strategy = replace(strategy, **({"filters": (part,) if part else ()} if key == "filter" else {key: part}))
+    return strategy
+
+
+def choose_mode(config: Config, strategy: Strategy) -> Mode:
+    """Return the run's mode, or else the method's first that all parts allow. Raises `SettingError` if one refuses."""
+    modes = [config.mode] if config.mode else list(strategy.method.modes)
+    for part in strategy.parts:
+        if not (allowed := [mode for mode in modes if mode in part.modes]):
+            name = config.method if part is strategy.method else section_of(type(part))
+            advice = f"use {' or '.join(part.modes)}" if config.mode else f"{config.method} runs in no other"
+            raise SettingError("mode", f"{name} cannot run in {' or '.join(modes)} mode; {advice}")
+        modes = allowed
+    if (
+        strategy.filters
+        and not isinstance(whole := strategy.aggregator, Filter)
+        and getattr(whole, "coupled_parts", False)
+    ):
+        # In gossip a filter mixes in the own model itself, and such a method must see all updates together.
+        if "leader" not in modes:
+            name = section_of(type(whole))
+            raise SettingError("mode", f"{name} can follow a filter only under a leader; use --mode leader")
+        return "leader"
+    return modes[0]
