@@ -10,11 +10,11 @@ from .messages import Envelope, Offer
 
 @dataclass(frozen=True, eq=False)
 class Blob:
-    """A model as the protocol sees it: bytes that never change, and notes that it does not read."""
+    """A model as the protocol sees it: bytes that never change, and metadata that it does not read."""
 
     offer: Offer
     data: memoryview
-    notes: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     packed: memoryview | None = None
     """There is one exactly if the offer has a packing."""
 
@@ -26,7 +26,18 @@ class Blob:
 
     def whole(self) -> "Blob":
         """The same model without its packed form."""
-        return Blob(replace(self.offer, packing=None), self.data, self.notes) if self.offer.packing else self
+        return Blob(replace(self.offer, packing=None), self.data, self.metadata) if self.offer.packing else self
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """A model that the worker has made, before the protocol gives it an offer."""
+
+    data: memoryview
+    metadata: dict[str, Any] = field(default_factory=dict)
+    packed: memoryview | None = None
+    skip: frozenset[str] = frozenset()
+    """Of an outcome: the neighbours whose models are not to be fetched in the next round."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Train:
 
 @dataclass(frozen=True)
 class Combine:
-    """Feeds follow, and then one `Close`. `previous` holds the notes of the outcome that the round began with."""
+    """Feeds follow, and then one `Close`. `previous` holds the metadata of the outcome that the round began with."""
 
     round: int
     previous: dict[str, Any]

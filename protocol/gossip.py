@@ -32,7 +32,7 @@ class Gossip(Rounds):
         self._begun = False
         self._catching_up = False
         self._empty_catch_ups = self._rounds_done = 0
-        self._was_alone = self.rules.was_alone(saved.adopted.notes)
+        self._was_alone = self.rules.was_alone(saved.adopted.metadata)
         self._accompanied = False
         self._collecting_since: float | None = None
         self._helping = plan.members if self.finished else ()
@@ -46,8 +46,8 @@ class Gossip(Rounds):
     def _base(self) -> Blob | None:
         return self._published
 
-    def trained(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None = None) -> None:
-        super().trained(data, notes, packed)
+    def trained(self, data: memoryview, metadata: dict[str, Any], packed: memoryview | None = None) -> None:
+        super().trained(data, metadata, packed)
         if self._published:
             self._published = self.updates[self.round]
 

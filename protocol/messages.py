@@ -117,11 +117,11 @@ class Want(Record, frozen=True, tag=2):
 
 
 class Chunk(Record, frozen=True, tag=3):
-    """Its bytes follow in a frame of their own. The first one carries the model's notes."""
+    """Its bytes follow in a frame of their own. The first one carries the model's metadata."""
 
     id: Count
     offset: Count
-    notes: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
 
 
 class Gone(Record, frozen=True, tag=4):

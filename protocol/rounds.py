@@ -138,22 +138,24 @@ class Rounds(ABC):
         self._ids_made += 1
         return self.peers.boot + self._ids_made
 
-    def _make_blob(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None) -> Blob:
+    def _make_blob(self, data: memoryview, metadata: dict[str, Any], packed: memoryview | None) -> Blob:
         packing = Packing(self._new_id(), self._base.offer.id) if self._base and packed is not None else None
-        return Blob(Offer(self._new_id(), self.round, len(data), self.outcome.offer.id, packing), data, notes, packed)
+        return Blob(
+            Offer(self._new_id(), self.round, len(data), self.outcome.offer.id, packing), data, metadata, packed
+        )
 
     def _train(self) -> None:
         self.busy = True
         self.peers.effects.append(Train(self.round, self._base.data if self._base else None))
 
-    def trained(self, data: memoryview, notes: dict[str, Any], packed: memoryview | None = None) -> None:
+    def trained(self, data: memoryview, metadata: dict[str, Any], packed: memoryview | None = None) -> None:
         self.busy = False
-        self.updates[self.round] = self._make_blob(data, notes, packed)
+        self.updates[self.round] = self._make_blob(data, metadata, packed)
 
     def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None]) -> None:
         self.busy = True
         base = self._base.data if self._base and self.rules.mode == "leader" else None
-        combine = Combine(self.round, self.outcome.notes, base)
+        combine = Combine(self.round, self.outcome.metadata, base)
         self.collection = Collection(self.peers, self.transfers, combine, mixing, at_hand)
 
     def _close(self, collection: Collection) -> None:
@@ -165,10 +167,10 @@ class Rounds(ABC):
             self.collection.consumed()
 
     def combined(
-        self, data: memoryview, notes: dict[str, Any], skip: frozenset[str], packed: memoryview | None = None
+        self, data: memoryview, metadata: dict[str, Any], skip: frozenset[str], packed: memoryview | None = None
     ) -> None:
         self.busy, self.collection = False, None
-        self._accept(self._make_blob(data, notes, packed), skip)
+        self._accept(self._make_blob(data, metadata, packed), skip)
 
     def abandoned(self) -> None:
         self.busy, self.collection = False, None

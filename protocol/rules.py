@@ -41,8 +41,8 @@ class Rules:
     quorum: int = 1
     rotate_every: int = 0
     codec: Unpacker | None = None
-    was_alone: Callable[[dict[str, Any]], bool] = lambda notes: False
-    """In gossip: whether the saved outcome that has these notes was made without any other node's model."""
+    was_alone: Callable[[dict[str, Any]], bool] = lambda metadata: False
+    """In gossip: whether the saved outcome that has this metadata was made without any other node's model."""
 
     @property
     def sends_changes(self) -> bool:

@@ -7,7 +7,7 @@ In a compressed run a model may also be on offer in a packed form. The receiver 
 offer names, and otherwise the whole model. An id always names the same bytes and both forms give the same model, so no
 fault can put the two ends out of step: the worst that it costs is one whole model.
 
-A model's notes come with its first chunk. Notes that are too long for that are given as one string of bytes, the
+A model's metadata comes with its first chunk. Metadata that is too long for that are given as one string of bytes, the
 attachment. The first chunk then has only its length, and it is fetched after the model, in the same way.
 """
 
@@ -26,7 +26,7 @@ OPEN_WANTS = 2
 GROWTH = 4
 STALLED_TIMEOUTS = 4
 ATTACHMENT = "attachment"
-"""The only key of notes that are attached."""
+"""The only key of metadata that is attached."""
 MAX_ATTACHMENT = 16 << 20
 """A checkpoint holds up to three of them as text, in a header that safetensors limits to 100 MB."""
 
@@ -36,8 +36,8 @@ def _attachment_id(offer: Offer) -> int:
 
 
 def _part(blob: Blob, id: int) -> memoryview | None:
-    if id == _attachment_id(blob.offer) and ATTACHMENT in blob.notes:
-        return memoryview(blob.notes[ATTACHMENT])
+    if id == _attachment_id(blob.offer) and ATTACHMENT in blob.metadata:
+        return memoryview(blob.metadata[ATTACHMENT])
     return blob.form(id)
 
 
@@ -62,13 +62,13 @@ class Fetch:
     asked_in: int = 0
     """The sequence number of the newest `Want`."""
     credits: deque[Credit] = field(default_factory=deque)
-    notes: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
     model: "Fetch | None" = None
     """If this fetch is of an attachment, the completed fetch of its model."""
 
     @property
     def complete(self) -> bool:
-        return self.notes is not None and self.received == len(self.buffer)
+        return self.metadata is not None and self.received == len(self.buffer)
 
     @property
     def is_packed(self) -> bool:
@@ -100,10 +100,10 @@ class Transfers:
             self._peers.send(peer, Gone(want.id))
             return
         end = min(want.offset + want.chunk * CHUNKS_PER_WANT, len(data))
-        is_attached = ATTACHMENT in blob.notes
-        notes = {ATTACHMENT: len(blob.notes[ATTACHMENT])} if is_attached else blob.notes
+        is_attached = ATTACHMENT in blob.metadata
+        metadata = {ATTACHMENT: len(blob.metadata[ATTACHMENT])} if is_attached else blob.metadata
         for offset in range(want.offset, end, want.chunk) or [0]:
-            chunk = Chunk(want.id, offset, None if offset else notes)
+            chunk = Chunk(want.id, offset, None if offset else metadata)
             self._peers.send(peer, chunk, data[offset : offset + want.chunk], blob.offer.round)
         if end < len(data) or (is_attached and want.id != _attachment_id(blob.offer)):
             self._serving[peer.name] = blob
@@ -145,7 +145,7 @@ class Transfers:
         if type(size) is int and 0 < size <= MAX_ATTACHMENT:
             self._begin(name, model.offer, _attachment_id(model.offer), None, memoryview(bytearray(size)), model)
         else:
-            self._fail(name, model.offer, "its notes are malformed or too long")
+            self._fail(name, model.offer, "its metadata is malformed or too long")
 
     def _begin(
         self, name: str, offer: Offer, id: int, base: Blob | None, buffer: memoryview, model: Fetch | None = None
@@ -178,13 +178,13 @@ class Transfers:
         return blob
 
     def _unpacked(self, fetch: Fetch) -> Blob:
-        codec, notes = self._rules.codec, fetch.notes or {}
+        codec, metadata = self._rules.codec, fetch.metadata or {}
         if fetch.model:
-            fetch, notes = fetch.model, {ATTACHMENT: bytes(fetch.buffer)}
+            fetch, metadata = fetch.model, {ATTACHMENT: bytes(fetch.buffer)}
         if codec is None or not fetch.is_packed:
-            return Blob(fetch.offer, fetch.buffer, notes).whole()
+            return Blob(fetch.offer, fetch.buffer, metadata).whole()
         return Blob(
-            fetch.offer, codec.unpack(fetch.buffer, fetch.base.data if fetch.base else None), notes, fetch.buffer
+            fetch.offer, codec.unpack(fetch.buffer, fetch.base.data if fetch.base else None), metadata, fetch.buffer
         )
 
     def progress(self, name: str) -> str:
@@ -218,20 +218,20 @@ class Transfers:
         if fetch is None or fetch.complete or (chunk.id, chunk.offset) != (fetch.id, fetch.received):
             return
         end = fetch.received + len(data)
-        if end > len(fetch.buffer) or (not data and fetch.buffer) or (chunk.notes is None) != (chunk.offset > 0):
+        if end > len(fetch.buffer) or (not data and fetch.buffer) or (chunk.metadata is None) != (chunk.offset > 0):
             self._fail(peer.name, fetch.offer, "a chunk of it is malformed")
             return
         fetch.buffer[fetch.received : end] = data
         fetch.received, fetch.asked, fetch.moved_at = end, max(end, fetch.asked), self._peers.now
-        if chunk.notes is not None:
-            fetch.notes = chunk.notes
+        if chunk.metadata is not None:
+            fetch.metadata = chunk.metadata
         self._peers.confirm(peer)
         while fetch.credits and fetch.credits[0].end <= end:
             self._adapt(peer.name, fetch.credits.popleft())
         if not fetch.complete:
             self._ask(peer, fetch)
-        elif fetch.model is None and fetch.notes and ATTACHMENT in fetch.notes:
-            self._begin_attachment(peer.name, fetch, fetch.notes[ATTACHMENT])
+        elif fetch.model is None and fetch.metadata and ATTACHMENT in fetch.metadata:
+            self._begin_attachment(peer.name, fetch, fetch.metadata[ATTACHMENT])
 
     def _adapt(self, name: str, credit: Credit) -> None:
         """Size the chunks so that a full window crosses in a fifth of the failure timeout."""

@@ -66,7 +66,7 @@ def decode(header: bytes | memoryview) -> Envelope:
         raise OtherVersion(header[0])
     try:
         envelope = msgspec.convert(unpack(header[1:]), Envelope)
-        if free_form := getattr(envelope.message, "notes", None) or getattr(envelope.message, "state", None):
+        if free_form := getattr(envelope.message, "metadata", None) or getattr(envelope.message, "state", None):
             _check_depth(free_form)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException, msgspec.MsgspecError) as error:
         raise Malformed(f"a malformed header: {error!s:.120}") from None

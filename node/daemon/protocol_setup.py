@@ -17,7 +17,7 @@ from ..config.file import settings_of
 from ..config.schema import PART_KEYS, Config
 from ..learning.compression.error_feedback import codec_for
 from ..learning.experiment import Experiment
-from ..learning.metadata import OutcomeNotes, read_notes
+from ..learning.metadata import OutcomeMetadata, read_metadata
 from ..storage.signed_roster import SignedRoster
 
 EACH_SITES_OWN = frozenset(
@@ -56,8 +56,8 @@ def shared_facts(experiment: Experiment, roster: Roster) -> dict[str, str]:
     return facts | {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
 
 
-def _was_alone(notes: dict[str, Any]) -> bool:
-    return bool((read_notes(notes, OutcomeNotes) or OutcomeNotes()).alone)
+def _was_alone(metadata: dict[str, Any]) -> bool:
+    return bool((read_metadata(metadata, OutcomeMetadata) or OutcomeMetadata()).alone)
 
 
 def rules_for(experiment: Experiment, roster: Roster, started_together: bool) -> Rules:

@@ -18,7 +18,7 @@ from ..forks import withholding_sockets
 from ..learning.experiment import Experiment
 from ..learning.learner import Learner, Snapshot
 from ..learning.metadata import UnsendableError
-from ..learning.worker import Adopted, Product, Worker
+from ..learning.worker import Adopted, Worker
 from ..storage.checkpoints import Checkpoint
 from ..storage.events import Event
 from ..storage.keys import SecretKey
@@ -199,11 +199,11 @@ class Daemon:
                 self._core.receive(envelope, incoming.data, now)
         self._poll()
 
-    def _on_trained(self, trained: tuple[Product, Snapshot]) -> None:
+    def _on_trained(self, trained: tuple[fx.Payload, Snapshot]) -> None:
         update, self._snapshot = trained
         if self._config.audit:
             self._journal.save_upload(self._rounds.round, update.data, self._snapshot.start)
-        self._rounds.trained(update.data, update.notes, update.packed)
+        self._rounds.trained(update.data, update.metadata, update.packed)
         self._poll()
 
     def _on_trainer_error(self, error: BaseException) -> None:
@@ -222,11 +222,11 @@ class Daemon:
     def _on_dropped(self, sender: str, round: int, reason: str) -> None:
         self._journal.log("dropped", sender=sender, round=round, reason=reason)
 
-    def _on_combined(self, outcome: Product | None) -> None:
+    def _on_combined(self, outcome: fx.Payload | None) -> None:
         if outcome is None:
             self._rounds.abandoned()
         else:
-            self._rounds.combined(outcome.data, outcome.notes, outcome.skip, outcome.packed)
+            self._rounds.combined(outcome.data, outcome.metadata, outcome.skip, outcome.packed)
         self._poll()
 
     def _on_adopted(self, adopted: Adopted) -> None:

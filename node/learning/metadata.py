@@ -21,12 +21,12 @@ class UnsendableError(CoveyError):
     """The method gave something that cannot be sent. It would do so on any node, so another leader is no remedy."""
 
 
-class UpdateNotes(msgspec.Struct):
+class UpdateMetadata(msgspec.Struct):
     samples: int = 0
     notes: dict[str, float] = {}
 
 
-class OutcomeNotes(msgspec.Struct):
+class OutcomeMetadata(msgspec.Struct):
     carried: str = "{}"
     counted: dict[str, int] = {}
     """The id of each node's last update that counted. An entry stays, for a node that misses this outcome."""
@@ -38,15 +38,17 @@ class OutcomeNotes(msgspec.Struct):
     """The neighbours that the method does not fetch in the next round."""
 
 
-Notes = TypeVar("Notes", UpdateNotes, OutcomeNotes)
+Notes = TypeVar("Notes", UpdateMetadata, OutcomeMetadata)
 
 
-def write_notes(notes: UpdateNotes | OutcomeNotes) -> dict[str, Any]:
+def write_metadata(notes: UpdateMetadata | OutcomeMetadata) -> dict[str, Any]:
     """Return the notes as the protocol takes them, or raise `UnsendableError` if they are too long."""
     packed = msgspec.msgpack.encode(notes)
     if len(packed) > MAX_ATTACHMENT:
         what = (
-            "the names of the method's notes" if isinstance(notes, UpdateNotes) else "the method's carried and feedback"
+            "the names of the method's notes"
+            if isinstance(notes, UpdateMetadata)
+            else "the method's carried and feedback"
         )
         raise UnsendableError(
             f"{what} come to {len(packed) / 2**20:.1f} MiB, and the limit is {MAX_ATTACHMENT >> 20} MiB; "
@@ -55,7 +57,7 @@ def write_notes(notes: UpdateNotes | OutcomeNotes) -> dict[str, Any]:
     return {ATTACHMENT: packed} if len(packed) > MAX_INLINE else msgspec.structs.asdict(notes)
 
 
-def read_notes(notes: dict[str, Any], kind: type[Notes]) -> Notes | None:
+def read_metadata(notes: dict[str, Any], kind: type[Notes]) -> Notes | None:
     """Return None if they are malformed."""
     try:
         if isinstance(packed := notes.get(ATTACHMENT), bytes):

@@ -18,21 +18,11 @@ from torch import Tensor
 from ...activity import note_step
 from ...methods.base import Outcome, Update
 from ...methods.common.weights import Weights
-from ...protocol.effects import Adopt, Close, Combine, Feed, Train
+from ...protocol.effects import Adopt, Close, Combine, Feed, Payload, Train
 from ..storage.events import Event
 from ..storage.keys import SecretKey, seal
 from .learner import Learner, Result, Snapshot, fault_in
-from .metadata import Alone, OutcomeNotes, UpdateNotes, as_json, check_judgements, read_notes, write_notes
-
-
-@dataclass(frozen=True)
-class Product:
-    """A model to hand to the protocol."""
-
-    data: memoryview
-    notes: dict[str, Any]
-    packed: memoryview | None
-    skip: frozenset[str] = frozenset()
+from .metadata import Alone, OutcomeMetadata, UpdateMetadata, as_json, check_judgements, read_metadata, write_metadata
 
 
 @dataclass(frozen=True)
@@ -86,15 +76,15 @@ class Worker:
         yield
         self._record.seconds[step] += sign * (time.perf_counter() - began)
 
-    def train(self, job: Train) -> tuple[Product, Snapshot]:
+    def train(self, job: Train) -> tuple[Payload, Snapshot]:
         with self._timing("train"):
             update = self.learner.train(job.round)
             weights, packed = update.weights, None
             if self._compressor and job.base is not None:
                 weights, packed = self.learner.pack(update, Weights(self._layout, job.base))
         self._record.training = update.notes
-        notes = write_notes(UpdateNotes(update.samples, update.notes))
-        return Product(weights.buffer, notes, packed), self.learner.snapshot()
+        notes = write_metadata(UpdateMetadata(update.samples, update.notes))
+        return Payload(weights.buffer, notes, packed), self.learner.snapshot()
 
     def hand(self, item: Feed | Close) -> None:
         self._feeds.put(item)
@@ -103,8 +93,8 @@ class Worker:
         if feed.blob is None:
             return Update(feed.name, self._site.weights, 0, {}, feed.mixing)
         arrivals.names.add(feed.name)
-        if (notes := read_notes(feed.blob.notes, UpdateNotes)) is None:
-            self._dropped(feed.name, round, "its notes are malformed")
+        if (notes := read_metadata(feed.blob.metadata, UpdateMetadata)) is None:
+            self._dropped(feed.name, round, "its metadata is malformed")
             return None
         weights = self._site.weights if feed.blob.data is self._site.weights.buffer else None
         weights = weights or Weights(self._layout, feed.blob.data)
@@ -131,7 +121,7 @@ class Worker:
             if holds_room:
                 self._consumed()
 
-    def combine(self, job: Combine, keys: Mapping[str, str]) -> Product | None:
+    def combine(self, job: Combine, keys: Mapping[str, str]) -> Payload | None:
         """`keys` has the public key of each node that will adopt the result."""
         arrivals = _Arrivals()
         updates, ids = self._updates(job.round, arrivals), arrivals.usable
@@ -160,19 +150,19 @@ class Worker:
             for name, entry in outcome.feedback.items()
             if name in keys
         }
-        earlier = read_notes(job.previous, OutcomeNotes) or OutcomeNotes()
+        earlier = read_metadata(job.previous, OutcomeMetadata) or OutcomeMetadata()
         skipped = bool(earlier.skip) and self._site.mode != "leader"
         alone: dict[str, Alone | None] = {
             name: "unheard" if failed else self._alone(name, arrivals, skipped) for name in keys
         }
-        notes = OutcomeNotes(
+        notes = OutcomeMetadata(
             as_json(outcome.carried, "carried"),
             earlier.counted | counted,
             earlier.feedback | feedback,
             {name: why for name, why in alone.items() if why},
             sorted(set(outcome.skip) - {self._site.name}),
         )
-        return Product(weights.buffer, write_notes(notes), packed, frozenset(outcome.skip))
+        return Payload(weights.buffer, write_metadata(notes), packed, frozenset(outcome.skip))
 
     def _alone(self, name: str, arrivals: _Arrivals, skipped: bool) -> Alone | None:
         """Why no other node's model counted for this node. `skipped` says that some were not fetched on purpose."""
@@ -191,7 +181,7 @@ class Worker:
         name, weights, fault = self._site.name, Weights(self._layout, job.outcome.data), None
         if job.outcome.data is not self._record.combined:
             self._record.used, self._record.judgements, fault = {}, {}, weights.fault()
-        if not fault and (notes := read_notes(job.outcome.notes, OutcomeNotes)):
+        if not fault and (notes := read_metadata(job.outcome.metadata, OutcomeMetadata)):
             with suppress(ValueError, TypeError, RecursionError, CryptoError):
                 sealed, self._record.alone = notes.feedback.get(name), notes.alone.get(name)
                 return Result(
@@ -200,7 +190,7 @@ class Worker:
                     carried=dict(json.loads(notes.carried)),
                     feedback=dict(json.loads(self._key.unseal(sealed))) if sealed else None,
                 )
-        self._dropped(job.leader or name, job.outcome.offer.round, fault or "its notes are malformed")
+        self._dropped(job.leader or name, job.outcome.offer.round, fault or "its metadata is malformed")
         self._record.alone = "unheard"
         return Result(self._site.start, False, self._site.carried)
 

@@ -153,7 +153,7 @@ def load_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _flatten(blob: Blob) -> list[Any]:
-    return [astuple(blob.whole().offer), blob.data, blob.notes]
+    return [astuple(blob.whole().offer), blob.data, blob.metadata]
 
 
 def _blob(flat: list[Any]) -> Blob:

@@ -53,7 +53,7 @@ def test_a_checkpoint_brings_back_the_model_private_tensors_optimiser_and_memory
     twin = Learner(group.experiment, "0", copy.deepcopy(group.experiment.model))
     twin.restore(loaded.learner)
     assert repr(twin.site.memory) == repr(learner.site.memory)
-    assert (loaded.protocol.adopted.notes, loaded.protocol.skip) == ({"feedback": {"0": b"\x00\xff"}}, {"1"})
+    assert (loaded.protocol.adopted.metadata, loaded.protocol.skip) == ({"feedback": {"0": b"\x00\xff"}}, {"1"})
     assert loaded.protocol.held.data is loaded.learner.start.buffer
     twin.train(2), learner.train(2)
     torch.testing.assert_close(twin.state_dict(), learner.state_dict(), rtol=0, atol=0)
@@ -117,7 +117,7 @@ def test_a_stored_outcome_is_held_after_a_crash_until_a_checkpoint_takes_its_pla
     store.save_outcome(newer.protocol.held, 4)
     saved = store_for(tmp_path, learner).with_outcome(older.protocol, pytest.fail)
     assert (saved.adopted.offer.round, saved.held.offer.round, saved.held_term) == (1, 2, 4)
-    assert (saved.held.data, saved.held.notes) == (newer.protocol.held.data, newer.protocol.held.notes)
+    assert (saved.held.data, saved.held.metadata) == (newer.protocol.held.data, newer.protocol.held.metadata)
     store.save(newer)
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001.safetensors"]
 

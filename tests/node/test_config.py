@@ -53,7 +53,7 @@ def test_the_command_line_wins_key_by_key(tmp_path):
         ('[method]\nname = "fedavg"', "run.toml:1: method: should be a valid string"),
         ("[leader]\ncount = 2\nfraction = 0.5", "give fraction or count, not both"),
         ("lr = 1\nLR = 2", "lr is set twice"),
-        ("format = 3", "it has format 3, and this Covey reads format 1"),
+        ("format = 3", "it has format 3, and this Covey reads format 2"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("a" + ".a" * 5000 + " = 1", "nested"),
         ("rounds = 3".encode("utf-16"), "save it as UTF-8"),

@@ -11,7 +11,7 @@ from support.workers import Workers
 
 
 @pytest.mark.parametrize(
-    "notes",
+    "metadata",
     [
         {"carried": 5},
         {"carried": "{"},
@@ -22,12 +22,12 @@ from support.workers import Workers
         {"feedback": {"0": b"x" * 60}},
     ],
 )
-def test_an_outcome_with_malformed_notes_is_dropped_and_the_node_keeps_its_model(notes):
+def test_an_outcome_with_malformed_notes_is_dropped_and_the_node_keeps_its_model(metadata):
     learner = Federation(task=f"{TOY}:Gated", method="fedavg", mode="leader", nodes=2).learners["0"]
     start, drops = learner.site.start, []
     worker = Worker(learner, SecretKey(), lambda: None, lambda *drop: drops.append(drop))
-    adopted = worker.adopt(Adopt(Blob(Offer(1, 1, start.layout.size), start.clone().buffer, notes), 7, "1"))
-    assert drops == [("1", 1, "its notes are malformed")]
+    adopted = worker.adopt(Adopt(Blob(Offer(1, 1, start.layout.size), start.clone().buffer, metadata), 7, "1"))
+    assert drops == [("1", 1, "its metadata is malformed")]
     assert learner.site.weights is start and adopted.event["alone"] == "unheard"
 
 

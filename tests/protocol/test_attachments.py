@@ -1,4 +1,4 @@
-"""Notes that are too long for a header cross after their model."""
+"""Metadata that is too long for a header cross after their model."""
 
 import random
 
@@ -13,14 +13,14 @@ from support.simulator import Network, Node
 
 @pytest.fixture
 def attached(monkeypatch):
-    """Each update's notes are an attachment that follows from its bytes. Lists the updates that were fed."""
+    """Each update's metadata is an attachment that follows from its bytes. Lists the updates that were fed."""
     fed, trained = [], Rounds.trained
 
     def attachment(data):
         return {ATTACHMENT: random.Random(bytes(data)).randbytes(9000)}
 
     def check_feed(node, name, blob):
-        assert blob.notes == attachment(blob.data)
+        assert blob.metadata == attachment(blob.data)
         fed.append(name)
 
     monkeypatch.setattr(Rounds, "trained", lambda own, data, _, packed: trained(own, data, attachment(data), packed))
@@ -41,6 +41,6 @@ def test_an_attachment_over_the_limit_is_not_fetched(attached, monkeypatch):
     monkeypatch.setattr(transfer, "MAX_ATTACHMENT", 8999)
     network = Network(2, "gossip", rounds=1).start().finish()
     assert [log["reason"] for log in network[0].logs if log["event"] == "dropped"] == [
-        "its notes are malformed or too long"
+        "its metadata is malformed or too long"
     ]
     assert sorted(attached) == ["0", "1"]

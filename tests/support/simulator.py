@@ -184,8 +184,8 @@ class Node:
             case fx.Train(round):
                 self.trainings.append(round)
                 update = self.digest(self.name, round, self.model)
-                notes = {"by": self.name, "round": round, "from": self.model, "bytes": bytes(update)}
-                trained = partial(rounds.trained, update, notes, self.pack(update, effect.base))
+                metadata = {"by": self.name, "round": round, "from": self.model, "bytes": bytes(update)}
+                trained = partial(rounds.trained, update, metadata, self.pack(update, effect.base))
                 self.work(self.train_time * network.random.uniform(0.5, 1.5), trained)
             case fx.Combine():
                 self.combining, self.fed = effect, {}
@@ -226,10 +226,10 @@ class Node:
     def check_feed(self, name, blob):
         assert all(name > earlier for earlier in self.fed), "an update was fed twice or out of order"
         if blob:
-            assert (blob.notes["by"], blob.notes["bytes"]) == (name, bytes(blob.data)), "an update was mangled"
+            assert (blob.metadata["by"], blob.metadata["bytes"]) == (name, bytes(blob.data)), "an update was mangled"
             mode = self.network.rules.mode
-            assert mode == "async" or blob.notes["round"] == self.combining.round, "an update of another round"
-            assert mode != "leader" or blob.notes["from"] == self.model, "an update trained from another model"
+            assert mode == "async" or blob.metadata["round"] == self.combining.round, "an update of another round"
+            assert mode != "leader" or blob.metadata["from"] == self.model, "an update trained from another model"
 
     def check_company(self):
         """Rounds alone need an excuse: a deadline, the node's own choice, or peers that are not coming back."""
@@ -251,15 +251,15 @@ class Node:
         earlier = self.combining.previous["counted"]
         assert self.network.rules.mode == "async" or not set(ids) & set(earlier), "an update counted in two rounds"
         outcome = self.digest(self.model, [fed and fed[1] for fed in self.fed.values()])
-        notes = {"counted": earlier[-50:] + ids, "used": list(self.fed)}
+        metadata = {"counted": earlier[-50:] + ids, "used": list(self.fed)}
         packed = self.pack(outcome, self.combining.base)
-        self.work(0.002, lambda: self.core.rounds.combined(outcome, notes, self.shuns, packed))
+        self.work(0.002, lambda: self.core.rounds.combined(outcome, metadata, self.shuns, packed))
 
     def adopt(self, effect):
         network, outcome = self.network, effect.outcome
         self.core.rounds.adopted()
         self.model = bytes(outcome.data)
-        record = {"round": outcome.offer.round, "used": outcome.notes.get("used"), "leader": effect.leader}
+        record = {"round": outcome.offer.round, "used": outcome.metadata.get("used"), "leader": effect.leader}
         self.adoptions.append(record | {"time": network.now, "model": self.model})
         if outcome.offer.round == network.rules.rounds:
             self.final = self.model
@@ -278,7 +278,7 @@ class Network:
         self.graphs, self.voters, self.sample = [graph], tuple(voters or self.names), sample or nodes
         rules = {"timeout": 1.0, "join": 3.0, "give_up": 20.0, "first_chunk": 8} | rules
         self.rules = Rules(
-            mode, rounds, {}, size, None, was_alone=lambda notes: len(notes.get("used", ())) == 1, **rules
+            mode, rounds, {}, size, None, was_alone=lambda metadata: len(metadata.get("used", ())) == 1, **rules
         )
         self.buffer_limit = 12 + self.rules.buffered + (3 * nodes if mode == "async" else 0)
         self.buffer_limit += nodes if self.compress and mode != "leader" else 0

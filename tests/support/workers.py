@@ -22,15 +22,15 @@ class Workers:
         learner = self.federation.learners[name]
         return Worker(learner, self.keys[name], lambda: None, lambda *drop: self.drops.append(drop))
 
-    def blob(self, product):
-        return Blob(Offer(next(self._ids), self.round, len(product.data)), product.data, product.notes)
+    def blob(self, payload):
+        return Blob(Offer(next(self._ids), self.round, len(payload.data)), payload.data, payload.metadata)
 
     def _combine(self, name, senders, adopters):
         worker = self.workers[name]
         for sender in sorted(senders):
             worker.hand(Feed(sender, self.updates[sender], 1.0, False))
         worker.hand(Close())
-        previous = self.outcomes[name].notes if self.outcomes else {}
+        previous = self.outcomes[name].metadata if self.outcomes else {}
         keys = {adopter: self.keys[adopter].public for adopter in adopters}
         return self.blob(worker.combine(Combine(self.round, previous), keys))
 
