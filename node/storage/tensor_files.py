@@ -1,0 +1,34 @@
+"""Safetensors files with a JSON header of Covey's own, which states the file's format."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..files import check_format, replacing
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    """Replace the file atomically. Raises a `CoveyError` if it cannot be written."""
+    with replacing(path) as temporary:
+        mode = temporary.stat().st_mode
+        try:
+            # A single key, as the library orders several at random and equal models should be equal files.
+            save_file(tensors, temporary, {"covey": json.dumps(header)})
+        except SafetensorError as error:
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from None
+        temporary.chmod(mode)
+
+
+@contextmanager
+def open_tensors(path: Path, newest_format: int) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """Yield the header and the tensors. These are mapped from the file, so copy those that you keep."""
+    with safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["covey"])
+        check_format(path, header["format"], newest_format)
+        yield header, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
