@@ -9,10 +9,9 @@ One that has lost all its neighbours keeps its round open for them, until they h
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
 from statistics import median_high, median_low
-from typing import Any
 
 from .collection import Collection, Prospect
-from .effects import Blob
+from .effects import Blob, Payload
 from .messages import Status
 from .peers import Peer, Peers
 from .rounds import Rounds, why_silent
@@ -46,8 +45,8 @@ class Gossip(Rounds):
     def _base(self) -> Blob | None:
         return self._published
 
-    def trained(self, data: memoryview, metadata: dict[str, Any], packed: memoryview | None = None) -> None:
-        super().trained(data, metadata, packed)
+    def trained(self, update: Payload) -> None:
+        super().trained(update)
         if self._published:
             self._published = self.updates[self.round]
 

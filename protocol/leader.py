@@ -174,7 +174,7 @@ class LeaderRounds(Rounds):
         if orders.outcome.id != self._held.offer.id:
             has_failed = self.transfers.has_failed(leader.name, orders.outcome)
             if leader.name not in self.transfers.fetches and not has_failed and orders.outcome.size == self.rules.size:
-                self.transfers.start(leader.name, orders.outcome)
+                self.transfers.start(leader.name, orders.outcome, is_outcome=True)
             return
         if self._held_term != self.election.term:
             self._hold(self._held)

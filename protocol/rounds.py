@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from .collection import Collection, Prospect
-from .effects import Adopt, Blob, Combine, Train
+from .effects import Adopt, Blob, Combine, Payload, Train
 from .messages import Job, Offer, Packing, Status
 from .peers import Peer, Peers
 from .rules import Plan, Saved
@@ -138,19 +138,18 @@ class Rounds(ABC):
         self._ids_made += 1
         return self.peers.boot + self._ids_made
 
-    def _make_blob(self, data: memoryview, metadata: dict[str, Any], packed: memoryview | None) -> Blob:
-        packing = Packing(self._new_id(), self._base.offer.id) if self._base and packed is not None else None
-        return Blob(
-            Offer(self._new_id(), self.round, len(data), self.outcome.offer.id, packing), data, metadata, packed
-        )
+    def _make_blob(self, payload: Payload) -> Blob:
+        packing = Packing(self._new_id(), self._base.offer.id) if self._base and payload.packed is not None else None
+        offer = Offer(self._new_id(), self.round, len(payload.data), self.outcome.offer.id, packing)
+        return Blob(offer, payload.data, payload.metadata, payload.packed)
 
     def _train(self) -> None:
         self.busy = True
         self.peers.effects.append(Train(self.round, self._base.data if self._base else None))
 
-    def trained(self, data: memoryview, metadata: dict[str, Any], packed: memoryview | None = None) -> None:
+    def trained(self, update: Payload) -> None:
         self.busy = False
-        self.updates[self.round] = self._make_blob(data, metadata, packed)
+        self.updates[self.round] = self._make_blob(update)
 
     def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None]) -> None:
         self.busy = True
@@ -166,11 +165,9 @@ class Rounds(ABC):
         if self.collection:
             self.collection.consumed()
 
-    def combined(
-        self, data: memoryview, metadata: dict[str, Any], skip: frozenset[str], packed: memoryview | None = None
-    ) -> None:
+    def combined(self, outcome: Payload) -> None:
         self.busy, self.collection = False, None
-        self._accept(self._make_blob(data, metadata, packed), skip)
+        self._accept(self._make_blob(outcome), outcome.skip)
 
     def abandoned(self) -> None:
         self.busy, self.collection = False, None

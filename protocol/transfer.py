@@ -7,13 +7,16 @@ In a compressed run a model may also be on offer in a packed form. The receiver 
 offer names, and otherwise the whole model. An id always names the same bytes and both forms give the same model, so no
 fault can put the two ends out of step: the worst that it costs is one whole model.
 
-A model's metadata comes with its first chunk. Metadata that is too long for that are given as one string of bytes, the
-attachment. The first chunk then has only its length, and it is fetched after the model, in the same way.
+A model's metadata comes with its first chunk. Metadata that is too long for that is given as one string of bytes, the
+attachment. The first chunk then has only its length, and it is fetched after the model, in the same way. An update's
+attachment is bounded. An outcome's is not, as it may hold an optimiser's state; so its buffer grows as the chunks
+arrive, and a length that is merely claimed takes no memory.
 """
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from io import BytesIO
 from typing import Any
 
 from .effects import Blob
@@ -28,7 +31,7 @@ STALLED_TIMEOUTS = 4
 ATTACHMENT = "attachment"
 """The only key of metadata that is attached."""
 MAX_ATTACHMENT = 16 << 20
-"""A checkpoint holds up to three of them as text, in a header that safetensors limits to 100 MB."""
+"""The limit for an update, in bytes. Any member may offer one, and a node holds several at a time."""
 
 
 def _attachment_id(offer: Offer) -> int:
@@ -50,29 +53,39 @@ class Credit:
 
 @dataclass(eq=False)
 class Fetch:
+    """The download of one model: first its weights, whole or packed, and then its attachment if it has one."""
+
     offer: Offer
-    id: int
-    """Of the form that is being fetched."""
-    base: Blob | None
+    is_outcome: bool
     buffer: memoryview
-    moved_at: float
-    asked_at: float
+    """Receives the weights."""
+    packing: Packing | None = None
+    """Set if the packed form is being fetched."""
+    base: Blob | None = None
+    attachment: BytesIO | None = None
+    """Set once the weights are in. Unlike a bytearray, a BytesIO gives up its contents as `bytes` without a copy."""
+    id: int = 0
+    size: int = 0
+    """`id`, `size` and the fields below describe the part that is being fetched now."""
+    moved_at: float = 0.0
+    asked_at: float = 0.0
     received: int = 0
     asked: int = 0
     asked_in: int = 0
     """The sequence number of the newest `Want`."""
     credits: deque[Credit] = field(default_factory=deque)
     metadata: dict[str, Any] | None = None
-    model: "Fetch | None" = None
-    """If this fetch is of an attachment, the completed fetch of its model."""
 
     @property
     def complete(self) -> bool:
-        return self.metadata is not None and self.received == len(self.buffer)
+        return self.metadata is not None and self.received == self.size
 
-    @property
-    def is_packed(self) -> bool:
-        return self.id != self.offer.id and self.model is None
+    def write(self, data: bytes | memoryview) -> None:
+        if self.attachment is None:
+            self.buffer[self.received : self.received + len(data)] = data
+        else:
+            self.attachment.write(data)
+        self.received += len(data)
 
 
 class Transfers:
@@ -119,8 +132,8 @@ class Transfers:
     def forgive(self, name: str) -> None:
         self._failed.pop(name, None)
 
-    def start(self, name: str, offer: Offer) -> None:
-        """Replaces any other fetch from this peer."""
+    def start(self, name: str, offer: Offer, is_outcome: bool = False) -> None:
+        """Begin to fetch an update or an outcome, in place of any other fetch from this peer."""
         if name in self.fetches and self.fetches[name].offer.id == offer.id:
             return
         if offer.size != self._rules.size:
@@ -130,27 +143,28 @@ class Transfers:
         if (codec := self._rules.codec) and (packing := offer.packing) and packing.id != offer.id:
             base = self._base_for(name, packing) if codec.on_changes else None
             if base or not codec.on_changes:
-                self._begin(name, offer, packing.id, base, memoryview(bytearray(codec.size)))
+                fetch = Fetch(offer, is_outcome, memoryview(bytearray(codec.size)), packing, base)
+                self._begin(name, fetch, packing.id, codec.size)
                 return
-        self._begin_whole(name, offer)
+        self._begin_whole(name, offer, is_outcome)
 
     def _base_for(self, name: str, packing: Packing) -> Blob | None:
         at_hand = self._last_taken.get(name), *self.common_bases
         return next((blob for blob in at_hand if blob and blob.offer.id == packing.base), None)
 
-    def _begin_whole(self, name: str, offer: Offer) -> None:
-        self._begin(name, offer, offer.id, None, self._rules.allocate())
+    def _begin_whole(self, name: str, offer: Offer, is_outcome: bool) -> None:
+        self._begin(name, Fetch(offer, is_outcome, self._rules.allocate()), offer.id, offer.size)
 
-    def _begin_attachment(self, name: str, model: Fetch, size: object) -> None:
-        if type(size) is int and 0 < size <= MAX_ATTACHMENT:
-            self._begin(name, model.offer, _attachment_id(model.offer), None, memoryview(bytearray(size)), model)
+    def _begin_attachment(self, name: str, done: Fetch, size: object) -> None:
+        if type(size) is int and size > 0 and (done.is_outcome or size <= MAX_ATTACHMENT):
+            fetch = Fetch(done.offer, done.is_outcome, done.buffer, done.packing, done.base, BytesIO())
+            self._begin(name, fetch, _attachment_id(done.offer), size)
         else:
-            self._fail(name, model.offer, "its metadata is malformed or too long")
+            self._fail(name, done.offer, "its metadata is malformed or too long")
 
-    def _begin(
-        self, name: str, offer: Offer, id: int, base: Blob | None, buffer: memoryview, model: Fetch | None = None
-    ) -> None:
-        self.fetches[name] = fetch = Fetch(offer, id, base, buffer, self._peers.now, self._peers.now, model=model)
+    def _begin(self, name: str, fetch: Fetch, id: int, size: int) -> None:
+        fetch.id, fetch.size, fetch.moved_at = id, size, self._peers.now
+        self.fetches[name] = fetch
         self._ask(self._peers[name], fetch)
 
     def keep_bases_of(self, names: Iterable[str]) -> None:
@@ -171,7 +185,7 @@ class Transfers:
         except Malformed as error:
             reason = f"its compressed form is malformed ({error}), so it is fetched whole"
             self._peers.log("dropped", sender=name, round=fetch.offer.round, reason=reason)
-            self._begin_whole(name, fetch.offer)
+            self._begin_whole(name, fetch.offer, fetch.is_outcome)
             return None
         if self._keeps_last:
             self._last_taken[name] = blob.whole()
@@ -179,9 +193,9 @@ class Transfers:
 
     def _unpacked(self, fetch: Fetch) -> Blob:
         codec, metadata = self._rules.codec, fetch.metadata or {}
-        if fetch.model:
-            fetch, metadata = fetch.model, {ATTACHMENT: bytes(fetch.buffer)}
-        if codec is None or not fetch.is_packed:
+        if fetch.attachment is not None:
+            metadata = {ATTACHMENT: fetch.attachment.getvalue()}
+        if codec is None or fetch.packing is None:
             return Blob(fetch.offer, fetch.buffer, metadata).whole()
         return Blob(
             fetch.offer, codec.unpack(fetch.buffer, fetch.base.data if fetch.base else None), metadata, fetch.buffer
@@ -189,7 +203,7 @@ class Transfers:
 
     def progress(self, name: str) -> str:
         fetch = self.fetches[name]
-        return f"its model is crossing: {fetch.received} of {len(fetch.buffer)} bytes"
+        return f"its model is crossing: {fetch.received} of {fetch.size} bytes"
 
     def _fail(self, name: str, offer: Offer, reason: str | None) -> None:
         self.cancel(name)
@@ -198,7 +212,7 @@ class Transfers:
             self._peers.log("dropped", sender=name, round=offer.round, reason=reason)
 
     def _ask(self, peer: Peer, fetch: Fetch) -> None:
-        now, size = self._peers.now, len(fetch.buffer)
+        now, size = self._peers.now, fetch.size
         chunk = self._chunk.get(peer.name, self._rules.first_chunk)
         while not fetch.credits or (len(fetch.credits) < OPEN_WANTS and fetch.asked < size):
             self._peers.send(peer, Want(fetch.id, fetch.asked, chunk))
@@ -208,8 +222,8 @@ class Transfers:
 
     def hear_gone(self, peer: Peer, gone: Gone) -> None:
         if (fetch := self.fetches.get(peer.name)) and fetch.id == gone.id and not fetch.complete:
-            if fetch.is_packed:
-                self._begin_whole(peer.name, fetch.offer)  # a peer that has restarted has only that form
+            if fetch.packing and fetch.attachment is None:  # a peer that has restarted has only the whole form
+                self._begin_whole(peer.name, fetch.offer, fetch.is_outcome)
             else:
                 self._fail(peer.name, fetch.offer, None)
 
@@ -218,11 +232,11 @@ class Transfers:
         if fetch is None or fetch.complete or (chunk.id, chunk.offset) != (fetch.id, fetch.received):
             return
         end = fetch.received + len(data)
-        if end > len(fetch.buffer) or (not data and fetch.buffer) or (chunk.metadata is None) != (chunk.offset > 0):
+        if end > fetch.size or (not data and fetch.size) or (chunk.metadata is None) != (chunk.offset > 0):
             self._fail(peer.name, fetch.offer, "a chunk of it is malformed")
             return
-        fetch.buffer[fetch.received : end] = data
-        fetch.received, fetch.asked, fetch.moved_at = end, max(end, fetch.asked), self._peers.now
+        fetch.write(data)
+        fetch.asked, fetch.moved_at = max(end, fetch.asked), self._peers.now
         if chunk.metadata is not None:
             fetch.metadata = chunk.metadata
         self._peers.confirm(peer)
@@ -230,7 +244,7 @@ class Transfers:
             self._adapt(peer.name, fetch.credits.popleft())
         if not fetch.complete:
             self._ask(peer, fetch)
-        elif fetch.model is None and fetch.metadata and ATTACHMENT in fetch.metadata:
+        elif fetch.attachment is None and fetch.metadata and ATTACHMENT in fetch.metadata:
             self._begin_attachment(peer.name, fetch, fetch.metadata[ATTACHMENT])
 
     def _adapt(self, name: str, credit: Credit) -> None:

@@ -203,7 +203,7 @@ class Daemon:
         update, self._snapshot = trained
         if self._config.audit:
             self._journal.save_upload(self._rounds.round, update.data, self._snapshot.start)
-        self._rounds.trained(update.data, update.metadata, update.packed)
+        self._rounds.trained(update)
         self._poll()
 
     def _on_trainer_error(self, error: BaseException) -> None:
@@ -226,7 +226,7 @@ class Daemon:
         if outcome is None:
             self._rounds.abandoned()
         else:
-            self._rounds.combined(outcome.data, outcome.metadata, outcome.skip, outcome.packed)
+            self._rounds.combined(outcome)
         self._poll()
 
     def _on_adopted(self, adopted: Adopted) -> None:

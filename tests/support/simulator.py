@@ -185,7 +185,7 @@ class Node:
                 self.trainings.append(round)
                 update = self.digest(self.name, round, self.model)
                 metadata = {"by": self.name, "round": round, "from": self.model, "bytes": bytes(update)}
-                trained = partial(rounds.trained, update, metadata, self.pack(update, effect.base))
+                trained = partial(rounds.trained, fx.Payload(update, metadata, self.pack(update, effect.base)))
                 self.work(self.train_time * network.random.uniform(0.5, 1.5), trained)
             case fx.Combine():
                 self.combining, self.fed = effect, {}
@@ -252,8 +252,8 @@ class Node:
         assert self.network.rules.mode == "async" or not set(ids) & set(earlier), "an update counted in two rounds"
         outcome = self.digest(self.model, [fed and fed[1] for fed in self.fed.values()])
         metadata = {"counted": earlier[-50:] + ids, "used": list(self.fed)}
-        packed = self.pack(outcome, self.combining.base)
-        self.work(0.002, lambda: self.core.rounds.combined(outcome, metadata, self.shuns, packed))
+        payload = fx.Payload(outcome, metadata, self.pack(outcome, self.combining.base), self.shuns)
+        self.work(0.002, lambda: self.core.rounds.combined(payload))
 
     def adopt(self, effect):
         network, outcome = self.network, effect.outcome
