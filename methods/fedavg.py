@@ -4,14 +4,20 @@ import re
 
 from pydantic import field_validator
 
-from .base import Method, Site, Update
+from .base import Aggregator, Method, Site, Update
 
 
-class FedAvg(Method):
-    name = "fedavg"
-
+class WeightedMean(Aggregator):
     by_size: bool = True
     """Weigh each model by the size of its training set."""
+
+    def weigh(self, site: Site, update: Update) -> float:
+        return update.mixing * (update.samples if self.by_size else min(update.samples, 1))
+
+
+class FedAvg(WeightedMean, Method):
+    name = "fedavg"
+
     keep_local: str = ""
     """A regular expression for the names of tensors that stay on the node, such as `running_`."""
 
@@ -32,6 +38,3 @@ class FedAvg(Method):
 
     def shares(self, tensor: str) -> bool:
         return not (self.keep_local and re.search(self.keep_local, tensor))
-
-    def weigh(self, site: Site, update: Update) -> float:
-        return update.mixing * (update.samples if self.by_size else min(update.samples, 1))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...methods.base import Filter, Method, MethodPart, Mode
+from ...methods.base import Method, MethodPart, Mode
 from ...methods.common.registry import KINDS, find_part
 from ...methods.common.strategy import Strategy
 from ...settings import SettingError
@@ -23,6 +23,17 @@ def chosen_parts(config: Config) -> dict[str, type[MethodPart] | None]:
 def part_classes(config: Config) -> list[type[MethodPart]]:
     """Return the method's class, and those of the parts that replace its own."""
     return list(dict.fromkeys([find_class(config.method, Method), *filter(None, chosen_parts(config).values())]))
+
+
+def replaced_settings(config: Config) -> dict[str, str]:
+    """Return the method's settings that belong only to parts which others replace, each with the option that does."""
+    method, replaced = find_class(config.method, Method), chosen_parts(config)
+    own = [kind for kind in method.__mro__ if issubclass(kind, MethodPart) and not issubclass(kind, Method)]
+    fields = {
+        key: {name for kind in own if issubclass(kind, KINDS[key]) for name in kind.model_fields} for key in KINDS
+    }
+    kept = {name for key in KINDS.keys() - replaced.keys() for name in fields[key]}
+    return {f"{section_of(method)}.{name}": key for key in replaced for name in fields[key] - kept}
 
 
 def build_strategy(config: Config) -> Strategy:
@@ -47,11 +58,7 @@ def choose_mode(config: Config, strategy: Strategy) -> Mode:
             advice = f"use {' or '.join(part.modes)}" if config.mode else f"{config.method} runs in no other"
             raise SettingError("mode", f"{name} cannot run in {' or '.join(modes)} mode; {advice}")
         modes = allowed
-    if (
-        strategy.filters
-        and not isinstance(whole := strategy.aggregator, Filter)
-        and getattr(whole, "coupled_parts", False)
-    ):
+    if strategy.filters and isinstance(whole := strategy.aggregator, Method) and whole.coupled_parts:
         # In gossip a filter mixes in the own model itself, and such a method must see all updates together.
         if "leader" not in modes:
             name = section_of(type(whole))

@@ -210,6 +210,8 @@ class Config(Settings):
         """These values, by dotted key, wherever the user gave none."""
         values = self.model_dump(exclude_unset=True)
         for dotted, value in defaults.items():
+            if dotted == "steps" and "epochs" in values:
+                continue  # it would take the place of what the user gave
             section, _, key = dotted.rpartition(".")
             (values.setdefault(section, {}) if section else values).setdefault(key, value)
         return Config.parse(values)

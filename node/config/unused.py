@@ -12,7 +12,7 @@ from ...tasks.base import NODE, Setup, Task
 from ...tasks.plugins import find_class, section_of
 from ...topology.load import is_shape
 from .file import flatten, settings_of
-from .parts import part_classes
+from .parts import build_strategy, part_classes, replaced_settings
 from .schema import Config
 
 Unused = dict[str, str]
@@ -53,10 +53,20 @@ def unused_settings(given: Config, settled: Config) -> Unused:
         reasons["leader"] = f"it is for --mode leader, and the mode is {mode}"
     if mode == "gossip":
         reasons["gossip.staleness"] = "it is for --mode async, and the mode is gossip"
+    if settled.steps:
+        reasons["epochs"] = "steps takes its place"
+    elif not settled.epochs:
+        idle = ["precision", "optimiser.warmup", "optimiser.accumulate", "optimiser.clip"]
+        reasons |= dict.fromkeys(idle, "epochs is 0, so nothing is trained")
     if optimiser.schedule != "step":
         why = f"it is for the step schedule, and optimiser.schedule is {optimiser.schedule}"
         reasons |= dict.fromkeys(("optimiser.step_rounds", "optimiser.step_factor"), why)
     found = {key: reasons.get(key, reasons.get(key.partition(".")[0])) for key in sorted(given_keys(given))}
+    method = build_strategy(settled).method
+    changed = {f"{section_of(type(method))}.{key}" for key in method.model_dump(exclude_defaults=True, warnings=False)}
+    for key, option in replaced_settings(settled).items():
+        if key in changed and key not in given.in_file:
+            found[key] = f"--{option} {getattr(settled, option)} replaces the part that it is for"
     return {key: why for key, why in found.items() if why}
 
 

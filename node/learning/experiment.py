@@ -26,7 +26,7 @@ from ..config.file import as_saved
 from ..config.parts import build_strategy, choose_mode, part_classes
 from ..config.plugin_tables import settings_for, settle_tables
 from ..config.schema import Config
-from ..config.unused import Unused, WatchedSetup, refuse_unused, unused_by_task, unused_settings
+from ..config.unused import Unused, WatchedSetup, given_keys, refuse_unused, unused_by_task, unused_settings
 from .compiling import build_uncompiled
 from .devices import check_device
 from .learning_rate import default_rate
@@ -184,6 +184,9 @@ def unused_in(experiment: Experiment, given: Config) -> Unused:
         site = experiment.site(next(iter(experiment.data)), model, torch.device("cpu"))
         for part in (part for part in strategy.parts if type(part) in part_classes(experiment.config)):
             unused |= {f"{section_of(type(part))}.{key}": why for key, why in part.unused_settings(site).items()}
+    if not experiment.first.layout.size:
+        idle = given_keys(given) & {"filter", "aggregator", "outer"}
+        unused |= dict.fromkeys(sorted(idle), "no tensor leaves the node")
     return unused_by_task(given, experiment.task, model, strategy) | unused
 
 

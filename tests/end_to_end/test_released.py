@@ -24,8 +24,8 @@ class Held(Trust):
     Nap: float = 0.01
 
     def train(self, site):
-        while site.round == 4 and site.name == "elm" and Path("hold").exists():
-            Path("held").touch()
+        while site.round == 4 and Path(f"hold-{site.name}").exists():
+            Path(f"held-{site.name}").touch()
             time.sleep(self.Nap)
         return super().train(site)
 """
@@ -98,10 +98,13 @@ def test_a_finished_run_gives_the_same_results_and_goes_on(workplace, release):
 def test_a_stopped_run_has_a_model_and_resumes(workplace, release, mode):
     folder = workplace.folder
     (folder / "own.py").write_text(METHOD)
-    (folder / "hold").touch()
+    # In async mode nothing else keeps the release's other nodes from using up their rounds before the stop.
+    held = NAMES if mode == "async" else ("elm",)
+    for name in held:
+        (folder / f"hold-{name}").touch()
     running = release.start(folder, f"run {TABLES} --rounds 8 --method own.py:Held --mode {mode} --out run")
     try:
-        wait_for(lambda: (folder / "held").exists() or running.poll() is not None)
+        wait_for(lambda: all((folder / f"held-{name}").exists() for name in held) or running.poll() is not None)
     finally:
         running.terminate()
     finish(running, 130)
