@@ -126,6 +126,9 @@ class MethodPart(Settings):
     def check(self, site: Site) -> None:
         """Raise `InputError` if this cannot serve the task or these settings. Runs before any training."""
 
+    def check_beside(self, trainer: "Trainer", aggregator: "Aggregator", outer: "OuterOptimiser | None") -> None:
+        """Raise `SettingError` if this cannot work with the run's other parts. It may be one of them itself."""
+
     def unused_settings(self, site: Site) -> dict[str, str]:
         """The settings that were given but can have no effect, each with the reason. A new run refuses them."""
         return {}

@@ -51,6 +51,7 @@ class Strategy:
 
     def check(self, site: Site) -> None:
         for part in self.parts:
+            part.check_beside(self.trainer, self.aggregator, self.outer)
             part.check(self._site_for(part, site))
 
     def shares(self, tensor: str) -> bool:
