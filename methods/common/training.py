@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +12,10 @@ from ...tasks.batches import batch_length, to_device
 from ...tasks.steps import Criterion, run_step, runs_plainly
 from .fast_step import Chain
 from .optimisers import PlainSgd
+from .progress import Loop as Loop
 
 if TYPE_CHECKING:
     from ..base import Site
-
-
-@dataclass(frozen=True)
-class Loop:
-    """How a round of training goes, beside its epochs, batch size and rate."""
-
-    steps: int | None = None
-    """Optimiser steps in a round, in place of epochs."""
-    accumulate: int = 1
-    clip: float | None = None
-    warmup: int = 0
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
 
 
 def fit(site: "Site", loss: Callable[[Batch], Tensor], adjust: Callable[[], None]) -> dict[str, float]:

@@ -16,21 +16,12 @@ from ...seeds import derive_seed
 from ...tasks.base import Json
 from ...tasks.plugins import is_user_code
 from ..config.schema import PART_KEYS
+from ..storage.snapshots import Snapshot
 from .compression.error_feedback import Compressor, codec_for
 from .experiment import Experiment, seed_everything
 from .metadata import MAX_NOTES, as_numbers
 
 MAX_SAMPLES = 2**40
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All that a learner holds between two steps of a round. Later training leaves it unchanged."""
-
-    start: Weights
-    weights: Weights
-    private: dict[str, Any]
-    unsent: dict[str, Weights] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
