@@ -1,115 +1,25 @@
 """What a method is: a trainer, a filter, an aggregator and an outer optimiser, each with frozen settings.
 
 A round calls `train` and `send` on each node; `screen`, `combine` and `apply` on each node that combines (all of them
-in gossip, or the leader); and `adopt` on each node.
+in gossip, or the leader); and `adopt` on each node. common/site.py describes the fields of what they are handed.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from ..panels import Panel, RunView
-from ..seeds import derive_seed
 from ..settings import Settings
-from ..tasks.base import Batch, Json, Parts, Task
+from ..tasks.base import Batch, Parts, Task
 from ..tasks.steps import Criterion, run_step
-from .common.optimisers import Optimiser
-from .common.training import Loop, fit, fit_outputs
-from .common.weights import Binding, Weights
+from .common.site import TALLY as TALLY
+from .common.site import Mode as Mode
+from .common.site import Outcome as Outcome
+from .common.site import Site as Site
+from .common.site import Update as Update
+from .common.training import fit, fit_outputs
 from .mixing import RunningMean
-
-Mode = Literal["gossip", "async", "leader"]
-TALLY = "tally"
-"""The key in `Site.memory` of the counts of a node that has no ledger on disk."""
-
-
-@dataclass(frozen=True)
-class Update:
-    """One node's model after training. What `combine` gets has passed the runtime's checks."""
-
-    name: str
-    weights: Weights
-    samples: int
-    """The size of the training set. It is 0 for the own update of a node that is only catching up."""
-    notes: dict[str, float] = field(default_factory=dict)
-    """What `train` returned. The sender's word is all there is for these numbers."""
-    mixing: float = 1.0
-    """The Metropolis-Hastings weight of the edge that it came by; 1 under a leader."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a round came to."""
-
-    weights: Weights
-    used: dict[str, float]
-    """Each model's share of the result."""
-    carried: Json = field(default_factory=dict)
-    """State that travels with the model, and is `site.carried` in the next round on every node that adopts it."""
-    feedback: dict[str, Json] = field(default_factory=dict)
-    """By node. Each entry goes to that node alone, as `site.feedback`."""
-    judgements: dict[str, Json] = field(default_factory=dict)
-    """By node, for the log: `trust` from 0 to 1, a `reason`, and any numbers behind it."""
-    skip: frozenset[str] = frozenset()
-    """Neighbours whose models are not worth fetching in the next gossip round."""
-
-
-@dataclass
-class Site:
-    """One node, as a method sees it."""
-
-    name: str
-    members: tuple[str, ...]
-    mode: Mode
-    task: Task
-    data: Parts
-    model: nn.Module
-    private: nn.ModuleDict
-    """The task's `head` and the method's `private` modules. They are trained and checkpointed, and never sent."""
-    binding: Binding
-    optimiser: Optimiser
-    device: torch.device
-    seed: int
-    rounds: int
-    epochs: int
-    batch_size: int
-    lr: float
-    """The rate in this round, after the schedule."""
-    start: Weights
-    """The shared weights that this round began with."""
-    weights: Weights
-    """The node's newest shared weights: those being trained, and from then until `adopt` the trained ones."""
-    samples: int
-    """The size of the training set."""
-    loop: Loop
-    """The run's other training settings."""
-    round: int = 0
-    """From 1."""
-    memory: dict[str, Any] = field(default_factory=dict)
-    """Private state that lasts through rounds and restarts: tensors and JSON values, nested at will."""
-    carried: Json = field(default_factory=dict)
-    feedback: Json = field(default_factory=dict)
-    ledger: Callable[[str, int], dict[str, int]] | None = None
-
-    def tally(self, key: str, amount: int) -> dict[str, int]:
-        """Add to a count that no restart sets back, unlike `memory`, and return all the counts."""
-        if self.ledger:
-            return self.ledger(key, amount)
-        counts = self.memory.setdefault(TALLY, {})
-        counts[key] = counts.get(key, 0) + amount
-        return dict(counts)
-
-    def generator(self, purpose: str) -> torch.Generator:
-        return torch.Generator().manual_seed(derive_seed(self.seed, self.name, self.round, purpose))
-
-    def model_with(self, weights: Weights) -> nn.Module:
-        """The model in evaluation mode, holding these weights until the next call. No forward pass can change them."""
-        self.binding.show(weights)
-        return self.model.eval() if self.model.training else self.model
-
 
 Aggregate = Callable[[Iterable[Update]], Outcome]
 

@@ -1,11 +1,9 @@
 """Turns a config into a task, a method, data and a first model, and finds what is wrong before any daemon starts."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -13,9 +11,10 @@ from ...errors import InputError
 from ...methods.base import Method, Mode, Site
 from ...methods.common.attacks import corrupt, faulty_nodes
 from ...methods.common.optimisers import build_optimiser
+from ...methods.common.progress import Loop
+from ...methods.common.random_state import seed_everything as seed_everything
 from ...methods.common.side_effects import left_unchanged
 from ...methods.common.strategy import Strategy
-from ...methods.common.training import Loop
 from ...methods.common.weights import Binding, Layout, Weights
 from ...seeds import derive_seed
 from ...settings import SettingError
@@ -30,15 +29,6 @@ from ..config.unused import Unused, WatchedSetup, given_keys, refuse_unused, unu
 from .compiling import build_uncompiled
 from .devices import check_device
 from .learning_rate import default_rate
-
-
-def seed_everything(seed: int, device: torch.device) -> None:
-    """Seed the global generators, which dropout and users' datasets draw from."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed_all(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 def build_task(config: Config, names: Sequence[str]) -> Task:
