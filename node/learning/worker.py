@@ -3,14 +3,12 @@
 All but `hand` runs in the worker thread.
 """
 
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from queue import SimpleQueue
-from typing import Any
 
 from nacl.exceptions import CryptoError
 from torch import Tensor
@@ -18,15 +16,30 @@ from torch import Tensor
 from ...activity import note_step
 from ...methods.base import Outcome, Update
 from ...methods.common.weights import Weights
-from ...protocol.effects import Adopt, Close, Combine, Feed, Payload, Train
+from ...protocol.effects import Adopt, Blob, Close, Combine, Feed, Payload, Train
+from ...protocol.wire import Malformed
 from ..storage.events import Event
 from ..storage.keys import SecretKey, seal
+from .carried import decode_carried, encode_carried
 from .learner import Learner, Result, Snapshot, fault_in
-from .metadata import Alone, OutcomeMetadata, UpdateMetadata, as_json, check_judgements, read_metadata, write_metadata
+from .metadata import (
+    MALFORMED,
+    Alone,
+    OutcomeMetadata,
+    UpdateMetadata,
+    as_json,
+    check_judgements,
+    from_json,
+    read_metadata,
+    read_tensor_bytes,
+    write_metadata,
+)
 
 
 @dataclass(frozen=True)
 class Adopted:
+    """What the daemon stores at the end of a round. `final` is the whole model, after the last round."""
+
     snapshot: Snapshot
     event: Event
     final: dict[str, Tensor] | None
@@ -34,12 +47,14 @@ class Adopted:
 
 @dataclass
 class _RoundRecord:
+    """What the worker gathers for a round's event."""
+
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("train", "combine", "score"), 0.0))
     training: dict[str, float] = field(default_factory=dict)
-    used: dict[str, float] = field(default_factory=dict)
-    judgements: dict[str, Any] = field(default_factory=dict)
-    combined: memoryview | None = None
-    alone: Alone | None = None
+    outcome: Outcome | None = None
+    """What this node combined itself, if it did."""
+    payload: Payload | None = None
+    """The same outcome, encoded."""
 
 
 @dataclass
@@ -56,6 +71,8 @@ class _Abandoned(BaseException):
 
 
 class Worker:
+    """Calls `consumed` when it is done with a fed update, and `dropped(sender, round, reason)` for a refused model."""
+
     def __init__(
         self,
         learner: Learner,
@@ -70,6 +87,11 @@ class Worker:
         self._feeds: SimpleQueue[Feed | Close] = SimpleQueue()
         self._record = _RoundRecord()
 
+    @property
+    def outcome(self) -> Outcome | None:
+        """The outcome that this worker has combined and not yet adopted."""
+        return self._record.outcome
+
     @contextmanager
     def _timing(self, step: str, sign: int = 1) -> Iterator[None]:
         began = time.perf_counter()
@@ -77,30 +99,38 @@ class Worker:
         self._record.seconds[step] += sign * (time.perf_counter() - began)
 
     def train(self, job: Train) -> tuple[Payload, Snapshot]:
+        """Train for one round. Returns the update, and the state to resume from once it has been offered."""
         with self._timing("train"):
             update = self.learner.train(job.round)
             weights, packed = update.weights, None
             if self._compressor and job.base is not None:
                 weights, packed = self.learner.pack(update, Weights(self._layout, job.base))
         self._record.training = update.notes
-        notes = write_metadata(UpdateMetadata(update.samples, update.notes))
-        return Payload(weights.buffer, notes, packed), self.learner.snapshot()
+        metadata = write_metadata(UpdateMetadata(update.samples, update.notes))
+        return Payload(weights.buffer, metadata, packed), self.learner.snapshot()
 
     def hand(self, item: Feed | Close) -> None:
+        """Queue an update, or the end of them, for `combine`. Any thread may call this."""
         self._feeds.put(item)
+
+    def read_update(self, name: str, blob: Blob, mixing: float = 1.0) -> Update:
+        """Return a view of the blob as an update, whose values are still unchecked. Raises `Malformed`."""
+        if (metadata := read_metadata(blob.metadata, UpdateMetadata)) is None:
+            raise Malformed(MALFORMED)
+        own = self._site.weights
+        weights = own if blob.data is own.buffer else Weights(self._layout, blob.data)
+        return Update(name, weights, metadata.samples, metadata.notes, mixing)
 
     def _checked(self, feed: Feed, round: int, arrivals: _Arrivals) -> Update | None:
         if feed.blob is None:
             return Update(feed.name, self._site.weights, 0, {}, feed.mixing)
         arrivals.names.add(feed.name)
-        if (notes := read_metadata(feed.blob.metadata, UpdateMetadata)) is None:
-            self._dropped(feed.name, round, "its metadata is malformed")
-            return None
-        weights = self._site.weights if feed.blob.data is self._site.weights.buffer else None
-        weights = weights or Weights(self._layout, feed.blob.data)
-        update = Update(feed.name, weights, notes.samples, notes.notes, feed.mixing)
-        if fault := fault_in(update):
-            self._dropped(feed.name, round, fault)
+        try:
+            update = self.read_update(feed.name, feed.blob, feed.mixing)
+            if fault := fault_in(update):
+                raise Malformed(fault)
+        except Malformed as error:
+            self._dropped(feed.name, round, str(error))
             return None
         arrivals.usable[feed.name] = feed.blob.offer.id
         return update
@@ -122,9 +152,12 @@ class Worker:
                 self._consumed()
 
     def combine(self, job: Combine, keys: Mapping[str, str]) -> Payload | None:
-        """`keys` has the public key of each node that will adopt the result."""
+        """Combine the updates that are handed in. Returns None if the round is abandoned.
+
+        `keys` has the public key of each node that will adopt the outcome.
+        """
         arrivals = _Arrivals()
-        updates, ids = self._updates(job.round, arrivals), arrivals.usable
+        updates = self._updates(job.round, arrivals)
         try:
             with self._timing("combine"):
                 outcome = self.learner.combine(job.round, chain(updates))  # which it cannot close
@@ -133,18 +166,28 @@ class Worker:
         except _Abandoned:
             return None
         check_judgements(outcome.judgements)
-        fault = outcome.weights.fault()
-        if failed := bool(fault) or len(ids) < self._quorum:
-            why = f"in the combined model, {fault}" if fault else f"only {len(ids)} updates passed, short of the quorum"
-            self._dropped(self._site.name, job.round, why)
-            outcome = Outcome(self._site.start, {}, self._site.carried, judgements=outcome.judgements)
-        record, weights, packed = self._record, outcome.weights, None
-        if self._compressor and job.base is not None:
-            with self._timing("combine"):
-                weights, packed = self._compressor.pack(weights, Weights(self._layout, job.base))
-        record.used = {name: float(share) for name, share in outcome.used.items() if share > 0}
-        record.judgements, record.combined = outcome.judgements, weights.buffer
-        counted = {name: ids[name] for name in record.used if name in ids and name in keys}
+        if not arrivals.usable or not (outcome.used or outcome.carried):
+            outcome = replace(outcome, carried=self._site.carried)
+        with self._timing("combine"):
+            try:
+                if fault := outcome.weights.fault():
+                    raise Malformed(f"in the combined model, {fault}")
+                if len(arrivals.usable) < self._quorum:
+                    raise Malformed(f"only {len(arrivals.usable)} updates passed, short of the quorum")
+                return self._publish(outcome, job, keys, arrivals)
+            except Malformed as error:
+                self._dropped(self._site.name, job.round, str(error))
+            return self._publish(replace(self._unchanged(), judgements=outcome.judgements), job, keys, None)
+
+    def _unchanged(self) -> Outcome:
+        """Return the outcome of a round that failed."""
+        return Outcome(self._site.start, {}, self._site.carried)
+
+    def _publish(self, outcome: Outcome, job: Combine, keys: Mapping[str, str], arrivals: _Arrivals | None) -> Payload:
+        """Encode the outcome, or raise `Malformed` if its adopters would. A failed round has no `arrivals`."""
+        used = {name: float(share) for name, share in outcome.used.items() if share > 0}
+        ids = arrivals.usable if arrivals else {}
+        counted = {name: ids[name] for name in used if name in ids and name in keys}
         feedback = {
             name: seal(as_json(entry, f"feedback for node {name}").encode(), keys[name])
             for name, entry in outcome.feedback.items()
@@ -152,24 +195,33 @@ class Worker:
         }
         earlier = read_metadata(job.previous, OutcomeMetadata) or OutcomeMetadata()
         skipped = bool(earlier.skip) and self._site.mode != "leader"
-        alone: dict[str, Alone | None] = {
-            name: "unheard" if failed else self._alone(name, arrivals, skipped) for name in keys
-        }
-        notes = OutcomeMetadata(
-            as_json(outcome.carried, "carried"),
+        alone = {name: self._alone(name, used, arrivals, skipped) for name in keys}
+        text, tensor_bytes = encode_carried(outcome.carried)
+        metadata = OutcomeMetadata(
+            text,
             earlier.counted | counted,
             earlier.feedback | feedback,
             {name: why for name, why in alone.items() if why},
             sorted(set(outcome.skip) - {self._site.name}),
         )
-        return Payload(weights.buffer, write_metadata(notes), packed, frozenset(outcome.skip))
+        written = write_metadata(metadata, tensor_bytes)
+        # Views of what is sent, so that this node holds the state once, and exactly as the others will.
+        carried = decode_carried(text, read_tensor_bytes(written))
+        weights, packed = outcome.weights, None
+        if self._compressor and job.base is not None:
+            weights, packed = self._compressor.pack(weights, Weights(self._layout, job.base))
+        self._record.outcome = replace(outcome, weights=weights, used=used, carried=carried)
+        self._record.payload = Payload(weights.buffer, written, packed, frozenset(outcome.skip))
+        return self._record.payload
 
-    def _alone(self, name: str, arrivals: _Arrivals, skipped: bool) -> Alone | None:
-        """Why no other node's model counted for this node. `skipped` says that some were not fetched on purpose."""
+    def _alone(self, name: str, used: Mapping[str, float], arrivals: _Arrivals | None, skipped: bool) -> Alone | None:
+        """Return why no other node's model counted for this node. `skipped` says that some were left unfetched."""
         site = self._site
+        if arrivals is None:
+            return "unheard"
         if not self._layout.size or len(site.members) == 1:
             return "declined"  # the run was set up to share nothing
-        if any(other != name for other in self._record.used):
+        if any(other != name for other in used):
             return None
         samples_one = site.mode == "leader" and self.learner.config.leader.sample_size(len(site.members)) == 1
         only_one_sampled = samples_one and arrivals.names == {name}
@@ -177,30 +229,38 @@ class Worker:
             "declined" if skipped or only_one_sampled or any(other != name for other in arrivals.usable) else "unheard"
         )
 
-    def _result(self, job: Adopt) -> Result:
-        name, weights, fault = self._site.name, Weights(self._layout, job.outcome.data), None
-        if job.outcome.data is not self._record.combined:
-            self._record.used, self._record.judgements, fault = {}, {}, weights.fault()
-        if not fault and (notes := read_metadata(job.outcome.metadata, OutcomeMetadata)):
-            with suppress(ValueError, TypeError, RecursionError, CryptoError):
-                sealed, self._record.alone = notes.feedback.get(name), notes.alone.get(name)
-                return Result(
-                    weights,
-                    counted=job.update is not None and notes.counted.get(name) == job.update,
-                    carried=dict(json.loads(notes.carried)),
-                    feedback=dict(json.loads(self._key.unseal(sealed))) if sealed else None,
-                )
-        self._dropped(job.leader or name, job.outcome.offer.round, fault or "its metadata is malformed")
-        self._record.alone = "unheard"
-        return Result(self._site.start, False, self._site.carried)
+    def _read_outcome(self, blob: Blob) -> tuple[Outcome, OutcomeMetadata]:
+        """Return the outcome, with only this node's feedback. Raises `Malformed` if it must not be adopted."""
+        name, outcome, own = self._site.name, self._record.outcome, self._record.payload
+        if (metadata := read_metadata(blob.metadata, OutcomeMetadata)) is None:
+            raise Malformed(MALFORMED)
+        if not (outcome and own and blob.data is own.data and blob.metadata is own.metadata):
+            weights = Weights(self._layout, blob.data)
+            if fault := weights.fault():
+                raise Malformed(fault)
+            outcome = Outcome(weights, {}, decode_carried(metadata.carried, read_tensor_bytes(blob.metadata)))
+        try:
+            sealed = metadata.feedback.get(name)
+            feedback = {name: from_json(self._key.unseal(sealed))} if sealed else {}
+        except CryptoError:
+            raise Malformed(MALFORMED) from None
+        return replace(outcome, feedback=feedback), metadata
 
     def adopt(self, job: Adopt) -> Adopted:
-        round = job.outcome.offer.round
+        """Take on an outcome and score it. If it is malformed, the node keeps its model from the last round."""
+        name, round = self._site.name, job.outcome.offer.round
         with self._timing("score"):
-            metrics = self.learner.adopt(round, self._result(job))
+            try:
+                outcome, metadata = self._read_outcome(job.outcome)
+            except Malformed as error:
+                self._dropped(job.leader or name, round, str(error))
+                outcome, metadata = self._unchanged(), OutcomeMetadata(alone={name: "unheard"})
+            counted = job.update is not None and metadata.counted.get(name) == job.update
+            result = Result(outcome.weights, counted, outcome.carried, outcome.feedback.get(name))
+            metrics = self.learner.adopt(round, result)
         record, self._record = self._record, _RoundRecord()
-        event = {"round": round, "time": time.time(), "leader": job.leader, "used": record.used, "metrics": metrics}
-        event |= {"training": record.training, "judgements": record.judgements, "seconds": record.seconds}
-        event["alone"] = record.alone
+        event = {"round": round, "time": time.time(), "leader": job.leader, "used": outcome.used, "metrics": metrics}
+        event |= {"training": record.training, "judgements": outcome.judgements, "seconds": record.seconds}
+        event["alone"] = metadata.alone.get(name)
         final = self.learner.state_dict() if round == self._site.rounds else None
         return Adopted(self.learner.snapshot(), event, final)

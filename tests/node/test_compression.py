@@ -66,17 +66,23 @@ def test_gossip_keeps_the_nodes_together_and_moving_though_they_pull_apart(compr
 def test_an_update_that_did_not_count_leaves_the_earlier_debt_as_it_was():
     group = federation("topk:0.1", "leader").step()
     learner = group.learners["1"]
-    owed = learner.compressor.memory["owed"]
-    learner.compressor.send(learner.train(2).weights, group.bases["1"])
-    learner.compressor.settle(group.bases["1"], counted=False)
+    owed, base = learner.compressor.memory["owed"], learner.site.start
+    learner.compressor.send(learner.train(2).weights, base)
+    learner.compressor.settle(base, counted=False)
     assert learner.compressor.memory == {"owed": owed}
 
 
 def test_a_node_that_has_caught_up_renews_its_public_copy_at_once():
     group = federation("topk:0.1", "gossip").step().step(training="123")
+    first = group.experiment.first
     for name, is_whole in (("0", True), ("1", False)):
         learner = group.learners[name]
-        assert (learner.compressor.send(learner.train(3).weights, group.bases[name])[1] is None) == is_whole
+        assert (
+            learner.compressor.send(
+                learner.train(3).weights, group.updates[name].weights if name in group.updates else first
+            )[1]
+            is None
+        ) == is_whole
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])

@@ -7,7 +7,6 @@ from covey.protocol.messages import Offer
 from support.federation import Federation
 from support.processes import TOY
 from support.toys import toy
-from support.workers import Workers
 
 
 @pytest.mark.parametrize(
@@ -22,7 +21,7 @@ from support.workers import Workers
         {"feedback": {"0": b"x" * 60}},
     ],
 )
-def test_an_outcome_with_malformed_notes_is_dropped_and_the_node_keeps_its_model(metadata):
+def test_an_outcome_with_malformed_metadata_is_dropped_and_the_node_keeps_its_model(metadata):
     learner = Federation(task=f"{TOY}:Gated", method="fedavg", mode="leader", nodes=2).learners["0"]
     start, drops = learner.site.start, []
     worker = Worker(learner, SecretKey(), lambda: None, lambda *drop: drops.append(drop))
@@ -31,23 +30,23 @@ def test_an_outcome_with_malformed_notes_is_dropped_and_the_node_keeps_its_model
     assert learner.site.weights is start and adopted.event["alone"] == "unheard"
 
 
-def alone(events):
-    return [event["alone"] for event in events.values()]
+def alone(federation):
+    return [event["alone"] for event in federation.events.values()]
 
 
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
 def test_a_round_says_whether_another_nodes_model_counted(mode):
-    workers = Workers(toy("fedavg", nodes=3, mode=mode))
-    assert alone(workers.step()) == [None, None, None]
-    assert alone(workers.step(arriving="1")) == [None, "unheard", None]
-    assert alone(workers.step(arriving="")) == ["unheard"] * 3
-    assert alone(workers.step()) == [None, None, None]
+    federation = toy("fedavg", nodes=3, mode=mode)
+    assert alone(federation.step()) == [None, None, None]
+    assert alone(federation.step(arriving="1")) == [None, "unheard", None]
+    assert alone(federation.step(arriving="")) == ["unheard"] * 3
+    assert alone(federation.step()) == [None, None, None]
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
 def test_a_model_that_fails_the_checks_is_no_company(mode):
     federation = toy("fedavg", nodes=2, mode=mode, attack="nan:0.5")
-    events = Workers(federation).step()
+    events = federation.step().events
     assert {name: event["alone"] for name, event in events.items() if event["alone"]} == {
         federation.honest[0]: "unheard"
     }
@@ -55,21 +54,21 @@ def test_a_model_that_fails_the_checks_is_no_company(mode):
 
 @pytest.mark.parametrize(("method", "mode"), [("local", "async"), ("local", "leader"), ("krum", "leader")])
 def test_a_method_that_leaves_out_every_model_has_declined_them(method, mode):
-    assert alone(Workers(toy(method, nodes=2, mode=mode)).step()) == ["declined"] * 2
+    assert alone(toy(method, nodes=2, mode=mode).step()) == ["declined"] * 2
 
 
 def test_a_neighbour_that_the_method_does_not_fetch_is_declined_also_after_a_restart():
-    workers = Workers(toy("trust", {"patience": 1, "radius": 1e-6}, nodes=2))
-    assert alone(workers.step()) == ["declined"] * 2
-    workers.workers["0"] = workers.worker("0")
-    assert alone(workers.step(arriving="")) == ["declined"] * 2
+    federation = toy("trust", {"patience": 1, "radius": 1e-6}, nodes=2)
+    assert alone(federation.step()) == ["declined"] * 2
+    federation.restart()
+    assert alone(federation.step(arriving="")) == ["declined"] * 2
 
 
 def test_the_only_node_that_a_leader_samples_is_alone_by_choice():
-    workers = Workers(toy("fedavg", nodes=3, mode="leader", leader={"count": 1}))
-    assert alone(workers.step(arriving="2")) == [None, None, "declined"]
+    federation = toy("fedavg", nodes=3, mode="leader", leader={"count": 1})
+    assert alone(federation.step(arriving="2")) == [None, None, "declined"]
 
 
 def test_a_round_short_of_its_quorum_leaves_every_node_unheard():
-    workers = Workers(toy("fedavg", nodes=3, mode="leader", leader={"quorum": 3}))
-    assert alone(workers.step(arriving="01")) == ["unheard"] * 3
+    federation = toy("fedavg", nodes=3, mode="leader", leader={"quorum": 3})
+    assert alone(federation.step(arriving="01")) == ["unheard"] * 3

@@ -8,7 +8,6 @@ from covey.node.learning.metadata import MAX_NOTES, UnsendableError
 from covey.protocol.transfer import MAX_ATTACHMENT
 from support import toys
 from support.federation import Federation
-from support.workers import Workers
 
 CARRIER = """
 from dataclasses import replace
@@ -45,18 +44,18 @@ def step_with(monkeypatch, notes=None, **outcome):
     combine = Method.combine
     monkeypatch.setattr(Method, "combine", lambda *given: replace(combine(*given), **outcome))
     monkeypatch.setattr(Method, "train", lambda *_: notes)
-    Workers(Federation(task=f"{toys.__file__}:Blobs", method="fedavg", mode="leader", nodes=2)).step()
+    Federation(task=f"{toys.__file__}:Blobs", method="fedavg", mode="leader", nodes=2).step()
 
 
 @pytest.mark.parametrize(
     ("outcome", "message"),
     [
-        ({"carried": {"a": torch.ones(2)}}, "carried is not JSON .*Tensor"),
+        ({"carried": {"a": torch.ones(2).numpy()}}, "carried is not JSON .*ndarray"),
+        ({"carried": {"a": torch.ones(2, device="meta")}}, "carried is not JSON .*meta tensor"),
         ({"carried": [1]}, "carried is a list"),
         ({"feedback": {"1": {"a": {1, 2}}}}, "feedback for node 1 is not JSON"),
         ({"feedback": {"1": 0.5}}, "feedback for node 1 is a float"),
         ({"judgements": {"1": {"a": torch.ones(2)}}}, "judgements are not JSON"),
-        ({"carried": {"a": "x" * MAX_ATTACHMENT}}, "the limit is 16 MiB"),
     ],
 )
 def test_an_outcome_that_cannot_be_sent_is_explained(monkeypatch, outcome, message):
@@ -70,6 +69,7 @@ def test_an_outcome_that_cannot_be_sent_is_explained(monkeypatch, outcome, messa
         (None, "returned NoneType"),
         ({"losses": [1.0, 2.0]}, "a list as 'losses'"),
         (dict.fromkeys(range(MAX_NOTES + 1), 0), "the limit is 100,000"),
+        ({"x" * MAX_ATTACHMENT: 0}, "the limit is 16 MiB"),
     ],
 )
 def test_notes_that_cannot_be_sent_are_explained(monkeypatch, notes, message):

@@ -1,0 +1,118 @@
+"""Takes real workers through rounds in one process, in place of the protocol and the network."""
+
+from collections.abc import Callable, Collection, Mapping
+from itertools import count
+from typing import Any, NamedTuple
+
+from ...methods.base import Outcome, Update
+from ...protocol.effects import Adopt, Blob, Close, Combine, Feed, Payload, Train
+from ...protocol.messages import Offer
+from ..storage.keys import SecretKey
+from .learner import Learner
+from .worker import Adopted, Worker
+
+
+class Drop(NamedTuple):
+    """An update or an outcome that a worker refused."""
+
+    sender: str
+    round: int
+    reason: str
+
+
+class InProcessRun:
+    """Runs synchronous rounds, with the results that daemons reach when nothing fails.
+
+    In leader mode `leader` combines, by default the first node. In the other modes every node does, and `mixing` gives
+    a node's weights for itself and its neighbours, by default those of a full graph.
+    """
+
+    def __init__(
+        self,
+        learners: Mapping[str, Learner],
+        mixing: Callable[[str], Mapping[str, float]] | None = None,
+        leader: str | None = None,
+    ) -> None:
+        self.names = sorted(learners)
+        self.learners = dict(learners)
+        self.leader = (leader or self.names[0]) if learners[self.names[0]].site.mode == "leader" else None
+        self.round = 0
+        self.drops: list[Drop] = []
+        self.sent: dict[str, Blob] = {}
+        """The last round's updates."""
+        self.received: dict[str, Blob] = {}
+        """The outcome that each node adopted last."""
+        self.outcomes: dict[str, Outcome] = {}
+        """The same outcomes, with all that the method said of them."""
+        self.adopted: dict[str, Adopted] = {}
+        self.bases = {name: learner.site.start.buffer for name, learner in learners.items()}
+        """The model that each node compresses its next update against."""
+        self.fetched = 0
+        """How many updates have gone from one node to another."""
+        self._mixing = mixing or (lambda name: dict.fromkeys(self.names, 1 / len(self.names)))
+        self._keys = {name: SecretKey() for name in self.names}
+        self._ids = count(1)
+        self._workers: dict[str, Worker] = {}
+        for learner in learners.values():
+            self.install(learner)
+
+    def install(self, learner: Learner) -> None:
+        """Give a node this learner and a new worker, as a restart does."""
+        name = learner.site.name
+        self.learners[name] = learner
+        self._workers[name] = Worker(learner, self._keys[name], lambda: None, self._note_drop)
+
+    def _note_drop(self, sender: str, round: int, reason: str) -> None:
+        self.drops.append(Drop(sender, round, reason))
+
+    @property
+    def updates(self) -> dict[str, Update]:
+        """The last round's updates as a method would see them, including those that failed the checks."""
+        return {name: self._workers[name].read_update(name, blob) for name, blob in self.sent.items()}
+
+    def run_round(self, training: Collection[str] | None = None, arriving: Collection[str] | None = None) -> None:
+        """Train, combine and adopt once. Whatever a worker raises is passed on.
+
+        Nodes that are not `training` catch up in gossip, and sit the round out under a leader. Only the updates of
+        the `arriving` nodes reach the leader or another node. Both default to all nodes.
+        """
+        self.round += 1
+        self.sent = {name: self._train(name) for name in (self.names if training is None else training)}
+        arrived = {name for name in self.sent if arriving is None or name in arriving}
+        if self.leader is None:
+            for name in self.names:
+                self._gossip(name, arrived)
+        else:
+            self._combine(self.leader, dict.fromkeys(arrived, 1.0), self.names)
+        for name, worker in self._workers.items():
+            own = self.sent.get(name)
+            self.adopted[name] = worker.adopt(Adopt(self.received[name], own.offer.id if own else None, self.leader))
+
+    def blob(self, payload: Payload) -> Blob:
+        """Give a worker's model an offer, as the protocol does."""
+        return Blob(Offer(next(self._ids), self.round, len(payload.data)), payload.data, payload.metadata)
+
+    def _train(self, name: str) -> Blob:
+        update, _ = self._workers[name].train(Train(self.round, self.bases[name]))
+        if self.leader is None:
+            self.bases[name] = update.data
+        return self.blob(update)
+
+    def _gossip(self, name: str, arrived: set[str]) -> None:
+        heard = {name} | (arrived - self.outcomes[name].skip if name in self.outcomes else arrived)
+        self._combine(name, {peer: weight for peer, weight in self._mixing(name).items() if peer in heard}, [name])
+
+    def _combine(self, name: str, mixing: Mapping[str, float], adopters: list[str]) -> None:
+        worker = self._workers[name]
+        for sender in sorted(mixing):
+            worker.hand(Feed(sender, self.sent.get(sender), mixing[sender], holds_room=False))
+        worker.hand(Close())
+        self.fetched += len(mixing.keys() - {name})
+        previous: dict[str, Any] = self.received[name].metadata if name in self.received else {}
+        job = Combine(self.round, previous, None if self.leader is None else self.bases[name])
+        payload = worker.combine(job, {adopter: self._keys[adopter].public for adopter in adopters})
+        assert payload and worker.outcome
+        self.received |= dict.fromkeys(adopters, self.blob(payload))
+        self.outcomes = self.outcomes | dict.fromkeys(adopters, worker.outcome)
+        if self.leader is not None:
+            self.bases = dict.fromkeys(adopters, payload.data)
