@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..node.control.progress import mean_of
-from ..node.storage.events import Event, EventReader
+from ..node.storage.events import Event, EventKind, EventReader, RoundEvent, StartEvent, bytes_sent_in
 from ..node.storage.run_folder import RunFolder
 
 SHARES = re.compile(r"accuracy|map|rank\d+")
@@ -16,11 +16,10 @@ BUILT_IN_LOWER = re.compile(r"loss|(bicubic_)?lpips")
 SOUNDS_LOWER = re.compile(r"(^|_)(loss|error|mae|mse|rmse|mape|lpips|perplexity)($|_)")
 
 
-def declared_direction(start: Event, metric: str) -> bool | None:
+def declared_direction(start: StartEvent, metric: str) -> bool | None:
     """Whether higher is better, by a node's `start` event or for a built-in score. None if neither says."""
     built_in = True if BUILT_IN_HIGHER.fullmatch(metric) else False if BUILT_IN_LOWER.fullmatch(metric) else None
-    declared: bool | None = start.get("higher_is_better", {}).get(metric, built_in)
-    return declared
+    return start.get("higher_is_better", {}).get(metric, built_in)
 
 
 def guessed_direction(metric: str) -> bool:
@@ -31,7 +30,7 @@ def guessed_direction(metric: str) -> bool:
 @dataclass(frozen=True)
 class NodeLog:
     events: list[Event]
-    rounds: dict[int, Event]
+    rounds: dict[int, RoundEvent]
     """In order. Where a round was done again after a crash, the later event stands."""
 
     @classmethod
@@ -40,22 +39,24 @@ class NodeLog:
 
     @classmethod
     def of(cls, events: list[Event]) -> "NodeLog":
-        return cls(events, dict(sorted({e["round"]: e for e in events if e["event"] == "round"}.items())))
+        return cls(events, dict(sorted({e["round"]: e for e in events if e["event"] == EventKind.ROUND}.items())))
 
     @property
-    def start(self) -> Event:
+    def start(self) -> StartEvent:
         """The newest `start` event."""
-        return next((event for event in reversed(self.events) if event["event"] == "start"), {})
+        return next((event for event in reversed(self.events) if event["event"] == EventKind.START), StartEvent())
 
     @property
     def bytes_sent(self) -> int:
-        return sum(event.get("bytes_sent", 0) for event in self.events)
+        return sum(map(bytes_sent_in, self.events))
 
     @property
     def seconds(self) -> float:
         """For how long its daemons ran, without the pause before a resume."""
         gaps = (
-            later["time"] - earlier["time"] for earlier, later in pairwise(self.events) if later["event"] != "start"
+            later["time"] - earlier["time"]
+            for earlier, later in pairwise(self.events)
+            if later["event"] != EventKind.START
         )
         return float(sum(gaps))
 

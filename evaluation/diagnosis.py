@@ -77,7 +77,7 @@ def _has_absurd_loss(node: Tally) -> bool:
     """Whether its last loss shows that training diverged."""
     if not node.losses:
         return False
-    first, last, baseline = node.losses[0], node.losses[-1], node.last.get("baseline") or {}
+    first, last, baseline = node.losses[0], node.losses[-1], node.baseline
     if last is None:  # one that was never a number, though training was sound, may be so from the test data alone
         return any(loss is not None for loss in node.losses) or bool(node.not_finite)
     usual = abs(baseline.get("zero_loss") or 0)
@@ -93,7 +93,7 @@ def _has_absurd_loss(node: Tally) -> bool:
 
 def _had_absurd_loss(node: Tally) -> bool:
     """Whether a classifier's loss did so in any round. It can fall again with the model in ruins, as ReLUs die."""
-    usual = abs((node.last.get("baseline") or {}).get("zero_loss") or math.inf)
+    usual = abs(node.baseline.get("zero_loss") or math.inf)
     return any(loss is None or loss > ABSURD * usual for loss in node.losses + node.training_losses)
 
 
@@ -196,11 +196,7 @@ class Diagnosis:
             yield from self._standing_still()
 
     def _no_better_than_the_mean(self) -> Iterator[Doubt]:
-        pairs = [
-            (node.losses[-1], (node.last.get("baseline") or {}).get("mean_loss"))
-            for node in self._scored.values()
-            if node.losses
-        ]
+        pairs = [(node.losses[-1], node.baseline.get("mean_loss")) for node in self._scored.values() if node.losses]
         known = [(loss, usual) for loss, usual in pairs if loss is not None and usual is not None]
         if known and (loss := fmean(loss for loss, _ in known)) >= (usual := fmean(usual for _, usual in known)):
             yield doubt(
@@ -229,10 +225,10 @@ class Diagnosis:
 
     def _guessing(self) -> Iterator[Doubt]:
         """Under label skew a good shared model can lose to each node's own commonest class, so recall is asked too."""
-        nodes = [node for node in self._scored.values() if "classes" in (node.last.get("baseline") or {})]
+        nodes = [node for node in self._scored.values() if "classes" in node.baseline]
         if not nodes or not self._config.epochs:
             return
-        baselines = [node.last["baseline"] for node in nodes]
+        baselines = [node.baseline for node in nodes]
         accuracy, commonest, recall = (
             fmean(each[key] for each in baselines) for key in ("accuracy", "commonest", "balanced_accuracy")
         )

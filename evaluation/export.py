@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import missing_extra
-from ..node.storage.events import Event
+from ..node.storage.events import RoundEvent
 from ..node.storage.run_folder import file_name
 from ..tasks.predictions import write_columns
 from .record import Record
@@ -19,11 +19,10 @@ TENSORBOARD_FILE = "events.out.tfevents.covey"
 Row = dict[str, Any]
 
 
-def _numbers(event: Event, separator: str) -> Row:
+def _numbers(event: RoundEvent, separator: str) -> Row:
     metrics = {f"metrics{separator}{key}" if key in LABELS else key: value for key, value in event["metrics"].items()}
-    others = {
-        f"{part}{separator}{key}": value for part in ("training", "seconds") for key, value in event[part].items()
-    }
+    parts = {"training": event["training"], "seconds": event["seconds"]}
+    others = {f"{part}{separator}{key}": value for part, numbers in parts.items() for key, value in numbers.items()}
     return {"bytes_sent": event["bytes_sent"]} | metrics | others
 
 

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from ..node.storage.events import Event
+from ..node.storage.events import NodeState, RoundEvent
 from ..node.storage.run_folder import RunFolder
 from ..text import natural_key
 from .choosing import choose_model
@@ -37,8 +37,8 @@ class Record:
             )
         )
 
-    def state(self, name: str) -> str:
-        return str(self.summary["nodes"].get(name, {"state": "removed"})["state"])
+    def state(self, name: str) -> NodeState:
+        return NodeState(self.summary["nodes"][name]["state"]) if name in self.summary["nodes"] else NodeState.REMOVED
 
     def mean(self, metric: str) -> dict[int, float]:
         """By round, over the honest nodes."""
@@ -53,7 +53,7 @@ class Record:
         return sum(log.bytes_sent for log in self.logs.values())
 
     @property
-    def rounds(self) -> dict[str, list[Event]]:
+    def rounds(self) -> dict[str, list[RoundEvent]]:
         return {name: list(log.rounds.values()) for name, log in self.logs.items() if name not in self.faulty}
 
     @cached_property

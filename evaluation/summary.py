@@ -8,7 +8,7 @@ from typing import Any
 from ..node.control.progress import format_metrics, format_score, mean_metrics
 from ..node.deploy import by_hand
 from ..node.files import write_file
-from ..node.storage.events import EventReader
+from ..node.storage.events import EventReader, NodeState
 from ..node.storage.history import History
 from ..node.storage.run_folder import RunFolder
 from ..node.storage.saved_models import newest_model
@@ -32,10 +32,10 @@ def over_nodes(scores: Collection[dict[str, float | None]]) -> Summary:
 
 
 def _unfinished(run: RunFolder, nodes: Mapping[str, Mapping[str, Any]]) -> Iterator[Doubt]:
-    for state in ("failed", "dead", "not started", "stopped"):
+    for state in (NodeState.FAILED, NodeState.DEAD, NodeState.NOT_STARTED, NodeState.STOPPED):
         if names := [name for name, node in nodes.items() if node["state"] == state]:
             yield doubt("unfinished", f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
-    if names := [name for name, node in nodes.items() if node["state"] == by_hand.UNKNOWN]:
+    if names := [name for name, node in nodes.items() if node["state"] == NodeState.UNKNOWN]:
         yield doubt("unfinished", by_hand.advice(run, names))
 
 
@@ -52,7 +52,7 @@ def summarise(run: RunFolder) -> Summary:
         state = history.state(history.exit is None and folder.pid() is not None, rounds)
         saved = newest_model(folder, history, rounds)
         nodes[name] = {
-            "state": by_hand.UNKNOWN if by_hand.is_unknown(run, roster, name, history) else state,
+            "state": NodeState.UNKNOWN if by_hand.is_unknown(run, roster, name, history) else state,
             "round": history.round,
             "model_round": saved and saved.round,
             "missed_rounds": len(tallies[name].missed),
@@ -64,7 +64,7 @@ def summarise(run: RunFolder) -> Summary:
             "dropped": dict(history.dropped),
         }
     honest = {name: node for name, node in nodes.items() if node["honest"] and node["metrics"]}
-    kept = {name: node for name, node in honest.items() if node["state"] == "finished"} or honest
+    kept = {name: node for name, node in honest.items() if node["state"] == NodeState.FINISHED} or honest
     scores = over_nodes([node["metrics"] for node in kept.values()])
     warnings = Diagnosis(config, tallies, list(kept)).warnings()
     warnings += Attendance(config, tallies, roster.founders).warnings(has_failed=bool(failure_in(warnings)))
@@ -84,7 +84,7 @@ def write_summary(run: RunFolder) -> Summary:
 
 def has_finished(summary: Summary) -> bool:
     """Whether every node did all its rounds, whatever came of them."""
-    return all(node["state"] == "finished" for node in summary["nodes"].values())
+    return all(node["state"] == NodeState.FINISHED for node in summary["nodes"].values())
 
 
 def verdict(summary: Summary) -> int:
@@ -97,9 +97,9 @@ def exit_status(summary: Summary, interrupted: bool) -> int:
     if has_finished(summary):
         return verdict(summary)
     states = {node["state"] for node in summary["nodes"].values()}
-    if interrupted or ("stopped" in states and "finished" not in states):
+    if interrupted or (NodeState.STOPPED in states and NodeState.FINISHED not in states):
         return 130
-    return 3 if states & {"finished", by_hand.UNKNOWN} and verdict(summary) != 1 else 1
+    return 3 if states & {NodeState.FINISHED, NodeState.UNKNOWN} and verdict(summary) != 1 else 1
 
 
 def describe_warnings(summary: Summary) -> list[str]:
@@ -110,16 +110,19 @@ def describe_warnings(summary: Summary) -> list[str]:
 
 def _next_steps(run: RunFolder, summary: Summary) -> Iterator[str]:
     states = {node["state"] for node in summary["nodes"].values()}
-    kinds, behind = {warning["kind"] for warning in summary["warnings"]}, states - {"finished", by_hand.UNKNOWN}
+    kinds, behind = (
+        {warning["kind"] for warning in summary["warnings"]},
+        states - {NodeState.FINISHED, NodeState.UNKNOWN},
+    )
     is_by_hand, total = run.roster().roster.is_by_hand, 2 * summary["rounds"]
     longer = by_hand.going_on(total) if is_by_hand else f"{run.resuming()} --rounds {total}"
     lengthen = f"the other nodes have finished, so for every node's data to count, add rounds: {longer}"
-    mended = "once the cause is mended, " * ("failed" in states)
+    mended = "once the cause is mended, " * (NodeState.FAILED in states)
     if behind and is_by_hand and behind != states:
         yield f"nodes that have finished wait for nobody, so {mended}go on with more rounds: {longer}"
     elif behind:
         yield f"{mended}go on with: {run.resuming()}"
-        if "finished" in states and behind != {"stopped"} and run.config().method != "local":
+        if NodeState.FINISHED in states and behind != {NodeState.STOPPED} and run.config().method != "local":
             yield lengthen
     elif has_finished(summary):
         if "absent" in kinds and "late" not in kinds:

@@ -1,10 +1,12 @@
 """Counts up one node's rounds: those that it missed, spent alone, trained in, and lost its update in."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from ..node.storage.events import Event
-from ..protocol.peers import FINISHED
+from ..node.storage.events import EventKind, RoundEvent, RoundRecord, StartEvent, round_zero
+from ..protocol.reasons import Cause
 from .curves import NodeLog
 
 
@@ -12,8 +14,10 @@ from .curves import NodeLog
 class Tally:
     """Where a round was done again after a crash, the later event stands. Rounds still to be redone are left out."""
 
-    start: Event
-    last: Event
+    start: StartEvent
+    last: RoundRecord
+    baseline: Mapping[str, Any] = field(default_factory=dict)
+    """What guessing would have scored in its last round."""
     rounds: int = 0
     """How many it logged."""
     missed: set[int] = field(default_factory=set)
@@ -45,23 +49,23 @@ class Tally:
 
     @property
     def reached(self) -> int:
-        return int(self.last.get("round", 0))
+        return self.last["round"]
 
     @property
     def rounds_alone(self) -> int:
         return self.alone.total()
 
 
-def _alone_in(event: Event, name: str, lacks_peers: bool) -> str | None:
+def _alone_in(event: RoundEvent, name: str, lacks_peers: bool) -> str | None:
     if "alone" in event:
-        return str(event["alone"] or "") or None
+        return event["alone"]
     # In a log without that field, only the node that combined knows whose models counted.
     if event["used"].keys() - {name} or event["leader"] not in (None, name):
         return None
     return "declined" if event["judgements"].keys() - {name} else "unheard" if lacks_peers else "unknown"
 
 
-def _has_trained(event: Event) -> bool:
+def _has_trained(event: RoundEvent) -> bool:
     return bool(event["training"] or event["seconds"].get("train"))
 
 
@@ -70,32 +74,33 @@ def tally(name: str, log: NodeLog) -> Tally:
     alone: dict[int, str | None] = {}
     caught_up: set[int] = set()
     attended: set[int] = set()
-    found = Tally(log.start, {})
+    found = Tally(log.start, round_zero())
     for event in log.events:
         match event["event"]:
-            case "start":
+            case EventKind.START:
                 absent.clear()
                 found.is_stuck = False
                 caught_up.clear()
                 found.warnings += event.get("warnings", ())
-            case "peer":
+            case EventKind.PEER:
                 (absent.discard if event["alive"] else absent.add)(event["peer"])
-            case "stuck" | "unstuck":
-                found.is_stuck = event["event"] == "stuck"
-            case "dropped":
+            case EventKind.STUCK | EventKind.UNSTUCK:
+                found.is_stuck = event["event"] == EventKind.STUCK
+            case EventKind.DROPPED:
                 found.drops[event["sender"], event["round"]] = event["reason"]
-            case "catch-up":
+            case EventKind.CATCH_UP:
                 caught_up.add(event["round"])
-            case "straggler" if "round" in event:
+            case EventKind.STRAGGLER if "round" in event:
                 found.stragglers.add((event["peer"], event["round"]))
-            case "alone":
-                found.cut_off_in = None if FINISHED in event["peers"].values() else event["round"]
-            case "round":
+            case EventKind.ALONE:
+                found.cut_off_in = None if Cause.FINISHED in event.get("causes", {}).values() else event["round"]
+            case EventKind.ROUND:
                 # A follower that comes back takes the leader's newest outcome. One that is not sampled skips none.
                 follows_gap = event["leader"] is not None and event["round"] > 1 and event["round"] - 1 not in alone
                 if _has_trained(event) or not (follows_gap or event["round"] in caught_up):
                     attended.add(event["round"])
-                found.last, alone[event["round"]] = event, _alone_in(event, name, bool(absent))
+                found.last, found.baseline = event, event.get("baseline") or {}
+                alone[event["round"]] = _alone_in(event, name, bool(absent))
     reached, troubled = found.reached, {round for _, round in found.drops}
     standing = {round: event for round, event in log.rounds.items() if round <= reached}
     found.rounds, found.missed = len(standing), set(range(1, reached + 1)) - attended

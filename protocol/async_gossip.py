@@ -17,7 +17,7 @@ from .effects import Blob
 from .gossip import Gossip
 from .messages import Status
 from .peers import Peer, Peers
-from .rounds import why_silent
+from .reasons import Cause, Reason
 from .rules import Plan, Saved
 from .transfer import Transfers
 
@@ -72,12 +72,12 @@ class AsyncGossip(Gossip):
             return [self._offered] if self._offered.offer.round else []
         return list(self.updates.values())[-1:]
 
-    def _yet_to_fetch(self) -> dict[str, str]:
+    def _yet_to_fetch(self) -> dict[str, Reason]:
         """Where changes cross, the neighbours that want this node's last offer and do not have it yet."""
         if not self.rules.sends_changes or self._overdue(self._offered_at):
             return {}
         return {
-            peer.name: "it is fetching this node's last model"
+            peer.name: Reason(Cause.FETCHING_UPDATE)
             for peer in self._neighbours(self._mixing)
             for blob in self.offered_to(peer)
             if peer.active and peer.status and peer.status.has not in (None, blob.offer.id)
@@ -97,7 +97,7 @@ class AsyncGossip(Gossip):
     def news(self) -> Hashable:
         return super().news(), self.rules.sends_changes and tuple(self._fetched.values())
 
-    def _holding_back(self) -> dict[str, str]:
+    def _holding_back(self) -> dict[str, Reason]:
         if not self._under_way:
             return super()._holding_back()
         return {} if self._offered is self._published else self._yet_to_fetch()
@@ -123,19 +123,19 @@ class AsyncGossip(Gossip):
         is_current = self.peers[name].active and self._is_recent(blob.offer.round)
         return self._is_recent(arrived) or is_current or blob.offer.round == self.rules.rounds
 
-    def _recent_model_from(self, peer: Peer) -> str | None:
+    def _recent_model_from(self, peer: Peer) -> Reason | None:
         """Why a recent model is still to come from this neighbour, or None if none is to be expected."""
         if peer.name in self.transfers.fetches:
             return self.transfers.progress(peer.name)
         if not peer.active:
             return None
         if peer.status is None:
-            return why_silent(peer)
+            return peer.why_silent
         is_coming = peer.status.round < self.round or peer.status.trains <= min(peer.status.round, self.rules.rounds)
         has_failed = any(self.transfers.has_failed(peer.name, offer) for offer in peer.status.offers)
-        return f"it is at work on round {peer.status.round}" if is_coming and not has_failed else None
+        return Reason(Cause.WORKING, round=peer.status.round) if is_coming and not has_failed else None
 
-    def _lacking(self) -> dict[str, str]:
+    def _lacking(self) -> dict[str, Reason]:
         usable = (blob for name, (blob, arrived) in self._newest.items() if self._is_usable(name, blob, arrived))
         if not self.rules.size or any(self._is_recent(blob.offer.round) for blob in usable):
             return {}

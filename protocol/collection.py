@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from .effects import Blob, Close, Combine, Feed
+from .effects import Blob, Close, Combine, Feed, StragglerSkipped
 from .messages import Offer
 from .peers import Peers
+from .reasons import Reason
 from .transfer import Transfers
 
-Prospect = Offer | str | None
+Prospect = Offer | Reason | None
 """A node's update: on offer, worth waiting for (with the reason), or not coming."""
 
 
@@ -85,9 +86,9 @@ class Collection:
                 self._transfers.start(name, found)  # a peer that restarted offers a new one
             return False
         self._transfers.cancel(name)
-        if isinstance(found, str) and not patient:
-            self._peers.log("straggler", peer=name, round=self._round, reason=found)
-        return not (isinstance(found, str) and patient)
+        if isinstance(found, Reason) and not patient:
+            self._peers.log(StragglerSkipped(name, self._round, found))
+        return not (isinstance(found, Reason) and patient)
 
     def close(self, wanted: bool = True) -> None:
         self.closed = True
@@ -97,12 +98,12 @@ class Collection:
         self._arrived.clear()
         self._peers.effects.append(Close(wanted))
 
-    def waiting(self, prospect: Callable[[str], Prospect]) -> dict[str, str]:
+    def waiting(self, prospect: Callable[[str], Prospect]) -> dict[str, Reason]:
         reasons = {}
         for name in self._pending:
             if name in self._transfers.fetches:
                 if not self._transfers.fetches[name].complete:
                     reasons[name] = self._transfers.progress(name)
-            elif name not in self._arrived and isinstance(found := prospect(name), str):
+            elif name not in self._arrived and isinstance(found := prospect(name), Reason):
                 reasons[name] = found
         return reasons

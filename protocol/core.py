@@ -9,11 +9,12 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from .async_gossip import AsyncGossip
-from .effects import Consider, Effect, Exit, RecordVote
+from .effects import Effect, Exit, RecordVote, VerifyRoster
 from .gossip import Gossip
 from .leader import LeaderRounds
 from .messages import Chunk, Envelope, Gone, Hello, Job, RosterUpdate, Status, Want
 from .peers import FIRST_RETRY, TICK, Peer, Peers
+from .reasons import Reason
 from .rounds import Rounds
 from .rules import Plan, Rules, Saved
 from .transfer import Transfers
@@ -74,15 +75,15 @@ class Core:
             case Gone():
                 self._transfers.hear_gone(peer, message)
             case RosterUpdate():
-                peers.effects.append(Consider(peer.name, bytes(data)))
+                peers.effects.append(VerifyRoster(peer.name, bytes(data)))
 
     def unreachable(self, name: str) -> None:
         """The link to this peer is down. Say so for a failed send, and a few times a second while it stays down."""
         self._peers.unreachable(self._peers[name])
 
-    def absences(self) -> dict[str, str]:
+    def absences(self) -> dict[str, Reason]:
         """The peers that this node has dealings with but does without, and why."""
-        return {peer.name: peer.excuse for peer in self._peers.contacts if peer.excuse}
+        return {peer.name: reason for peer in self._peers.contacts if (reason := peer.why_inactive)}
 
     def peers_longest_step(self, job: Job) -> int | None:
         """The longest step of this job at any peer, in seconds, or None if no peer has completed the job."""

@@ -1,11 +1,13 @@
 """What the core asks its driver to do. The driver does these in order."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
 from .messages import Envelope, Offer
+from .reasons import Reason
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,24 +116,75 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Consider:
-    """A member passed on a plan. If its signature holds and it is newer, answer with `replan`."""
+class VerifyRoster:
+    """A member passed on a roster. If its signature holds and it is newer, answer with `replan`."""
 
     sender: str
     signed: bytes
 
 
 @dataclass(frozen=True)
-class Log:
-    event: str
-    fields: dict[str, Any]
+class PeerChanged:
+    """A peer has stopped taking part, or takes part again."""
+
+    peer: str
+    alive: bool
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class PeerRefused:
+    peer: str
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class ModelDropped:
+    sender: str
+    round: int
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class StragglerSkipped:
+    """A round was closed at the deadline, without this peer's update."""
+
+    peer: str
+    round: int
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class LeaderElected:
+    leader: str
+    term: int
+
+
+@dataclass(frozen=True)
+class CatchingUp:
+    """The node jumps to its neighbours' round."""
+
+    round: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class GoingOnAlone:
+    """The first of a series of rounds that the node finishes with all these peers lost."""
+
+    round: int
+    peers: Mapping[str, Reason]
+
+
+Log = PeerChanged | PeerRefused | ModelDropped | StragglerSkipped | LeaderElected | CatchingUp | GoingOnAlone
+"""Effects that are only to be written to the log."""
 
 
 @dataclass(frozen=True)
 class Exit:
     """The run is over for this node. With a `failure`, it has given up."""
 
-    failure: str | None = None
+    failure: Reason | None = None
 
 
-Effect = Send | Train | Combine | Feed | Close | Adopt | RecordVote | Store | Consider | Log | Exit
+Effect = Send | Train | Combine | Feed | Close | Adopt | RecordVote | Store | VerifyRoster | Log | Exit

@@ -11,10 +11,11 @@ from itertools import chain
 from statistics import median_high, median_low
 
 from .collection import Collection, Prospect
-from .effects import Blob, Payload
+from .effects import Blob, CatchingUp, Payload
 from .messages import Status
 from .peers import Peer, Peers
-from .rounds import Rounds, why_silent
+from .reasons import REFUSALS, Cause, Reason
+from .rounds import Rounds
 from .rules import Plan, Saved
 from .transfer import Transfers
 
@@ -109,10 +110,7 @@ class Gossip(Rounds):
             collection.close(wanted=False)
             self._skip_to(max(self.round + 1, self._others_round()))
         elif self._is_newcomer:
-            self._exit(
-                "it was added to the run, but no neighbour has a model for it to start from; "
-                "start it while the others run and have rounds left"
-            )
+            self._exit(Reason(Cause.NO_MODEL_TO_JOIN))
         else:
             self._close(collection)
 
@@ -127,7 +125,7 @@ class Gossip(Rounds):
             return False  # it has no update of its own to close the round with
         return self._collecting_since is not None and self._may_drop_stragglers(self._collecting_since)
 
-    def _lacking(self) -> dict[str, str]:
+    def _lacking(self) -> dict[str, Reason]:
         """The peers for which the round is held, as it would otherwise have no model but this node's."""
         return self._awaited_back()
 
@@ -142,25 +140,24 @@ class Gossip(Rounds):
             if too_old or not self._behind(round):
                 del self.updates[round]
 
-    def _holding_back(self) -> dict[str, str]:
+    def _holding_back(self) -> dict[str, Reason]:
         neighbours = self._neighbours(self._mixing)
         if not self._accompanied:
             # Training alone from the start would pass off a broken set-up as a finished run.
             self._accompanied = not neighbours or any(peer.alive and peer.status for peer in self.peers.contacts)
             if not self._accompanied:
-                return {peer.name: why_silent(peer) for peer in neighbours}
-        reasons = {peer.name: why_silent(peer) for peer in neighbours if peer.active and not peer.status}
+                return {peer.name: peer.why_silent for peer in neighbours}
+        reasons = {peer.name: peer.why_silent for peer in neighbours if peer.active and not peer.status}
         for round in self.updates:
             if round < self.round - 1:
-                reasons |= {peer.name: f"it is not past round {round}" for peer in self._behind(round)}
+                reasons |= {peer.name: Reason(Cause.BEHIND, round=round) for peer in self._behind(round)}
         return reasons
 
     def _may_begin(self) -> bool:
         held_back = self._holding_back()
-        refused = all(reason.startswith("refused") for reason in held_back.values())
-        self._give_up_if(
-            not self._accompanied, "no neighbour can be worked with", self.rules.timeout if refused else None
-        )
+        refused = all(reason.cause in REFUSALS for reason in held_back.values())
+        problem = None if self._accompanied else Reason(Cause.NO_NEIGHBOUR)
+        self._give_up_on(problem, self.rules.timeout if refused else None)
         return not held_back
 
     def _others_round(self) -> int:
@@ -180,7 +177,7 @@ class Gossip(Rounds):
         return min(target, self.rules.rounds)
 
     def _skip_to(self, round: int) -> None:
-        self.peers.log("catch-up", round=round, skipped=round - self.round)
+        self.peers.log(CatchingUp(round, skipped=round - self.round))
         self.round, self._catching_up, self._skip = round, True, frozenset()
         self._was_alone, self._collecting_since = False, None
         self.updates.clear()
@@ -202,7 +199,7 @@ class Gossip(Rounds):
         for offer in status.offers:
             if offer.round == self.round:
                 return offer
-        return f"it is at work on round {status.round}" if status.trains <= self.round else None
+        return Reason(Cause.WORKING, round=status.round) if status.trains <= self.round else None
 
     def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
         self._next_skip = skip
@@ -232,9 +229,9 @@ class Gossip(Rounds):
     def news(self) -> Hashable:
         return self._trains, self._begun
 
-    def waiting(self) -> dict[str, str]:
+    def waiting(self) -> dict[str, Reason]:
         if self.finished:
-            return {peer.name: "it has not finished" for peer in self._behind(self.rules.rounds)}
+            return {peer.name: Reason(Cause.UNFINISHED) for peer in self._behind(self.rules.rounds)}
         if self.collection:
             return self._awaited_back() or self.collection.waiting(self._prospect)
         if not self._begun:

@@ -14,11 +14,12 @@ from typing import Any
 
 from ..seeds import derive_seed
 from .collection import Prospect
-from .effects import Blob, RecordVote, Store
+from .effects import Blob, LeaderElected, RecordVote, Store
 from .election import MAX_LEAP, Election, ballot_of
 from .messages import MAX_REASON, Orders, Role, Stamp, Status
 from .peers import Peer, Peers
-from .rounds import Rounds, why_silent
+from .reasons import Cause, Reason
+from .rounds import Rounds
 from .rules import Plan, Saved
 from .transfer import Transfers
 
@@ -86,15 +87,15 @@ class LeaderRounds(Rounds):
         if status.aborted and peer.name == self.election.leader:
             self.abort(status.aborted)
 
-    def abort(self, reason: str) -> None:
+    def abort(self, error: str) -> None:
         """A leader stays until its followers have heard why and left, or they would elect the next to fail."""
-        self._aborted, self._aborted_at = reason[:MAX_REASON], self.peers.now
+        self._aborted, self._aborted_at = error[:MAX_REASON], self.peers.now
 
     def advance(self) -> None:
         if self._aborted:
             is_needed = self._leads and any(peer.alive for peer in self._followers())
             if not is_needed or self.peers.now - self._aborted_at > self.rules.timeout:
-                self._exit(self._aborted)
+                super().abort(self._aborted)
             return
         self._elect()
         leader = self.election.leader
@@ -107,17 +108,25 @@ class LeaderRounds(Rounds):
             self._lead()
         self._watch()
         if not self.finished:
-            if leader is None:
-                self._give_up_if(True, self._why_no_leader())
-            else:
-                self._give_up_if(self._leads and not self._has_quorum(), "no quorum")
+            self._give_up_on(self._why_no_leader() if leader is None else self._why_no_quorum())
         elif not self.busy and self._may_leave():
             self._exit()
 
-    def _why_no_leader(self) -> str:
-        if all(self.stuck if name == self.name else self.peers[name].stuck for name in self.plan.voters):
-            return "no leader, as every voter's trainer is stuck"
-        return "no leader, for want of a majority of the voters"
+    def _why_no_leader(self) -> Reason:
+        voters = self.plan.voters
+        if all(self.stuck if name == self.name else self.peers[name].stuck for name in voters):
+            return Reason(Cause.VOTERS_STUCK)
+        others = [self.peers[name] for name in voters if name != self.name]
+        reachable = len(voters) - sum(not (peer.alive and peer.status) for peer in others)
+        if 2 * reachable > len(voters):
+            return Reason(Cause.NO_WINNER)
+        return Reason(Cause.TOO_FEW_VOTERS, reachable=reachable, voters=len(voters), needed=len(voters) // 2 + 1)
+
+    def _why_no_quorum(self) -> Reason | None:
+        if not self._leads or self._has_quorum():
+            return None
+        active = sum(map(self._is_active, self.plan.members))
+        return Reason(Cause.NO_QUORUM, active=active, members=len(self.plan.members), quorum=self.rules.quorum)
 
     def _must_hand_on(self) -> bool:
         """Whether no active voter has an outcome as new as this node's, so that none would get its vote."""
@@ -132,7 +141,7 @@ class LeaderRounds(Rounds):
         if (election.leader, election.term) == self._known_leader:
             return
         if election.leader is not None:
-            self.peers.log("leader", leader=election.leader, term=election.term)
+            self.peers.log(LeaderElected(election.leader, election.term))
         self._known_leader = election.leader, election.term
         if self.collection and not self.collection.closed:
             self.collection.close(wanted=False)
@@ -259,7 +268,7 @@ class LeaderRounds(Rounds):
 
     def _prospect_in(self, status: Status) -> Prospect:
         fitting = (offer for offer in status.offers if offer.base == self._held.offer.id)
-        return next(fitting, f"it is at work on round {status.round}")
+        return next(fitting, Reason(Cause.WORKING, round=status.round))
 
     def _lead(self) -> None:
         if self._sample is None:
@@ -325,21 +334,21 @@ class LeaderRounds(Rounds):
     def role(self) -> dict[str, Any]:
         return {"role": self.election.role.name.lower(), "leader": self.election.leader, "term": self.election.term}
 
-    def waiting(self) -> dict[str, str]:
+    def waiting(self) -> dict[str, Reason]:
         leader = self.election.leader
         if leader is None:
             others = [self.peers[name] for name in self.election.voters if name != self.name]
-            return {peer.name: why_silent(peer) for peer in others if not (peer.active and peer.status)}
+            return {peer.name: peer.why_silent for peer in others if not (peer.active and peer.status)}
         if not self._leads:
             if leader in self.transfers.fetches:
                 return {leader: self.transfers.progress(leader)}
-            return {} if self.busy else {leader: "it leads, and has not closed the round"}
+            return {} if self.busy else {leader: Reason(Cause.LEADING)}
         if not self._has_quorum():
-            return {peer.name: why_silent(peer) for peer in self._followers() if not peer.active}
+            return {peer.name: peer.why_silent for peer in self._followers() if not peer.active}
         if awaited := self._awaited_back():
             return awaited
         lagging = {
-            peer.name: "it is taking the newest model" if peer.status else why_silent(peer) for peer in self._lagging()
+            peer.name: Reason(Cause.FETCHING_OUTCOME) if peer.status else peer.why_silent for peer in self._lagging()
         }
         return lagging | (self.collection.waiting(self._prospect) if self.collection else {})
 

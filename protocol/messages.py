@@ -73,13 +73,25 @@ class Orders(Record, frozen=True):
     take_over: bool
 
 
+class Setup(Record, frozen=True):
+    """What peers must have in common, and compare when they greet each other."""
+
+    run: str
+    settings: dict[str, str] = {}
+    encoding: dict[str, str] = {}
+    """A digest of each part of the data's encoding."""
+    model: dict[str, str] = {}
+    has_encoding_file: bool = True
+    """Not compared. It only helps to explain a difference in `encoding`."""
+
+
 class Hello(Record, frozen=True, tag=0):
     digest: Annotated[str, Meta(max_length=64)]
     answer: bool = False
     """Whether the sender wants a greeting back."""
     again: bool = False
     """Whether the sender has gone on without the recipient, which is then joining a run under way."""
-    facts: dict[str, str] | None = None
+    setup: Setup | None = None
     """What the digest was made from. Sent only after a mismatch, so that both sides can name it."""
 
 

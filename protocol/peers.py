@@ -7,12 +7,15 @@ A live peer takes part in the rounds unless it says that its trainer is stuck.
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
-from .effects import Effect, Log, Send
-from .messages import Envelope, Hello, Message, Status
+from msgspec.structs import replace
+
+from .effects import Effect, Log, PeerChanged, PeerRefused, Send
+from .messages import Envelope, Hello, Message, Setup, Status
+from .reasons import REFUSALS, Cause, Reason, mismatch
 from .rules import Rules
 
 TICK = 0.1
@@ -22,10 +25,9 @@ EAGER_BEAT = 0.25
 """For a peer that is not in touch."""
 CUT_GRACE = 0.3
 """How long a broken connection may take to come back before its peer counts as dead."""
-MAX_FACTS = 4000
-FINISHED = "it has finished"
-"""The absence of a peer that left at the end of the run, which `covey status` tells from the others."""
-STUCK = "its trainer is stuck"
+MAX_LISTED_TENSORS = 4000
+"""In a greeting that explains a mismatch, which must fit in one header."""
+FINISHED = str(Reason(Cause.FINISHED))
 STUCK_GRACE = 30.0
 """How long a node with no other peer waits for a stuck one, which has kept it waiting already."""
 
@@ -44,7 +46,7 @@ class Peer:
     told: Status | None = None
     met: bool = False
     """Whether it has ever answered this daemon."""
-    absence: str | None = None
+    absence: Reason | None = None
     """Why it is not waited for."""
     stuck: bool = False
     expected_until: float = float("-inf")
@@ -67,19 +69,18 @@ class Peer:
         return self.absence is None and not self.stuck
 
     @property
-    def excuse(self) -> str | None:
-        """Why it is not active."""
-        return self.absence or (STUCK if self.stuck else None)
+    def why_inactive(self) -> Reason | None:
+        return self.absence or (Reason(Cause.STUCK) if self.stuck else None)
+
+    @property
+    def why_silent(self) -> Reason:
+        """The reason to give for a peer that has no usable status."""
+        return self.why_inactive or Reason(Cause.NO_ANSWER_YET)
 
 
-def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    if ours.get("run") != theirs.get("run"):
-        return "it belongs to another run"
-    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
-    named = [
-        f"{key:.80} is {theirs.get(key, 'absent'):.80} there and {ours.get(key, 'absent')} here" for key in keys[:3]
-    ]
-    return "; ".join(named) + (f"; and {len(keys) - 3} more differences" if len(keys) > 3 else "")
+def _digest(setup: Setup) -> str:
+    compared = [setup.run, setup.settings, setup.encoding, setup.model]
+    return hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Peers:
@@ -95,16 +96,16 @@ class Peers:
         self.any_finished = False
         self._all: dict[str, Peer] = {}
         self._contacts: dict[str, Peer] = {}
-        self._facts = dict(list(rules.facts.items())[:MAX_FACTS])
-        self._digest = hashlib.sha256(json.dumps(rules.facts, sort_keys=True).encode()).hexdigest()[:32]
+        self._setup = replace(rules.setup, model=dict(islice(rules.setup.model.items(), MAX_LISTED_TENSORS)))
+        self._digest = _digest(rules.setup)
 
     def __getitem__(self, name: str) -> Peer:
         if name not in self._all:
             self._all[name] = Peer(name, self.boot, self.boot, self.now)
         return self._all[name]
 
-    def log(self, event: str, **fields: Any) -> None:
-        self.effects.append(Log(event, fields))
+    def log(self, entry: Log) -> None:
+        self.effects.append(entry)
 
     def send(
         self, peer: Peer, message: Message, data: bytes | memoryview | None = None, round: int | None = None
@@ -138,21 +139,21 @@ class Peers:
         """Forget all but these."""
         for name in self._all.keys() - set(members):
             self._contacts.pop(name, None)
-            self._all[name].absence = "it was removed from the run"
+            self._all[name].absence = Reason(Cause.REMOVED)
             self._all[name].expected_until = float("-inf")
 
     def greet(self, peer: Peer, answer: bool, explain: bool = False) -> None:
         peer.greeted_at = self.now
         is_late = peer.missed or not (self.joining or peer.met)
-        self.send(peer, Hello(self._digest, answer, is_late, self._facts if explain else None))
+        self.send(peer, Hello(self._digest, answer, is_late, self._setup if explain else None))
 
     def hear_hello(self, peer: Peer, envelope: Envelope, hello: Hello) -> None:
         if hello.digest != self._digest:
             peer.boot = peer.status = None
-            if hello.facts is not None:
-                self.pass_over(peer, f"refused: {differences(self._facts, hello.facts)}", "refused")
+            if hello.setup is not None:
+                self._mark_absent(peer, mismatch(self._setup, hello.setup))
             if hello.answer:
-                self.greet(peer, answer=hello.facts is None, explain=True)
+                self.greet(peer, answer=hello.setup is None, explain=True)
             return
         if envelope.boot != peer.boot:
             peer.missed |= peer.boot is not None
@@ -180,7 +181,7 @@ class Peers:
         peer.status, peer.status_sequence = status, envelope.sequence
         self._note_stuck(peer, status.stuck)
         if status.leaving:
-            peer.absence, peer.expected_until, self.any_finished = FINISHED, float("-inf"), True
+            peer.absence, peer.expected_until, self.any_finished = Reason(Cause.FINISHED), float("-inf"), True
         elif status.watching:
             peer.watches_until = self.now + self.rules.timeout
             self._add_contact(peer)
@@ -188,7 +189,7 @@ class Peers:
 
     def _note_stuck(self, peer: Peer, stuck: bool) -> None:
         if stuck != peer.stuck:
-            self.log("peer", peer=peer.name, alive=not stuck, reason=STUCK if stuck else "its trainer goes on")
+            self.log(PeerChanged(peer.name, not stuck, Reason(Cause.STUCK if stuck else Cause.UNSTUCK)))
             peer.stuck = stuck
             if stuck:
                 peer.expected_until = self.now + min(STUCK_GRACE, self.rules.give_up)
@@ -197,12 +198,13 @@ class Peers:
         if peer.status is not None and peer.status.leaving:
             return
         if not peer.alive and not peer.stuck:
-            self.log("peer", peer=peer.name, alive=True, reason="it answers again")
+            self.log(PeerChanged(peer.name, True, Reason(Cause.RECONNECTED)))
         peer.confirmed_at, peer.cut_at, peer.met, peer.absence = self.now, None, True, None
 
-    def pass_over(self, peer: Peer, reason: str, event: str = "peer") -> None:
+    def _mark_absent(self, peer: Peer, reason: Reason) -> None:
         if peer.absence != reason:
-            self.log(event, peer=peer.name, alive=False, reason=reason)
+            is_refusal = reason.cause in REFUSALS
+            self.log(PeerRefused(peer.name, reason) if is_refusal else PeerChanged(peer.name, False, reason))
         if peer.active:
             peer.expected_until = self.now + self.rules.give_up
         peer.absence, peer.missed = reason, True
@@ -228,8 +230,8 @@ class Peers:
             elif not peer.alive:
                 continue
             elif peer.cut_at is not None and now - peer.cut_at >= CUT_GRACE:
-                self.pass_over(peer, "its connection closed")
+                self._mark_absent(peer, Reason(Cause.DISCONNECTED))
             elif peer.name not in self.watched:
                 continue  # it owes this node no answer, and falls silent when it loses interest
             elif now - peer.confirmed_at > (rules.join if self.joining and not peer.met else rules.timeout):
-                self.pass_over(peer, "it has fallen silent" if peer.met else "it never answered")
+                self._mark_absent(peer, Reason(Cause.SILENT if peer.met else Cause.NEVER_ANSWERED))

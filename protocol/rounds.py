@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from .collection import Collection, Prospect
-from .effects import Adopt, Blob, Combine, Payload, Train
+from .effects import Adopt, Blob, Combine, GoingOnAlone, Payload, Train
 from .messages import Job, Offer, Packing, Status
 from .peers import Peer, Peers
+from .reasons import Cause, Reason
 from .rules import Plan, Saved
 from .transfer import Transfers
 
@@ -27,7 +28,7 @@ class Rounds(ABC):
         self.longest_steps: dict[Job, int] = {}
         """Set by the driver, for the peers to compare their own steps with."""
         self.exited = False
-        self.failure: str | None = None
+        self.failure: Reason | None = None
         self._adopting = saved.adopted
         self._ids_made = 0
         self._blocked_since: float | None = None
@@ -62,7 +63,7 @@ class Rounds(ABC):
         """Changes whenever the peers should be told at once, rather than with the next heartbeat."""
 
     @abstractmethod
-    def waiting(self) -> dict[str, str]:
+    def waiting(self) -> dict[str, Reason]:
         """Whom this node waits for, and why."""
 
     @abstractmethod
@@ -80,8 +81,8 @@ class Rounds(ABC):
         peer = self.peers[name]
         if not peer.alive:
             return None
-        prospect = self._prospect_in(peer.status) if peer.status else why_silent(peer)
-        return None if peer.stuck and isinstance(prospect, str) else prospect
+        prospect = self._prospect_in(peer.status) if peer.status else peer.why_silent
+        return None if peer.stuck and isinstance(prospect, Reason) else prospect
 
     def _partners(self) -> Iterable[Peer]:
         """The peers whose updates this round could have."""
@@ -91,12 +92,12 @@ class Rounds(ABC):
         """All the partners if none of them is active, and if there is anything to share."""
         return [] if not self.rules.size or any(peer.active for peer in self._partners()) else list(self._partners())
 
-    def _awaited_back(self) -> dict[str, str]:
+    def _awaited_back(self) -> dict[str, Reason]:
         """The lost partners that may yet come back. This node does not finish a round without them."""
         if self.collection and (self.collection.has_others or self.collection.closed):
             return {}
         return {
-            peer.name: why_silent(peer)
+            peer.name: peer.why_silent
             for peer in self._lost_partners()
             if self.peers.now < peer.expected_until and not (peer.status and peer.status.round > self.rules.rounds)
         }
@@ -105,7 +106,7 @@ class Rounds(ABC):
         """Log the first of a series of rounds that this node finishes with all its partners lost."""
         lost = [] if has_others else self._lost_partners()
         if lost and not self._goes_alone:
-            self.peers.log("alone", round=self.round, peers={peer.name: why_silent(peer) for peer in lost})
+            self.peers.log(GoingOnAlone(self.round, {peer.name: peer.why_silent for peer in lost}))
         self._was_alone, self._goes_alone = not has_others, bool(lost)
 
     def leave_if_stuck(self) -> None:
@@ -114,9 +115,9 @@ class Rounds(ABC):
         if not self.stuck or any(peer.active and peer.status for peer in peers.contacts):
             self._needed_at = peers.now
         elif peers.any_finished:
-            self._exit("the other nodes have finished without it")
+            self._exit(Reason(Cause.LEFT_BEHIND))
         elif peers.now - self._needed_at > self.rules.give_up:
-            self._exit(f"gave up after {self.rules.give_up:g} s")
+            self._exit(Reason(Cause.STUCK_TOO_LONG, seconds=self.rules.give_up))
 
     def believes(self, status: Status) -> bool:
         return True
@@ -200,20 +201,16 @@ class Rounds(ABC):
             self._blocked_since = self.peers.now
         return self.peers.now - self._blocked_since
 
-    def _give_up_if(self, blocked: bool, problem: str, patience: float | None = None) -> None:
+    def _give_up_on(self, problem: Reason | None, patience: float | None = None) -> None:
+        """Exit once there has been a problem, without a break, for `patience` seconds."""
         if patience is None:
             patience = max(self.rules.join, self.rules.give_up) if self.peers.joining else self.rules.give_up
-        if self._blocked_for(blocked) > patience:
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in list(self.waiting().items())[:10])
-            self._exit(f"gave up after {patience:g} s: {problem}" + (f" ({reasons})" if reasons else ""))
+        if self._blocked_for(problem is not None) > patience and problem:
+            self._exit(problem.after_waiting(patience, self.waiting()))
 
-    def abort(self, reason: str) -> None:
+    def abort(self, error: str) -> None:
         """The worker cannot do its job, and no other node's could."""
-        self._exit(reason)
+        self._exit(Reason(Cause.ABORTED, error=error))
 
-    def _exit(self, failure: str | None = None) -> None:
+    def _exit(self, failure: Reason | None = None) -> None:
         self.exited, self.failure = True, failure
-
-
-def why_silent(peer: Peer) -> str:
-    return peer.excuse or "it has not answered yet"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from .effects import Blob
-from .messages import MAX_CHUNK
+from .messages import MAX_CHUNK, Setup
 
 
 class Unpacker(Protocol):
@@ -24,8 +24,7 @@ class Unpacker(Protocol):
 class Rules:
     mode: Literal["gossip", "async", "leader"]
     rounds: int
-    facts: Mapping[str, str]
-    """What peers must have in common: the run's identity, the shared settings and the model's shape."""
+    setup: Setup
     size: int
     """Of every model, in bytes."""
     allocate: Callable[[], memoryview]

@@ -19,9 +19,10 @@ from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any
 
-from .effects import Blob
+from .effects import Blob, ModelDropped
 from .messages import CHUNKS_PER_WANT, MAX_CHUNK, Chunk, Gone, Offer, Packing, Want
 from .peers import Peer, Peers
+from .reasons import Cause, Reason
 from .wire import Malformed
 
 MIN_CHUNK = 1 << 12
@@ -137,7 +138,7 @@ class Transfers:
         if name in self.fetches and self.fetches[name].offer.id == offer.id:
             return
         if offer.size != self._rules.size:
-            self._fail(name, offer, f"it is {offer.size} bytes, not {self._rules.size}")
+            self._fail(name, offer, Reason(Cause.WRONG_SIZE, size=offer.size, expected=self._rules.size))
             return
         self.cancel(name)
         if (codec := self._rules.codec) and (packing := offer.packing) and packing.id != offer.id:
@@ -160,7 +161,7 @@ class Transfers:
             fetch = Fetch(done.offer, done.is_outcome, done.buffer, done.packing, done.base, BytesIO())
             self._begin(name, fetch, _attachment_id(done.offer), size)
         else:
-            self._fail(name, done.offer, "its metadata is malformed or too long")
+            self._fail(name, done.offer, Reason(Cause.BAD_METADATA))
 
     def _begin(self, name: str, fetch: Fetch, id: int, size: int) -> None:
         fetch.id, fetch.size, fetch.moved_at = id, size, self._peers.now
@@ -183,8 +184,7 @@ class Transfers:
         try:
             blob = self._unpacked(fetch)
         except Malformed as error:
-            reason = f"its compressed form is malformed ({error}), so it is fetched whole"
-            self._peers.log("dropped", sender=name, round=fetch.offer.round, reason=reason)
+            self._peers.log(ModelDropped(name, fetch.offer.round, Reason(Cause.BAD_PACKING, error=str(error))))
             self._begin_whole(name, fetch.offer, fetch.is_outcome)
             return None
         if self._keeps_last:
@@ -201,15 +201,15 @@ class Transfers:
             fetch.offer, codec.unpack(fetch.buffer, fetch.base.data if fetch.base else None), metadata, fetch.buffer
         )
 
-    def progress(self, name: str) -> str:
+    def progress(self, name: str) -> Reason:
         fetch = self.fetches[name]
-        return f"its model is crossing: {fetch.received} of {fetch.size} bytes"
+        return Reason(Cause.SENDING, received=fetch.received, size=fetch.size)
 
-    def _fail(self, name: str, offer: Offer, reason: str | None) -> None:
+    def _fail(self, name: str, offer: Offer, reason: Reason | None) -> None:
         self.cancel(name)
         self._failed[name] = offer.id
         if reason:
-            self._peers.log("dropped", sender=name, round=offer.round, reason=reason)
+            self._peers.log(ModelDropped(name, offer.round, reason))
 
     def _ask(self, peer: Peer, fetch: Fetch) -> None:
         now, size = self._peers.now, fetch.size
@@ -233,7 +233,7 @@ class Transfers:
             return
         end = fetch.received + len(data)
         if end > fetch.size or (not data and fetch.size) or (chunk.metadata is None) != (chunk.offset > 0):
-            self._fail(peer.name, fetch.offer, "a chunk of it is malformed")
+            self._fail(peer.name, fetch.offer, Reason(Cause.BAD_CHUNK))
             return
         fetch.write(data)
         fetch.asked, fetch.moved_at = max(end, fetch.asked), self._peers.now
@@ -262,7 +262,7 @@ class Transfers:
             if fetch.complete:
                 continue
             if now - fetch.moved_at > timeout * STALLED_TIMEOUTS:
-                self._fail(name, fetch.offer, "its transfer stalled")
+                self._fail(name, fetch.offer, Reason(Cause.STALLED))
             elif self._peers[name].acknowledged < fetch.asked_in:
                 continue  # on a slow link the request is merely queued; asking again would double the load
             elif now - max(fetch.moved_at, fetch.asked_at) > timeout / 2:

@@ -12,6 +12,7 @@ from ...node.config.schema import SECTIONS
 from ...node.control.runs import subject_of
 from ...node.control.status import format_bytes
 from ...node.files import read_file
+from ...node.storage.events import NodeState, StartEvent
 from ...panels import Lines, Panel, Table, values_by_round
 from ...tasks.plugins import blame_user_code, only_familiar_code
 from ..curves import declared_direction
@@ -40,12 +41,12 @@ class Chapter:
 
 def progress_of(record: Record) -> str:
     states = [record.state(name) for name in record.roster.names]
-    if failure_in(record.summary["warnings"]) and "running" not in states:
-        return "failed"
-    if (finished := states.count("finished")) == len(states):
-        return "finished"
-    if "running" in states:
-        return "running"
+    if failure_in(record.summary["warnings"]) and NodeState.RUNNING not in states:
+        return NodeState.FAILED
+    if (finished := states.count(NodeState.FINISHED)) == len(states):
+        return NodeState.FINISHED
+    if NodeState.RUNNING in states:
+        return NodeState.RUNNING
     return f"finished without {len(states) - finished} of {len(states)} nodes" if finished else "not finished"
 
 
@@ -145,7 +146,7 @@ def _added_sections(record: Record) -> Iterator[Section]:
         return audit.panels(stored["privacy"]) if "privacy" in stored and is_current else ()
 
     # Asking a task or a method takes torch, whose import is most of a report's time.
-    if next((log.start for log in record.logs.values() if log.start), {}).get("panels", True):
+    if next((log.start for log in record.logs.values() if log.start), StartEvent()).get("panels", True):
         yield from _added("task", lambda: record.task.panels(record))
         yield from _added("method", of_method)
     yield from _added("privacy audit", of_audit)

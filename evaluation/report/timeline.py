@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ...node.control.progress import remark_on
-from ...node.storage.events import Event
+from ...node.storage.events import Event, EventKind, NodeState
 from ...panels import Table
 from ..record import Record
 from .axes import Axis, shortened
@@ -15,7 +15,9 @@ MOST_INCIDENTS = 200
 LONGEST_TEXT = 2000
 MOST_ALIKE = 10
 KEY = [("ran", "took part"), ("led", "led"), ("dot failure", "failed or was killed"), ("dot warning", "other trouble")]
-STYLES = {"exit": "failure", "leader": "", "roster": "", "waiting": "", "unstuck": ""}
+STYLES = {EventKind.EXIT: "failure"} | dict.fromkeys(
+    (EventKind.LEADER, EventKind.ROSTER, EventKind.WAITING, EventKind.UNSTUCK), ""
+)
 """How a kind of event is marked, where not as a warning."""
 
 
@@ -37,27 +39,27 @@ def _incidents_of(record: Record, name: str) -> Iterator[tuple[object, Incident]
         return (name, event["time"], what), Incident(event["time"], round, name, style, f"node {name} {what}")
 
     for event in record.logs[name].events:
-        match event:
-            case {"event": "round"}:
+        match event["event"]:
+            case EventKind.ROUND:
                 round = min(event["round"] + 1, record.config.rounds)
-            case {"event": "start"} if previous:
-                if previous["event"] != "exit":
+            case EventKind.START if previous:
+                if previous["event"] != EventKind.EXIT:
                     yield own(previous, "failure", "was killed, or its machine went down")
                 yield own(event, "", "starts again")
-            case {"event": "exit", "state": "stopped"}:
-                yield own(event, "warning", "was removed" if record.state(name) == "removed" else "was stopped")
-            case {"event": "peer", "alive": True}:
+            case EventKind.EXIT if event["state"] == NodeState.STOPPED:
+                yield own(event, "warning", "was removed" if record.state(name) == NodeState.REMOVED else "was stopped")
+            case EventKind.PEER if event["alive"]:
                 text = f"node {event['peer']} answers again"
                 yield (text, round), Incident(event["time"], round, event["peer"], "", text)
-            case {"event": "straggler"}:
+            case EventKind.STRAGGLER:
                 text = f"node {name} closes the round without node {event['peer']}: {event['reason']}"
                 yield (event["peer"], round), Incident(event["time"], round, event["peer"], "warning", text)
             case _ if said := remark_on(name, event):
-                kind, about = event["event"], event.get("peer") or event.get("sender") or name
-                key = (name, event["time"]) if kind == "exit" else said[0]
+                kind, about = event["event"], str(event.get("peer") or event.get("sender") or name)
+                key = (name, event["time"]) if kind == EventKind.EXIT else said[0]
                 yield key, Incident(event["time"], round, about, STYLES.get(kind, "warning"), said[1])
         previous = event
-    if previous and record.state(name) == "dead":
+    if previous and record.state(name) == NodeState.DEAD:
         yield own(previous, "failure", "was killed, or its log here ends early")
 
 
@@ -78,7 +80,7 @@ def _stretches(rounds: Iterable[int], style: str, doing: str) -> Iterator[Span]:
 def timeline_section(record: Record) -> Section:
     incidents = _incidents(record)
     kept = sorted(sorted(incidents, key=lambda incident: incident.style != "failure")[:MOST_INCIDENTS])
-    led: dict[str, set[int]] = {}
+    led: dict[str | None, set[int]] = {}
     for log in record.logs.values():
         for round, event in log.rounds.items():
             led.setdefault(event["leader"], set()).add(round)
@@ -92,12 +94,12 @@ def timeline_section(record: Record) -> Section:
         marked.sort(key=lambda each: each.style == "failure")  # drawn last, so on top
         spans += [Span(each.round, each.round, each.style, shortened(each.text, 300)) for each in marked]
         strips.append(Strip(name, spans, record.state(name)))
-        if len(spans) == 1 and len(log.rounds) == record.config.rounds and record.state(name) == "finished":
+        if len(spans) == 1 and len(log.rounds) == record.config.rounds and record.state(name) == NodeState.FINISHED:
             uneventful.append(name)
     if len(uneventful) > MOST_ALIKE:
         label = f"{'all' if len(uneventful) == len(strips) else 'the other'} {len(uneventful)}"
         together = Strip(
-            label, [*_stretches(record.logs[uneventful[0]].rounds, "ran", f"{label} took part")], "finished"
+            label, [*_stretches(record.logs[uneventful[0]].rounds, "ran", f"{label} took part")], NodeState.FINISHED
         )
         strips = [*(strip for strip in strips if strip.label not in uneventful), together]
     axis = Axis.of_rounds(1, max([1, record.last_round, *(incident.round for incident in kept)]))

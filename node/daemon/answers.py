@@ -7,6 +7,8 @@ import msgspec
 
 from ...protocol import wire
 from ...protocol.messages import Count, Report
+from ...protocol.reasons import Cause
+from ..storage.events import NodeState
 from .descriptors import Budget
 
 
@@ -14,8 +16,7 @@ from .descriptors import Budget
 class Silence:
     """Why a daemon gave the operator no report."""
 
-    kind: str
-    """`not started`, `unreachable`, `not answering`, `key refused`, `another run` or `another version`."""
+    kind: NodeState
     detail: str
 
 
@@ -35,6 +36,10 @@ class _State(msgspec.Struct):
     bytes_sent: Count
     waiting: dict[str, str]
     absent: dict[str, str]
+    causes: dict[str, Cause] = {}
+    """The cause of each entry of `absent`."""
+    differences: dict[str, str] = {}
+    """What differs at each absent peer that was refused."""
     bytes_received: Count = 0
     leader: str | None = None
     term: Count | None = None
@@ -47,9 +52,9 @@ def read_answer(header: bytes) -> Report | Silence:
         state = getattr(wire.decode(header).message, "state", None)
         return Report(msgspec.structs.asdict(msgspec.convert(state, _State)))
     except wire.Malformed as error:
-        return Silence("another version", str(error))
+        return Silence(NodeState.OTHER_VERSION, str(error))
     except msgspec.ValidationError as error:
-        return Silence("another version", f"its report is not understood: {error}")
+        return Silence(NodeState.OTHER_VERSION, f"its report is not understood: {error}")
 
 
 def reports_in(answers: Answers) -> dict[str, Report]:

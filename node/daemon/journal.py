@@ -13,7 +13,7 @@ from ...methods.common.weights import Weights
 from ...protocol.effects import Store
 from ..learning.experiment import Experiment
 from ..storage.checkpoints import Checkpoint, Checkpoints, model_in
-from ..storage.events import Event, EventLog
+from ..storage.events import EventKind, EventLog, RoundEvent, RoundRecord
 from ..storage.run_folder import NodeFolder
 from .writer import Writer
 
@@ -23,11 +23,11 @@ MAX_REFUSALS_A_MINUTE = 60
 
 class Journal:
     def __init__(self, folder: NodeFolder, experiment: Experiment, events: EventLog) -> None:
-        self._task, self._rounds, self.log = experiment.task, experiment.config.rounds, events.write
+        self._task, self._rounds, self.log = experiment.task, experiment.config.rounds, events.append
         layout, device = experiment.first.layout, experiment.config.device
         self.checkpoints = Checkpoints(folder, layout, device, self._rounds, on_load=self._restored)
         self._writer = Writer(folder, experiment, self.checkpoints)
-        self._unwritten: deque[tuple[Event, Checkpoint | None]] = deque()
+        self._unwritten: deque[tuple[RoundEvent, Checkpoint | None]] = deque()
         self._sent_by_round: Counter[int] = Counter()
         self.bytes_sent = 0
         self._refusals: set[tuple[str, str]] = set()
@@ -42,10 +42,10 @@ class Journal:
             self._refusals, self._refusals_since = set(), time.monotonic()
         if (sender, reason) not in self._refusals and len(self._refusals) < MAX_REFUSALS_A_MINUTE:
             self._refusals.add((sender, reason))
-            self.log("refused", peer=sender, reason=reason)
+            self.log({"event": EventKind.REFUSED, "peer": sender, "reason": reason})
 
     def damaged(self, path: Path, reason: str) -> None:
-        self.log("damaged", file=str(path), reason=reason)
+        self.log({"event": EventKind.DAMAGED, "file": str(path), "reason": reason})
 
     def count(self, round: int, sent: int) -> None:
         self._sent_by_round[round] += sent
@@ -54,21 +54,24 @@ class Journal:
     def take_bytes(self, last_round: float) -> int:
         return sum(self._sent_by_round.pop(round) for round in list(self._sent_by_round) if round <= last_round)
 
-    def end_round(self, event: Event, checkpoint: Checkpoint) -> None:
+    def end_round(self, record: RoundRecord, checkpoint: Checkpoint) -> None:
         """The event is held back until the peers have fetched that round's model, so that its bytes are all in."""
-        is_last = event["round"] == self._rounds
+        is_last = record["round"] == self._rounds
         if not is_last:
-            self._writer.set_model(event["round"], partial(model_in, checkpoint.learner))
+            self._writer.set_model(record["round"], partial(model_in, checkpoint.learner))
         # Updates kept for peers matter only to an exact resume, which follows a stop and not a crash.
         routine = Checkpoint(checkpoint.learner, replace(checkpoint.protocol, updates=()))
         is_due = not is_last and self._writer.claim_checkpoint()
-        self._unwritten.append((event | {"baseline": self._task.guessing_baseline}, routine if is_due else None))
+        baseline = self._task.guessing_baseline
+        event: RoundEvent = {"event": EventKind.ROUND, **record, "baseline": baseline, "bytes_sent": 0}
+        self._unwritten.append((event, routine if is_due else None))
         self.flush(lambda round: len(self._unwritten) <= MAX_HELD_EVENTS)
 
     def flush(self, owes: Callable[[int], bool]) -> None:
         while self._unwritten and not owes(self._unwritten[0][0]["round"]):
             event, checkpoint = self._unwritten.popleft()
-            self.log("round", **event, bytes_sent=self.take_bytes(event["round"]))
+            event["bytes_sent"] = self.take_bytes(event["round"])
+            self.log(event)
             if checkpoint:
                 self._writer.save_routine(checkpoint)
         self._writer.save_model_if_due()

@@ -20,19 +20,18 @@ from ...text import printable
 from ..forks import STOP_SIGNALS, reset_signals_in_forks
 from ..learning.experiment import Experiment
 from ..learning.learner import Learner
-from ..storage import events
+from ..storage.events import FORMAT, EventKind, EventLog, NodeState, StartEvent
 from ..storage.ledger import add_to_ledger
 from ..storage.run_folder import RunFolder
 from .addresses import listening_endpoint, remove_socket
 from .descriptors import raise_limit
 from .journal import Journal
-from .protocol_setup import rules_for
+from .protocol_setup import rules_for, setup_of
 from .shell import Daemon
-from .start_event import describe_node
 from .supervision import Supervision
 from .watchdog import count_optimiser_steps, read_process, setup_limits
 
-EXIT_STATUS = {"finished": 0, "failed": 1, "stopped": 130}
+EXIT_STATUS = {NodeState.FINISHED: 0, NodeState.FAILED: 1, NodeState.STOPPED: 130}
 
 
 @dataclass(frozen=True)
@@ -71,13 +70,14 @@ def _stop_order(launcher: int | None) -> asyncio.Future[None]:
 
 
 async def _serve(
-    run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: events.EventLog
-) -> tuple[str, Journal]:
+    run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: EventLog
+) -> tuple[NodeState, Journal]:
     stop_order, beat = _stop_order(placement.launcher), placement.supervision.beat
     loop, signed = asyncio.get_running_loop(), run.roster(name)
     member = signed.roster.member(name)
     journal = Journal(run.node(name), experiment, log)
-    rules = rules_for(experiment, signed.roster, started_together=placement.launcher is not None)
+    setup = setup_of(experiment, signed.roster, run.encoding_file.exists())
+    rules = rules_for(experiment, setup, started_together=placement.launcher is not None)
     learner = Learner(experiment, name, experiment.model)
     learner.site.ledger = partial(add_to_ledger, run.node(name).path / "ledger.json")
     listen = listening_endpoint(run, member, placement.bind)
@@ -89,6 +89,21 @@ async def _serve(
     finally:
         daemon.close()
         remove_socket(run, member)
+
+
+def _start_event(experiment: Experiment, name: str) -> StartEvent:
+    return {
+        "event": EventKind.START,
+        "format": FORMAT,
+        "pid": os.getpid(),
+        "faulty": name in experiment.faulty,
+        "samples": {part: len(samples) for part, samples in vars(experiment.data[name]).items()},
+        "lr": experiment.config.lr,
+        "panels": experiment.has_panels,
+        "shares": experiment.first.layout.size > 0,
+        "higher_is_better": experiment.task.higher_is_better,
+        "warnings": experiment.task.warnings,
+    }
 
 
 def _explain(error: Exception) -> str:
@@ -108,19 +123,19 @@ def run_daemon(run: RunFolder, experiment: Experiment, name: str, placement: Pla
     count_optimiser_steps()
     raise_limit()
     torch.set_num_threads(experiment.config.threads or placement.threads)
-    log = events.EventLog(run.node(name).events)
+    log = EventLog(run.node(name).events)
     try:
         with placement.supervision.attached():
             placement.supervision.beat(*setup_limits(experiment.config.network.timeout))
-            log.write("start", format=events.FORMAT, pid=os.getpid(), **describe_node(experiment, name))
+            log.append(_start_event(experiment, name))
             serving = _serve(run, experiment, name, placement, log)
             state, journal = uvloop.new_event_loop().run_until_complete(serving)
-        log.write("exit", state=state, bytes_sent=journal.take_bytes(float("inf")))
+        log.append({"event": EventKind.EXIT, "state": state, "bytes_sent": journal.take_bytes(float("inf"))})
     except Exception as error:
-        state = "failed"
+        state = NodeState.FAILED
         reason = _explain(error)
         try:
-            log.write("exit", state=state, reason=reason)
+            log.append({"event": EventKind.EXIT, "state": state, "reason": reason})
         except CoveyError:
             print(printable(f"node {name}: {reason}", keep="\n"), file=sys.stderr)
     return EXIT_STATUS[state]

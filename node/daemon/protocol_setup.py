@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from ...protocol.effects import Blob
-from ...protocol.messages import MAX_CHUNK, Offer
+from ...protocol.messages import MAX_CHUNK, Offer, Setup
 from ...protocol.rules import Plan, Rules, Saved
 from ...protocol.transfer import MIN_CHUNK
 from ...tasks.plugins import section_of
@@ -20,7 +20,7 @@ from ..learning.experiment import Experiment
 from ..learning.metadata import OutcomeMetadata, read_metadata
 from ..storage.signed_roster import SignedRoster
 
-EACH_SITES_OWN = frozenset(
+NOT_COMPARED = frozenset(
     {
         "data",
         "model",
@@ -40,33 +40,39 @@ EACH_SITES_OWN = frozenset(
 """Paths and hardware differ between hosts; the nodes and the topology come from the roster."""
 
 
-def shared_facts(experiment: Experiment, roster: Roster) -> dict[str, str]:
-    """What the greeting compares."""
-    facts = {
-        "run": roster.run,
+def _shared_settings(experiment: Experiment) -> dict[str, str]:
+    settings = {
         "task": section_of(type(experiment.task)),
         "method": " + ".join(section_of(type(part)) for part in experiment.strategy.parts),
     }
     for key, value in settings_of(experiment.config).items():
-        if key not in EACH_SITES_OWN:
+        if key not in NOT_COMPARED:
             entries = value.items() if isinstance(value, dict) else [("", value)]
-            facts |= {f"{key}.{name}".rstrip("."): json.dumps(item) for name, item in entries}
-    for key, value in experiment.task.encoding.items():
-        facts[f"the data's {key} (digest)"] = sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-    return facts | {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
+            settings |= {f"{key}.{name}".rstrip("."): json.dumps(item) for name, item in entries}
+    return settings
+
+
+def setup_of(experiment: Experiment, roster: Roster, has_encoding_file: bool) -> Setup:
+    """Return what this node must have in common with its peers."""
+    encoding = {
+        key: sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+        for key, value in experiment.task.encoding.items()
+    }
+    model = {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
+    return Setup(roster.run, _shared_settings(experiment), encoding, model, has_encoding_file)
 
 
 def _was_alone(metadata: dict[str, Any]) -> bool:
     return bool((read_metadata(metadata, OutcomeMetadata) or OutcomeMetadata()).alone)
 
 
-def rules_for(experiment: Experiment, roster: Roster, started_together: bool) -> Rules:
+def rules_for(experiment: Experiment, setup: Setup, started_together: bool) -> Rules:
     config, layout, network = experiment.config, experiment.first.layout, experiment.config.network
     assert config.mode is not None
     return Rules(
         mode=config.mode,
         rounds=config.rounds,
-        facts=shared_facts(experiment, roster),
+        setup=setup,
         size=layout.size,
         allocate=layout.allocate,
         seed=config.seed,
@@ -84,9 +90,10 @@ def rules_for(experiment: Experiment, roster: Roster, started_together: bool) ->
     )
 
 
-def beginning(experiment: Experiment) -> Saved:
-    """Machines may draw different first weights from one seed, so as a base for changes they are named by content."""
+def initial_state(experiment: Experiment) -> Saved:
+    """Return the protocol's state before round 1."""
     first = experiment.first
+    # Machines may draw different first weights from one seed, so as a base for compression their id is their hash.
     id = xxhash.xxh3_64_intdigest(first.buffer) >> 1 if experiment.config.compress else 0
     return Saved(Blob(Offer(id, 0, first.layout.size), first.buffer))
 

@@ -12,6 +12,7 @@ from ...errors import CoveyError
 from ...protocol import effects as fx
 from ...protocol.core import Core
 from ...protocol.messages import OPERATOR, Job, Query, Report, RosterUpdate, Stop
+from ...protocol.reasons import REFUSALS
 from ...protocol.rules import Rules
 from ..files import write_file
 from ..forks import withholding_sockets
@@ -20,13 +21,14 @@ from ..learning.learner import Learner, Snapshot
 from ..learning.metadata import UnsendableError
 from ..learning.worker import Adopted, Worker
 from ..storage.checkpoints import Checkpoint
-from ..storage.events import Event
+from ..storage.events import EventKind, NodeState, round_zero
 from ..storage.keys import SecretKey
 from ..storage.run_folder import RunFolder
 from ..storage.signed_roster import SignedRoster
 from .addresses import endpoint
 from .journal import Journal
-from .protocol_setup import beginning, plan_for
+from .log_entries import event_for
+from .protocol_setup import initial_state, plan_for
 from .stacks import describe_stack, pause_advice
 from .threads import JobThread, Value
 from .transport import Incoming, Transport
@@ -49,24 +51,24 @@ class Daemon:
         journal: Journal,
         listen: str,
         read_process: Callable[[], Reading],
-        beat: Callable[[float, float], None],
+        beat: Callable[[float, float, int], None],
     ) -> None:
         self._run, self._config, self._journal, self._name = run, experiment.config, journal, learner.site.name
         self._loop = loop = asyncio.get_running_loop()
         self._ending = False
-        self.ended: asyncio.Future[str] = loop.create_future()
+        self.ended: asyncio.Future[NodeState] = loop.create_future()
         """`finished` or `stopped`, once the last checkpoint is written."""
 
         key = SecretKey.load(run.key_file(self._name))
         if key.public != signed.roster.member(self._name).key:
             raise CoveyError(f"{run.key_file(self._name)} is not the key that the roster lists for this node")
-        saved = beginning(experiment)
+        saved = initial_state(experiment)
         if restored := journal.checkpoints.load(journal.damaged):
             learner.restore(restored.learner)
             saved = restored.protocol
         saved = journal.checkpoints.with_outcome(saved, journal.damaged)
         self._snapshot = learner.snapshot()
-        self._last_round: Event = {}
+        self._last_round = round_zero()
         self._bytes_received = 0
         self._thread = JobThread("torch")
         self._thread.on_error = self._on_trainer_error
@@ -106,14 +108,18 @@ class Daemon:
         if time.monotonic() - self._announced_at > ANNOUNCE_WAIT_AFTER and not self._ending:
             self._announced_at = time.monotonic()
             if not self._rounds.stuck and (waiting := self._waiting()):
-                self._journal.log("waiting", round=min(self._rounds.round, self._config.rounds), peers=waiting)
+                round = min(self._rounds.round, self._config.rounds)
+                self._journal.log({"event": EventKind.WAITING, "round": round, "peers": waiting})
         self._loop.call_later(self._core.pause, self._tick)
 
     def _watch_trainer(self) -> None:
         peers_step = self._core.peers_longest_step(self._watchdog.job)
         self._watchdog.look(self._read_process(), self._rounds.awaits_worker and not self._ending, peers_step)
-        self._beat(*self._watchdog.silence_limits(peers_step))
+        self._tell_supervisor(peers_step)
         self._report_progress()
+
+    def _tell_supervisor(self, peers_step: int | None) -> None:
+        self._beat(*self._watchdog.silence_limits(peers_step), self._thread.id if self._rounds.busy else 0)
 
     def _report_progress(self) -> None:
         watchdog, rounds = self._watchdog, self._rounds
@@ -121,13 +127,22 @@ class Daemon:
             return
         rounds.stuck = watchdog.stuck
         if not watchdog.stuck:
-            self._journal.log("unstuck", round=rounds.round)
+            self._journal.log({"event": EventKind.UNSTUCK, "round": rounds.round})
             return
         frames = [FrameSummary(code.co_filename, line, code.co_name) for code, line in self._thread.stack()]
         line, stack = describe_stack(frames)
         self._stuck_at = f"its trainer is stuck at {line}, while {DOING[watchdog.job]} in round {rounds.round}"
-        seconds = watchdog.quiet_seconds
-        self._journal.log("stuck", round=rounds.round, job=watchdog.job, seconds=seconds, at=line, stack=stack)
+        job, seconds = watchdog.job, watchdog.quiet_seconds
+        self._journal.log(
+            {
+                "event": EventKind.STUCK,
+                "round": rounds.round,
+                "job": job,
+                "seconds": seconds,
+                "at": line,
+                "stack": stack,
+            }
+        )
 
     def _submit(self, job: Job, work: Callable[[], Value], then: Callable[[Value], None]) -> None:
         def complete(value: Value) -> None:
@@ -137,7 +152,7 @@ class Daemon:
             then(value)
 
         self._watchdog.begin(job)
-        self._beat(*self._watchdog.silence_limits(self._core.peers_longest_step(job)))
+        self._tell_supervisor(self._core.peers_longest_step(job))
         self._thread.submit(work, complete)
 
     def _poll_soon(self) -> None:
@@ -174,17 +189,17 @@ class Daemon:
                 journal.checkpoints.save_vote(effect)
             case fx.Store():
                 journal.store(effect, lambda: self._on_stored(effect.token))
-            case fx.Consider():
-                self._consider(effect.sender, effect.signed)
-            case fx.Log(event="refused"):
-                journal.refuse(effect.fields["peer"], effect.fields["reason"])
-            case fx.Log():
-                journal.log(effect.event, **effect.fields)
+            case fx.VerifyRoster():
+                self._apply_roster(effect.sender, effect.signed)
+            case fx.PeerRefused(peer, reason):
+                journal.refuse(peer, str(reason.details["difference"]))
             case fx.Exit() if self._rounds.stuck:
                 advice = pause_advice(self._watchdog.quiet_seconds)
                 self._end(CoveyError(f"{self._stuck_at}; {effect.failure}; {advice}"))
             case fx.Exit():
-                self._end(CoveyError(effect.failure) if effect.failure else None)
+                self._end(CoveyError(str(effect.failure)) if effect.failure else None)
+            case _:
+                journal.log(event_for(effect))
 
     def _on_messages(self, batch: list[Incoming]) -> None:
         now = time.monotonic()
@@ -192,7 +207,7 @@ class Daemon:
             envelope = incoming.envelope
             self._bytes_received += incoming.size
             if envelope.sender == OPERATOR:
-                self._obey(incoming)
+                self._handle_command(incoming)
             elif isinstance(envelope.message, Query | Stop):
                 self._journal.refuse(envelope.sender, "it sent a command, which only the operator may")
             else:
@@ -220,7 +235,7 @@ class Daemon:
         self._poll()
 
     def _on_dropped(self, sender: str, round: int, reason: str) -> None:
-        self._journal.log("dropped", sender=sender, round=round, reason=reason)
+        self._journal.log({"event": EventKind.DROPPED, "sender": sender, "round": round, "reason": reason})
 
     def _on_combined(self, outcome: fx.Payload | None) -> None:
         if outcome is None:
@@ -240,14 +255,14 @@ class Daemon:
             self._journal.end_round(adopted.event, self._checkpoint())
         self._poll()
 
-    def _obey(self, command: Incoming) -> None:
+    def _handle_command(self, command: Incoming) -> None:
         if isinstance(command.envelope.message, RosterUpdate):
-            self._consider("the operator", bytes(command.data))
+            self._apply_roster("the operator", bytes(command.data))
         self._transport.reply(command.route, Report(self._report()))
         if isinstance(command.envelope.message, Stop):
             self.stop()
 
-    def _consider(self, sender: str, content: bytes) -> None:
+    def _apply_roster(self, sender: str, content: bytes) -> None:
         try:
             signed = SignedRoster.parse(content, self._signed.signer)
         except ValueError as error:
@@ -257,8 +272,10 @@ class Daemon:
         if roster.run != self._signed.roster.run or roster.version <= self._signed.roster.version:
             return
         write_file(self._run.node(self._name).roster, content)
-        era = roster.eras[-1]
-        self._journal.log("roster", version=roster.version, topology=era.source, first_round=era.first_round)
+        topology, first = roster.eras[-1].source, roster.eras[-1].first_round
+        self._journal.log(
+            {"event": EventKind.ROSTER, "version": roster.version, "topology": topology, "first_round": first}
+        )
         if self._name not in roster.names:
             self.stop()
             return
@@ -267,20 +284,23 @@ class Daemon:
 
     def _waiting(self) -> dict[str, str]:
         places = {member.name: f" (at {member.address})" for member in self._signed.roster.members if member.address}
-        return {name: reason + places.get(name, "") for name, reason in self._rounds.waiting().items()}
+        return {name: str(reason) + places.get(name, "") for name, reason in self._rounds.waiting().items()}
 
     def _report(self) -> dict[str, Any]:
+        absent = self._core.absences()
         return self._rounds.role() | {
             "name": self._name,
             "run": self._signed.roster.run,
             "roster": self._signed.roster.version,
             "round": self._rounds.outcome.offer.round,
-            "metrics": self._last_round.get("metrics", {}),
-            "used": self._last_round.get("used", {}),
+            "metrics": self._last_round["metrics"],
+            "used": self._last_round["used"],
             "bytes_sent": self._journal.bytes_sent,
             "bytes_received": self._bytes_received,
             "waiting": {self._name: self._stuck_at} if self._rounds.stuck else self._waiting(),
-            "absent": self._core.absences(),
+            "absent": {name: str(reason) for name, reason in absent.items()},
+            "causes": {name: reason.cause for name, reason in absent.items()},
+            "differences": {name: why.details["difference"] for name, why in absent.items() if why.cause in REFUSALS},
         }
 
     def _checkpoint(self) -> Checkpoint:
@@ -293,7 +313,7 @@ class Daemon:
         if self._ending:
             return
         self._ending = True
-        state = "finished" if self._rounds.finished else "stopped"
+        state = NodeState.FINISHED if self._rounds.finished else NodeState.STOPPED
 
         def report() -> None:
             if not self.ended.done():

@@ -23,7 +23,7 @@ from traceback import FrameSummary
 from ...errors import CoveyError
 from ...text import printable
 from ..forks import STOP_SIGNALS, withhold
-from ..storage.events import EventLog
+from ..storage.events import EventKind, EventLog, NodeState
 from ..storage.run_folder import NodeFolder
 from . import descendants
 from .slow_stop import SlowStop
@@ -33,16 +33,18 @@ PROBE = signal.SIGUSR2
 PROBE_SECONDS = 5.0
 """From the answer to the kill: time for a daemon that has just thawed to beat again."""
 CHECK_EVERY = 0.5
-_LIMITS = struct.Struct("dd")
-_BEAT = struct.Struct("ddd")
+_LIMITS = struct.Struct("ddQ")
+_BEAT = struct.Struct("dddQ")
+_THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-def _trainers_stack(dump: str) -> list[FrameSummary]:
-    """Of the thread that runs the worker or, if none does, of the main thread, which comes last."""
-    threads = [frames for block in dump.split("\n\n") if (frames := _FRAME.findall(block))]
-    working = (frames for frames in threads if any(file.endswith("/learning/worker.py") for file, _, _ in frames))
-    return [FrameSummary(file, int(line), name) for file, line, name in reversed(next(working, threads[-1]))]
+def stack_in(dump: str, thread: int) -> list[FrameSummary]:
+    """Return that thread's stack from `faulthandler`'s dump or, if it has none, the main thread's, which comes last."""
+    _, *parts = _THREAD.split(dump)
+    stacks = {int(id, 16): _FRAME.findall(block) for id, block in zip(parts[::2], parts[1::2], strict=True)}
+    frames = stacks.get(thread) or [frames for frames in stacks.values() if frames][-1]
+    return [FrameSummary(file, int(line), name) for file, line, name in reversed(frames)]
 
 
 class Supervision:
@@ -69,13 +71,16 @@ class Supervision:
         for path in (self._dump, self._folder.stop_request):
             path.unlink(missing_ok=True)
 
-    def beat(self, limit: float, least: float) -> None:
-        """The next beat may fail to come for `limit` seconds or, if the node is to stop, for `least`."""
-        _BEAT.pack_into(self._shared, 0, time.monotonic(), limit, least)
+    def beat(self, limit: float, least: float, thread: int = 0) -> None:
+        """Send a heartbeat. The next is due within `limit` seconds or, if the node is to stop, within `least`.
+
+        `thread` is the id of the thread to blame if it is late, or 0 for the main thread.
+        """
+        _BEAT.pack_into(self._shared, 0, time.monotonic(), limit, least, thread)
 
     def check(self, pid: int, is_stopping: bool, cap: float = float("inf")) -> str | None:
         """Kill the daemon once it has missed its beats for its limit or `cap`, and then log and return why."""
-        now, (beat, limit, least) = time.monotonic(), _BEAT.unpack_from(self._shared)
+        now, (beat, limit, least, thread) = time.monotonic(), _BEAT.unpack_from(self._shared)
         elapsed, self._checked_at = min(now - self._checked_at, 2 * CHECK_EVERY), now  # this process may be frozen too
         if beat != self._last_beat or not beat:
             self._last_beat, self._silence, self._is_probed, self._answered_for = beat, 0.0, False, 0.0
@@ -93,19 +98,19 @@ class Supervision:
             elif size > self._old_size:
                 self._answered_for += elapsed
                 if self._answered_for > PROBE_SECONDS:
-                    return self._end(pid, self._dump.read_text()[self._old_size :])
+                    return self._end(pid, stack_in(self._dump.read_text()[self._old_size :], thread))
         return None
 
-    def _end(self, pid: int, dump: str) -> str:
-        line, stack = describe_stack(_trainers_stack(dump))
+    def _end(self, pid: int, frames: list[FrameSummary]) -> str:
+        line, stack = describe_stack(frames)
         reason = (
             f"its trainer is stuck at {line}, and kept its daemon silent for {self._silence:.0f} s, so it was killed "
             f"without a last checkpoint; {pause_advice(self._silence)}"
         )
         with suppress(CoveyError, OSError):  # a full disk must not save the daemon
             log = EventLog(self._folder.events)
-            log.write("stuck", seconds=self._silence, at=line, stack=stack)
-            log.write("exit", state="failed", reason=reason)
+            log.append({"event": EventKind.STUCK, "seconds": self._silence, "at": line, "stack": stack})
+            log.append({"event": EventKind.EXIT, "state": NodeState.FAILED, "reason": reason})
         os.kill(pid, signal.SIGKILL)
         self._remove_files()
         return reason
@@ -126,9 +131,9 @@ class OwnSupervision(Supervision):
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(beats)
 
-    def beat(self, limit: float, least: float) -> None:
+    def beat(self, limit: float, least: float, thread: int = 0) -> None:
         with suppress(BlockingIOError, BrokenPipeError):  # a supervisor that is frozen or killed must not stop the node
-            os.write(self._pipe, _LIMITS.pack(limit, least))
+            os.write(self._pipe, _LIMITS.pack(limit, least, thread))
 
 
 def _say(text: str) -> None:

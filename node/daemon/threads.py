@@ -24,9 +24,13 @@ class JobThread:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    def stack(self) -> Stack:
+    @property
+    def id(self) -> int:
         assert self._thread.ident is not None
-        innermost = sys._current_frames()[self._thread.ident]
+        return self._thread.ident
+
+    def stack(self) -> Stack:
+        innermost = sys._current_frames()[self.id]
         return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)][::-1]
 
     def submit(self, job: Callable[[], Value], then: Callable[[Value], object]) -> None:

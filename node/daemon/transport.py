@@ -19,6 +19,7 @@ from ...errors import CoveyError
 from ...protocol import wire
 from ...protocol.messages import MAX_CHUNK, OPERATOR, Envelope, Message, Report, RosterUpdate, Want
 from ...topology.roster import Member, Roster
+from ..storage.events import NodeState
 from ..storage.keys import SecretKey
 from . import descriptors
 from .answers import Answers, Silence, read_answer
@@ -279,15 +280,15 @@ class Transport:
         self._context.destroy(GOODBYE_MS)
 
 
-_WRONG_KEY = Silence("another run", "what listens there does not have this node's key")
-_NO_ANSWER = Silence("unreachable", "the host does not answer")
-_CONNECTED = Silence("not answering", "the connection opens, but nothing comes back")
+_WRONG_KEY = Silence(NodeState.OTHER_RUN, "what listens there does not have this node's key")
+_NO_ANSWER = Silence(NodeState.UNREACHABLE, "the host does not answer")
+_CONNECTED = Silence(NodeState.NOT_ANSWERING, "the connection opens, but nothing comes back")
 _FINAL_VERDICTS = {
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Silence("key refused", "it does not accept this operator's key"),
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Silence(NodeState.KEY_REFUSED, "it does not accept this operator's key"),
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: _WRONG_KEY,
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _WRONG_KEY,
-    zmq.EVENT_CONNECT_RETRIED: Silence("unreachable", "nothing listens there, or the host is unknown"),
-    zmq.EVENT_DISCONNECTED: Silence("unreachable", "it closed the connection"),
+    zmq.EVENT_CONNECT_RETRIED: Silence(NodeState.UNREACHABLE, "nothing listens there, or the host is unknown"),
+    zmq.EVENT_DISCONNECTED: Silence(NodeState.UNREACHABLE, "it closed the connection"),
 }
 
 
@@ -358,7 +359,7 @@ class OperatorLink:
         self._key, self._timeout, self._names = key, timeout, list(places)
         self._contacts = {name: contact for name, contact in places.items() if contact}
         unplaced = places.keys() - self._contacts
-        self._silences = dict.fromkeys(unplaced, Silence("not started", "no job has placed it yet"))
+        self._silences = dict.fromkeys(unplaced, Silence(NodeState.NOT_STARTED, "no job has placed it yet"))
         spare = descriptors.require_spare("this command", _Group.OVERHEAD + 1)
         size, names = min(GROUP_SIZE, spare - _Group.OVERHEAD), tuple(self._contacts)
         self._most_open = spare // (size + _Group.OVERHEAD)

@@ -1,17 +1,223 @@
-"""A node's log: one JSON object a line, flushed as it is written."""
+"""A node's log: one JSON object a line, flushed as it is written.
+
+An event is a plain dict, as panels and users' scripts read it, whose fields are typed below. A field that is not
+required is one that an older log may lack.
+"""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import msgspec
 
 from ...errors import CoveyError
+from ...protocol.reasons import Cause
 
 FORMAT = 2
 
-Event = dict[str, Any]
+
+class EventKind(StrEnum):
+    START = "start"
+    ROUND = "round"
+    LEADER = "leader"
+    PEER = "peer"
+    DROPPED = "dropped"
+    REFUSED = "refused"
+    STRAGGLER = "straggler"
+    WAITING = "waiting"
+    ALONE = "alone"
+    CATCH_UP = "catch-up"
+    ROSTER = "roster"
+    STUCK = "stuck"
+    UNSTUCK = "unstuck"
+    DAMAGED = "damaged"
+    EXIT = "exit"
+
+
+class NodeState(StrEnum):
+    """How a node is, as summaries and `covey status` show it. Compare with `==`, as a log holds plain strings."""
+
+    # From its own files.
+    NOT_STARTED = "not started"
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    DEAD = "dead"
+    UNKNOWN = "unknown"
+    REMOVED = "removed"
+    # From asking it, or its peers.
+    STARTING = "starting"
+    UNREACHABLE = "unreachable"
+    NOT_ANSWERING = "not answering"
+    KEY_REFUSED = "key refused"
+    OTHER_RUN = "another run"
+    OTHER_VERSION = "another version"
+    OTHER_SETTINGS = "different settings"
+    OTHER_MODEL = "different model"
+
+
+class _Timed(TypedDict, total=False):
+    time: float
+    """In Unix seconds. The log fills it in, so every event that is read has it."""
+
+
+class StartEvent(_Timed, total=False):
+    """It says enough of the node for a run to be summed up without loading its task."""
+
+    event: Literal[EventKind.START]
+    format: int
+    pid: int
+    faulty: bool
+    samples: dict[str, int]
+    lr: float
+    panels: bool
+    shares: bool
+    higher_is_better: dict[str, bool]
+    warnings: list[dict[str, str]]
+    data: str
+    """In format 1 only: a fingerprint of the node's data."""
+
+
+class RoundRecord(_Timed):
+    """What the worker knows of a round."""
+
+    round: int
+    leader: str | None
+    used: dict[str, float]
+    metrics: dict[str, float | None]
+    training: dict[str, Any]
+    judgements: dict[str, Any]
+    seconds: dict[str, float]
+    alone: NotRequired[Literal["unheard", "declined"] | None]
+
+
+class RoundEvent(RoundRecord):
+    event: Literal[EventKind.ROUND]
+    bytes_sent: int
+    baseline: NotRequired[Mapping[str, Any] | None]
+
+
+class LeaderEvent(_Timed):
+    event: Literal[EventKind.LEADER]
+    leader: str
+    term: int
+
+
+class PeerEvent(_Timed):
+    event: Literal[EventKind.PEER]
+    peer: str
+    alive: bool
+    reason: str
+    cause: NotRequired[Cause]
+
+
+class DroppedEvent(_Timed):
+    event: Literal[EventKind.DROPPED]
+    sender: str
+    round: int
+    reason: str
+
+
+class RefusedEvent(_Timed):
+    event: Literal[EventKind.REFUSED]
+    peer: str
+    reason: str
+
+
+class StragglerEvent(_Timed):
+    event: Literal[EventKind.STRAGGLER]
+    peer: str
+    reason: str
+    round: NotRequired[int]
+
+
+class WaitingEvent(_Timed):
+    event: Literal[EventKind.WAITING]
+    round: int
+    peers: dict[str, str]
+
+
+class AloneEvent(_Timed):
+    event: Literal[EventKind.ALONE]
+    round: int
+    peers: dict[str, str]
+    causes: NotRequired[dict[str, Cause]]
+
+
+class CatchUpEvent(_Timed):
+    event: Literal[EventKind.CATCH_UP]
+    round: int
+    skipped: int
+
+
+class RosterEvent(_Timed):
+    event: Literal[EventKind.ROSTER]
+    version: int
+    topology: str
+    first_round: int
+
+
+class StuckEvent(_Timed):
+    """The round and the job are missing if the supervisor wrote it."""
+
+    event: Literal[EventKind.STUCK]
+    seconds: float
+    at: str
+    stack: str
+    round: NotRequired[int]
+    job: NotRequired[str]
+
+
+class UnstuckEvent(_Timed):
+    event: Literal[EventKind.UNSTUCK]
+    round: int
+
+
+class DamagedEvent(_Timed):
+    event: Literal[EventKind.DAMAGED]
+    file: str
+    reason: str
+
+
+class ExitEvent(_Timed):
+    """Only a failure has a reason."""
+
+    event: Literal[EventKind.EXIT]
+    state: NodeState
+    reason: NotRequired[str]
+    bytes_sent: NotRequired[int]
+
+
+Event = (
+    StartEvent
+    | RoundEvent
+    | LeaderEvent
+    | PeerEvent
+    | DroppedEvent
+    | RefusedEvent
+    | StragglerEvent
+    | WaitingEvent
+    | AloneEvent
+    | CatchUpEvent
+    | RosterEvent
+    | StuckEvent
+    | UnstuckEvent
+    | DamagedEvent
+    | ExitEvent
+)
+
+
+def round_zero() -> RoundRecord:
+    """Return what stands for the last round of a node that has finished none."""
+    return RoundRecord(round=0, leader=None, used={}, metrics={}, training={}, judgements={}, seconds={})
+
+
+def bytes_sent_in(event: Event) -> int:
+    """Return the bytes that the event accounts for. Their sum over a log is all that the node sent."""
+    return cast(int, event.get("bytes_sent", 0))
 
 
 class EventLog:
@@ -23,24 +229,28 @@ class EventLog:
             if self._file.read(1) != b"\n":
                 self._file.write(b"\n")  # ends a line that a crash cut short
 
-    def write(self, event: str, **fields: Any) -> None:
-        """A number that is not finite is written as null."""
-        line = msgspec.json.encode({"event": event, "time": time.time(), **fields}, enc_hook=float) + b"\n"
+    def append(self, event: Event) -> None:
+        """Write the event, or raise `CoveyError`. A number that is not finite is written as null."""
+        line = msgspec.json.encode({"event": event["event"], "time": time.time(), **event}, enc_hook=float) + b"\n"
         try:
             while line:
                 line = line[self._file.write(line) :]
         except OSError as error:
             raise CoveyError(f"cannot write {self._path}: {error.strerror}") from None
 
+    def write(self, event: str, **fields: Any) -> None:
+        self.append(cast(Event, {"event": event, **fields}))
+
 
 class EventReader:
-    """Reads a log that may still be growing. Each call of `new` goes on where the last ended."""
+    """Reads a log that may still be growing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
 
     def new(self) -> Iterator[Event]:
+        """Yield the events that were written since the last call."""
         if not self._path.exists() or self._path.stat().st_size == self._offset:
             return
         with self._path.open("rb") as file:
@@ -50,6 +260,6 @@ class EventReader:
                     return
                 self._offset += len(line)
                 try:
-                    yield msgspec.json.decode(line, type=Event)
+                    yield cast(Event, msgspec.json.decode(line, type=dict))
                 except msgspec.DecodeError:
                     continue  # cut short by a crash

@@ -1,17 +1,28 @@
-"""What a node's log comes to so far."""
+"""A running summary of one node's log."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .events import Event, EventReader
+from .events import (
+    Event,
+    EventKind,
+    EventReader,
+    ExitEvent,
+    NodeState,
+    RoundRecord,
+    StartEvent,
+    bytes_sent_in,
+    round_zero,
+)
 
 
 @dataclass
 class History:
     reader: EventReader
-    start: Event = field(default_factory=dict)
-    last_round: Event = field(default_factory=dict)
-    exit: Event | None = None
+    start: StartEvent = field(default_factory=lambda: StartEvent())
+    """The newest `start` event; empty if the node never started."""
+    last_round: RoundRecord = field(default_factory=round_zero)
+    exit: ExitEvent | None = None
     """None while the node runs, and after it was killed."""
     bytes_sent: int = 0
     finished_at: int = 0
@@ -20,24 +31,25 @@ class History:
     """How many updates it refused, by sender."""
 
     def refresh(self) -> list[Event]:
+        """Read the events that are new, and return them."""
         events = list(self.reader.new())
         for event in events:
-            self.bytes_sent += event.get("bytes_sent", 0)
+            self.bytes_sent += bytes_sent_in(event)
             match event["event"]:
-                case "start":
+                case EventKind.START:
                     self.start, self.exit = event, None
-                case "round":
+                case EventKind.ROUND:
                     self.last_round = event
-                case "exit":
+                case EventKind.EXIT:
                     self.exit = event
-                    self.finished_at = self.round if event["state"] == "finished" else self.finished_at
-                case "dropped":
+                    self.finished_at = self.round if event["state"] == NodeState.FINISHED else self.finished_at
+                case EventKind.DROPPED:
                     self.dropped[event["sender"]] += 1
         return events
 
     @property
     def round(self) -> int:
-        return int(self.last_round.get("round", 0))
+        return self.last_round["round"]
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -47,10 +59,11 @@ class History:
     def honest(self) -> bool:
         return not self.start.get("faulty", False)
 
-    def state(self, running: bool, rounds: int) -> str:
-        """`running`, `finished`, `stopped`, `failed`, `dead` or `not started`."""
+    def state(self, running: bool, rounds: int) -> NodeState:
+        """Return the node's state. One that finished counts as stopped once the run's total of `rounds` is raised."""
         if running:
-            return "running"
+            return NodeState.RUNNING
         if self.exit is None:
-            return "dead" if self.start else "not started"
-        return "stopped" if self.exit["state"] == "finished" and self.round < rounds else str(self.exit["state"])
+            return NodeState.DEAD if self.start else NodeState.NOT_STARTED
+        state = NodeState(self.exit["state"])
+        return NodeState.STOPPED if state == NodeState.FINISHED and self.round < rounds else state

@@ -6,7 +6,7 @@ from covey.evaluation.attendance import Attendance
 from covey.evaluation.curves import NodeLog
 from covey.evaluation.summary import describe, exit_status, summarise
 from covey.evaluation.tally import tally
-from covey.protocol.peers import FINISHED
+from covey.protocol.reasons import Cause
 from support.clusters import init
 from support.logged_runs import LoggedRun
 
@@ -108,13 +108,13 @@ def test_a_model_that_is_late_for_the_deadline_is_named(tmp_path, mode, late, us
 
 
 @pytest.mark.parametrize(
-    ("reason", "unheard", "kinds"),
-    [("silent", (9, 10), ["unheard"]), ("silent", (9,), []), (FINISHED, (9, 10), [])],
+    ("cause", "unheard", "kinds"),
+    [(Cause.SILENT, (9, 10), ["unheard"]), (Cause.SILENT, (9,), []), (Cause.FINISHED, (9, 10), [])],
     ids=["for good", "for a while", "as they finished"],
 )
-def test_a_site_whose_node_ends_cut_off_is_told_so(tmp_path, reason, unheard, kinds):
+def test_a_site_whose_node_ends_cut_off_is_told_so(tmp_path, cause, unheard, kinds):
     run = LoggedRun.make(tmp_path / "run", rounds=10)
-    play(run, "c", ROUNDS, unheard=unheard, before=[("alone", {"round": 9, "peers": {"a": reason}})])
+    play(run, "c", ROUNDS, unheard=unheard, before=[("alone", {"round": 9, "causes": {"a": cause}})])
     assert ending(run)[2] == [*kinds, "unfinished"]
 
 

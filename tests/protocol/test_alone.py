@@ -2,6 +2,7 @@
 
 import pytest
 
+from covey.protocol.reasons import Cause, Reason
 from support.simulator import MOST_ALONE, Network, ring, shifting_ring
 
 EVERY_MODE = pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
@@ -28,7 +29,7 @@ def test_a_node_whose_peers_are_all_frozen_loses_no_round(mode):
         network[name].frozen_until = network.now + 15
     network.run(14)
     assert network[0].round < 8
-    assert network[0].core.rounds.waiting() == dict.fromkeys("123", "it has fallen silent")
+    assert network[0].core.rounds.waiting() == dict.fromkeys("123", Reason(Cause.SILENT))
     network.finish()
     assert all(len(node.adoptions) == 40 and not rounds_alone(node) and not logged(node, "alone") for node in network)
 

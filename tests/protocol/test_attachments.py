@@ -8,7 +8,7 @@ import pytest
 
 from covey.protocol import transfer
 from covey.protocol.effects import Blob
-from covey.protocol.messages import MAX_CHUNK, Chunk, Offer
+from covey.protocol.messages import MAX_CHUNK, Chunk, Offer, Setup
 from covey.protocol.peers import Peers
 from covey.protocol.rounds import Rounds
 from covey.protocol.rules import Rules
@@ -72,7 +72,9 @@ def peak_memory():
 
 
 def fetching_outcome(offer):
-    peers = Peers("follower", 0, Rules("leader", 1, {}, offer.size, lambda: memoryview(bytearray(offer.size))), 0.0)
+    peers = Peers(
+        "follower", 0, Rules("leader", 1, Setup("a"), offer.size, lambda: memoryview(bytearray(offer.size))), 0.0
+    )
     transfers = Transfers(peers)
     transfers.start("leader", offer, is_outcome=True)
     return peers, transfers

@@ -2,6 +2,7 @@
 
 import pytest
 
+from covey.protocol.reasons import Cause
 from support.simulator import Network, full, ring
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["gossip", "async"])
@@ -62,7 +63,7 @@ def test_newcomers_that_reach_only_each_other_fail_and_do_not_train(mode):
     network.start().finish()
     for name in "23":
         assert not network[name].trainings and not network[name].final
-        assert "no neighbour has a model for it" in network[name].exit.failure
+        assert network[name].exit.failure.cause == Cause.NO_MODEL_TO_JOIN
 
 
 @pytest.mark.parametrize(("mode", "dead"), [("async", "23"), ("gossip", "23"), ("gossip", "234"), ("gossip", "234567")])

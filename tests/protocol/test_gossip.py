@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 
-from covey.protocol.messages import Chunk, Status
+from covey.protocol.messages import Chunk, Setup, Status
+from covey.protocol.reasons import Cause, Reason
 from support.simulator import Network, full, ring, shifting_ring
 
 
@@ -175,7 +176,7 @@ def test_nodes_wait_for_one_that_is_started_late():
     network[0].start()
     network[1].start()
     network.run(30)
-    assert network[0].core.rounds.waiting() == {"2": "it has not answered yet"}
+    assert network[0].core.rounds.waiting() == {"2": Reason(Cause.NO_ANSWER_YET)}
     assert finals(network.start().finish()) == finals(Network(3).start().finish())
 
 
@@ -184,20 +185,38 @@ def test_a_node_that_nobody_answers_gives_up_and_does_not_train_alone():
     network[0].start()
     network.finish()
     assert not network[0].trainings
-    assert "1: it never answered; 2: it never answered" in network[0].exit.failure
+    assert "1: it never answered; 2: it never answered" in str(network[0].exit.failure)
 
 
 @pytest.mark.parametrize(
-    ("facts", "reason"),
-    [({"run": "b"}, "another run"), ({"run": "a", "tensor w": "[3]"}, "tensor w is [3] there and absent here")],
+    ("setup", "cause", "reason"),
+    [
+        (Setup("b"), Cause.OTHER_RUN, "it belongs to another run"),
+        (Setup("a", model={"tensor w": "[3]"}), Cause.OTHER_MODEL, "tensor w is [3] there and absent here"),
+        (Setup("a", {"lr": "1"}, model={"tensor w": "[3]"}), Cause.OTHER_SETTINGS, "lr is 1 there and absent here; t"),
+        (Setup("a", encoding={"columns": "1f"}), Cause.OTHER_SETTINGS, "encoding.json differ in columns"),
+    ],
 )
-def test_a_mismatched_peer_is_refused_by_name_and_fails(facts, reason):
+def test_a_mismatched_peer_is_refused_by_name_and_fails(setup, cause, reason):
     network = Network(3, join=600)
-    network[2].facts = facts
-    network.start().finish(10)
+    network[2].setup = setup
+    assert network.start().run(10, lambda: "2" in network[0].core.absences())
+    assert network[0].core.absences()["2"].cause == cause
+    network.finish(10)
     assert used(network[0])[-1] == ["0", "1"]
     assert reason in logged(network[0], "refused")[0]["reason"]
-    assert "refused" in network[2].exit.failure
+    assert "refused" in str(network[2].exit.failure)
+
+
+@pytest.mark.parametrize("encoding", [{}, {"columns": "1f"}])
+def test_a_site_without_the_encoding_file_is_told_to_get_it_only_if_its_own_encoding_differs(encoding):
+    network = Network(3, join=600)
+    network[2].setup = Setup("a", encoding=encoding, has_encoding_file=False)
+    network.start().finish(10)
+    assert ("this site has no encoding.json" in str(network[2].exit.failure)) == bool(encoding)
+    assert ["its site has no encoding.json" in entry["reason"] for entry in logged(network[0], "refused")] == (
+        [True] if encoding else []
+    )
 
 
 def test_a_model_of_the_wrong_size_is_dropped_unfetched():

@@ -75,7 +75,9 @@ def test_without_a_majority_a_node_says_whom_it_lacks_and_gives_up():
     network.run(4)
     assert set(network[2].core.rounds.waiting()) == {"0", "1"}
     network.finish(3)
-    assert "gave up after 5 s: no leader, for want of a majority" in network[2].exit.failure
+    assert str(network[2].exit.failure).startswith(
+        "gave up after 5 s: cannot elect a leader: 1 of 3 voters can be reached, and it takes 2 (0: "
+    )
 
 
 def test_a_single_voter_is_a_fixed_leader_that_is_waited_for():

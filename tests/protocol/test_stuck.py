@@ -3,6 +3,7 @@
 import pytest
 
 from covey.protocol.messages import Chunk
+from covey.protocol.reasons import Cause, Reason
 from support.simulator import STUCK_AFTER, Network
 
 EVERY_MODE = pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
@@ -23,7 +24,7 @@ def test_the_others_finish_without_a_stuck_node_which_then_fails(mode, deadline,
     network.run(0.013 * moment)
     network[victim].hang()
     network.finish(STUCK_AFTER + 5)
-    assert network[victim].exit.failure == "the other nodes have finished without it"
+    assert network[victim].exit.failure.cause == Cause.LEFT_BEHIND
     assert all(node.final and node.exit.failure is None for node in network if node.name != victim)
 
 
@@ -34,7 +35,7 @@ def test_a_node_that_comes_unstuck_rejoins_however_late(mode, compress):
     network[0].hang(8)
     network.run(7)
     assert network[1].adoptions[-1]["used"] == ["1", "2"]
-    assert network[1].core.absences() == {"0": "its trainer is stuck"}
+    assert network[1].core.absences() == {"0": Reason(Cause.STUCK)}
     assert network.run(3, lambda: network[1].adoptions[-1]["used"] == ["0", "1", "2"])
 
 
@@ -61,7 +62,7 @@ def test_when_the_only_voter_is_stuck_no_other_node_gets_the_updates_and_all_say
     network.drops = lambda link, message: isinstance(message, Chunk) and links.add(link)
     network[0].hang()
     network.finish(STUCK_AFTER + network.rules.give_up + 1)
-    assert all("every voter's trainer is stuck" in node.exit.failure for node in network)
+    assert all(node.exit.failure.cause == Cause.VOTERS_STUCK for node in network)
     assert all("0" in link for link in links)
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.protocol import wire
-from covey.protocol.messages import Envelope, Hello, Report
+from covey.protocol.messages import Envelope, Hello, Report, Setup
 from support.envelopes import SAMPLES, check_decoding
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -80,4 +80,4 @@ def test_another_version_is_named():
 
 def test_a_header_that_the_peer_would_drop_is_never_sent():
     with pytest.raises(ValueError, match="over the limit"):
-        wire.encode(Envelope("0", 0, 0, 0, Hello("", facts={"a": "b" * wire.MAX_HEADER})))
+        wire.encode(Envelope("0", 0, 0, 0, Hello("", setup=Setup("b" * wire.MAX_HEADER))))

@@ -9,7 +9,7 @@ _OFFER = m.Offer(2**40, 3, 4096, 7, m.Packing(8, 7))
 SAMPLES = [
     m.Envelope("site é", 2**61, 2**61 + 1, 5, message)
     for message in (
-        m.Hello("d" * 32, True, False, {"run": "abc", "tensor weight": "float32 [2, 3]"}),
+        m.Hello("d" * 32, True, False, m.Setup("abc", {"lr": "0.1"}, model={"tensor weight": "float32 [2, 3]"})),
         m.Status(3, 4, (_OFFER,), m.Ballot(1, m.Role.LEADER, (1, 2), True, False, True), m.Orders(_OFFER, *[True] * 3)),
         m.Want(9, 0, m.MAX_CHUNK),
         m.Chunk(9, 0, {"samples": 10, "notes": {"loss": 0.5}, "feedback": {"0": b"\x00\xff"}, "list": [None, -1]}),

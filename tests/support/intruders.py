@@ -8,7 +8,7 @@ import zmq
 from covey.node.storage.keys import SecretKey
 from covey.node.storage.run_folder import RunFolder
 from covey.protocol import wire
-from covey.protocol.messages import Chunk, Envelope, Hello, RosterUpdate
+from covey.protocol.messages import Chunk, Envelope, Hello, RosterUpdate, Setup
 
 FLOOD_ROUNDS = 100_000
 
@@ -38,7 +38,7 @@ def flood(run, name, victim):
             socket.send_multipart(costly)
             socket.send_multipart([header(name, RosterUpdate()), bulk])
             for _ in range(50):
-                socket.send(header(name, Hello("other", True, facts={"run": str(number)})))
+                socket.send(header(name, Hello("other", True, setup=Setup(str(number)))))
 
 
 if __name__ == "__main__":

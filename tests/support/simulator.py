@@ -13,9 +13,10 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 
+from covey.node.daemon.log_entries import event_for
 from covey.protocol import effects as fx
 from covey.protocol.core import Core
-from covey.protocol.messages import Chunk, Offer, Role, Status
+from covey.protocol.messages import Chunk, Offer, Role, Setup, Status
 from covey.protocol.peers import STUCK_GRACE
 from covey.protocol.rules import Plan, Rules, Saved
 from covey.protocol.wire import Malformed
@@ -80,7 +81,7 @@ class Node:
         self.core = self.exit = self.final = None
         self.train_time = 0.05
         self.frozen_until = self.hangs_until = 0.0
-        self.facts = {"run": "a"}
+        self.setup = Setup("a")
         self.shuns, self.first_round = frozenset(), 1
         self.adoptions, self.logs, self.trainings = [], [], []
         self.buffers = weakref.WeakSet()
@@ -103,7 +104,7 @@ class Node:
 
     def start(self):
         network, self.buffers, self.connected = self.network, weakref.WeakSet(), {}
-        rules = replace(network.rules, allocate=self.allocate, facts=self.facts, codec=self.codec)
+        rules = replace(network.rules, allocate=self.allocate, setup=self.setup, codec=self.codec)
         self.core = Core(
             self.name, network.random.getrandbits(62), rules, self.plan(), self.disk, self.vote, network.now
         )
@@ -204,13 +205,14 @@ class Node:
                 self.vote = effect
             case fx.Store():
                 self.later(0.02, lambda: self.store(effect))
-            case fx.Consider(signed=signed) if signed[0] > rounds.plan.version:
-                self.core.replan(self.plan(signed[0]))
-            case fx.Log(event, fields):
-                self.logs.append({"event": event, "time": network.now, **fields})
+            case fx.VerifyRoster(signed=signed):
+                if signed[0] > rounds.plan.version:
+                    self.core.replan(self.plan(signed[0]))
             case fx.Exit():
                 self.stop()
                 self.exit = effect
+            case _:
+                self.logs.append(event_for(effect) | {"time": network.now})
 
     def consume(self, collection):
         if collection is self.core.rounds.collection:
@@ -278,7 +280,7 @@ class Network:
         self.graphs, self.voters, self.sample = [graph], tuple(voters or self.names), sample or nodes
         rules = {"timeout": 1.0, "join": 3.0, "give_up": 20.0, "first_chunk": 8} | rules
         self.rules = Rules(
-            mode, rounds, {}, size, None, was_alone=lambda metadata: len(metadata.get("used", ())) == 1, **rules
+            mode, rounds, None, size, None, was_alone=lambda metadata: len(metadata.get("used", ())) == 1, **rules
         )
         self.buffer_limit = 12 + self.rules.buffered + (3 * nodes if mode == "async" else 0)
         self.buffer_limit += nodes if self.compress and mode != "leader" else 0

@@ -1,0 +1,148 @@
+"""Why a peer is absent or awaited, a model is dropped, or a node gives up. All the protocol's English is here.
+
+Code branches on a reason's `cause`. Its text is only ever shown or logged.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from itertools import islice
+
+from .messages import Setup
+
+MAX_LISTED_PEERS = 10
+MAX_LISTED_DIFFERENCES = 3
+
+
+class Cause(StrEnum):
+    # A peer is absent, or back.
+    FINISHED = auto()
+    REMOVED = auto()
+    DISCONNECTED = auto()
+    SILENT = auto()
+    NEVER_ANSWERED = auto()
+    STUCK = auto()
+    OTHER_RUN = auto()
+    OTHER_SETTINGS = auto()
+    OTHER_MODEL = auto()
+    RECONNECTED = auto()
+    UNSTUCK = auto()
+    # A peer is awaited.
+    NO_ANSWER_YET = auto()
+    WORKING = auto()
+    BEHIND = auto()
+    UNFINISHED = auto()
+    SENDING = auto()
+    FETCHING_UPDATE = auto()
+    FETCHING_OUTCOME = auto()
+    LEADING = auto()
+    # A model is dropped.
+    WRONG_SIZE = auto()
+    BAD_METADATA = auto()
+    BAD_CHUNK = auto()
+    BAD_PACKING = auto()
+    STALLED = auto()
+    # The node cannot go on.
+    NO_NEIGHBOUR = auto()
+    NO_QUORUM = auto()
+    TOO_FEW_VOTERS = auto()
+    NO_WINNER = auto()
+    VOTERS_STUCK = auto()
+    NO_MODEL_TO_JOIN = auto()
+    LEFT_BEHIND = auto()
+    STUCK_TOO_LONG = auto()
+    ABORTED = auto()
+
+
+REFUSALS = frozenset({Cause.OTHER_RUN, Cause.OTHER_SETTINGS, Cause.OTHER_MODEL})
+"""The causes for which a peer's greeting is refused. Each has a `difference` among its details."""
+
+_TEXTS = {
+    Cause.FINISHED: "it has finished",
+    Cause.REMOVED: "it was removed from the run",
+    Cause.DISCONNECTED: "its connection closed",
+    Cause.SILENT: "it has fallen silent",
+    Cause.NEVER_ANSWERED: "it never answered",
+    Cause.STUCK: "its trainer is stuck",
+    **dict.fromkeys(REFUSALS, "refused: {difference}"),
+    Cause.RECONNECTED: "it answers again",
+    Cause.UNSTUCK: "its trainer is making progress again",
+    Cause.NO_ANSWER_YET: "it has not answered yet",
+    Cause.WORKING: "it is at work on round {round}",
+    Cause.BEHIND: "it has not finished round {round}",
+    Cause.UNFINISHED: "it has not finished",
+    Cause.SENDING: "it is sending its model: {received} of {size} bytes",
+    Cause.FETCHING_UPDATE: "it is fetching this node's last model",
+    Cause.FETCHING_OUTCOME: "it is fetching the newest model",
+    Cause.LEADING: "it is the leader, and has not finished the round",
+    Cause.WRONG_SIZE: "it is {size} bytes, not {expected}",
+    Cause.BAD_METADATA: "its metadata is malformed or too long",
+    Cause.BAD_CHUNK: "a chunk of it is malformed",
+    Cause.BAD_PACKING: "its compressed form is malformed ({error}), so it is fetched whole",
+    Cause.STALLED: "its transfer stalled",
+    Cause.NO_NEIGHBOUR: "no neighbour is available",
+    Cause.NO_QUORUM: "no quorum: {active} of {members} nodes can train, and leader.quorum is {quorum}",
+    Cause.TOO_FEW_VOTERS: "cannot elect a leader: {reachable} of {voters} voters can be reached, and it takes {needed}",
+    Cause.NO_WINNER: "cannot elect a leader: no voter wins a majority, so they may be unable to reach each other",
+    Cause.VOTERS_STUCK: "cannot elect a leader: every voter's trainer is stuck",
+    Cause.NO_MODEL_TO_JOIN: (
+        "it was added to the run, but no neighbour has a model for it to start from; "
+        "start it while the others run and have rounds left"
+    ),
+    Cause.LEFT_BEHIND: "the other nodes have finished without it",
+    Cause.STUCK_TOO_LONG: "gave up after {seconds:g} s",
+    Cause.ABORTED: "{error}",
+}
+
+
+@dataclass(init=False, unsafe_hash=True)
+class Reason:
+    """A cause, with the details that its text names. `str` gives the text."""
+
+    cause: Cause
+    _text: str
+
+    def __init__(self, cause: Cause, **details: str | float) -> None:
+        self.cause, self.details, self._text = cause, details, _TEXTS[cause].format(**details)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def after_waiting(self, seconds: float, peers: Mapping[str, "Reason"]) -> "Reason":
+        """Return the reason for giving up after this one has held for so long, naming the peers waited for."""
+        listed = "; ".join(f"{name}: {reason}" for name, reason in islice(peers.items(), MAX_LISTED_PEERS))
+        final = Reason(self.cause, **self.details)
+        final._text = f"gave up after {seconds:g} s: {self}" + (f" ({listed})" if listed else "")
+        return final
+
+
+def _differing_keys(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+
+
+def _differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return [
+        f"{key:.80} is {theirs.get(key, 'absent'):.80} there and {ours.get(key, 'absent')} here"
+        for key in _differing_keys(ours, theirs)
+    ]
+
+
+def _encoding_differences(ours: Setup, theirs: Setup) -> list[str]:
+    if not (keys := _differing_keys(ours.encoding, theirs.encoding)):
+        return []
+    if not ours.has_encoding_file:
+        return ["this site has no encoding.json; get it from the operator"]
+    if not theirs.has_encoding_file:
+        return ["its site has no encoding.json, and must get it from the operator"]
+    return [f"the two sites' encoding.json differ in {', '.join(keys):.80}; get the run's own from the operator"]
+
+
+def mismatch(ours: Setup, theirs: Setup) -> Reason:
+    """Return why a peer with another setup is refused. Settings come first, as the rest may follow from them."""
+    if ours.run != theirs.run:
+        return Reason(Cause.OTHER_RUN, difference="it belongs to another run")
+    settings = _differences(ours.settings, theirs.settings) + _encoding_differences(ours, theirs)
+    found = settings + _differences(ours.model, theirs.model)
+    if (more := len(found) - MAX_LISTED_DIFFERENCES) > 0:
+        found[MAX_LISTED_DIFFERENCES:] = [f"and {more} more differences"]
+    return Reason(Cause.OTHER_SETTINGS if settings else Cause.OTHER_MODEL, difference="; ".join(found))
