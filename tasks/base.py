@@ -1,9 +1,9 @@
 """What a task supplies: the data, the model, the base loss and the scores."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +13,25 @@ from ..errors import InputError
 from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
-from .baseline import Baseline, baseline_of
-from .batches import LABELS, take
+from .baseline import Baseline
 from .batches import Batch as Batch
 from .batches import Samples as Samples
+from .batches import stack_samples, take
+from .collation import collate_with, require_indexable
 from .holdout import FORMAT_1, divide_rows
+from .hooks import is_overridden
+from .logits import class_rows
 from .own_loop import Training
 from .plugins import load_object
-from .predictions import class_columns, number_columns, write_columns
+from .predicting import Explain as Explain
+from .predicting import prediction_columns
+from .predictions import write_columns
+from .scoring import RunningMetric, gather_outputs, score_part
+from .steps import Step as Step
+from .steps import counted_batches, default_step, run_step, settle_collation
 
 Json = dict[str, Any]
 
-Explain = Callable[[Tensor], dict[str, Tensor]]
-"""From logits to `probabilities` and any other columns to put beside a prediction."""
-
-SCORING_BATCH = 256
 NODE = "{node}"
 """Stands for each node's name in the path of its data."""
 
@@ -57,16 +61,8 @@ class Setup:
         return self.data.replace(NODE, node)
 
 
-class Step(NamedTuple):
-    """What a model made of one batch."""
-
-    loss: Tensor
-    outputs: Any = None
-    targets: Any = None
-
-
 class Task:
-    """Subclass this, and give at least `data`, `model` and `loss`.
+    """Subclass this, and give at least `data`, `model` and, unless the model or `run_batch` computes it, `loss`.
 
     A run calls `survey` for each node whose data is at hand, `agree` once on the surveys, and then the rest.
     `evaluate` and `predict` set `encoding` from the run folder, and call neither those two nor `data`.
@@ -80,7 +76,7 @@ class Task:
     """Run settings, by dotted key, that suit the task where the user sets none."""
 
     classifies: ClassVar[bool] = False
-    """Whether the model returns logits and the targets are class numbers."""
+    """Whether the model returns logits: for each sample, token or pixel, or for each label of a sample."""
 
     higher_is_better: ClassVar[dict[str, bool]] = {}
     """Which way each of the task's scores is better, by name. `loss` and `accuracy` need no entry."""
@@ -134,20 +130,21 @@ class Task:
         """A node's own training loss with weights, called like `loss` and in its place. It never leaves the node."""
         return None
 
+    def collate(self, samples: list[Any]) -> Batch:
+        """Make one batch of a list of samples, for training and for scoring. Override it to pad or to tokenise."""
+        return stack_samples(samples)
+
     def run_batch(self, model: nn.Module, batch: Batch) -> Tensor | tuple[Any, ...]:
-        """Run the model on a batch. Return the mean loss, or `(loss, outputs, targets)` for scores beside the loss."""
-        if isinstance(batch, Mapping):
-            outputs, targets = model(**batch), batch.get(LABELS)
-            if type(self).loss is Task.loss:
-                return Step(outputs["loss"], outputs.get("logits"), targets)
-        else:
-            outputs, targets = model(batch[0]), batch[1]
-        return Step(self.loss(outputs, targets), outputs, targets)
+        """Run the model on a batch. Return the mean loss, or `(loss, outputs, targets)` for scores beside the loss.
+
+        By default `(inputs, targets)` gives `loss(model(inputs), targets)`. A mapping gives `model(**batch)`, with the
+        targets under `labels`, and with the model's own loss unless the task has one.
+        """
+        return default_step(self, model, batch)
 
     def class_logits(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor] | None:
-        """A row of logits for each prediction, and its true class number. None if the outputs are not of that kind."""
-        is_table = isinstance(outputs, Tensor) and outputs.ndim == 2 and outputs.shape[1] > 1
-        return (outputs, targets) if self.classifies and is_table and targets.ndim == 1 else None
+        """Return a row of logits for each prediction, and its true class number, or None if there are no such rows."""
+        return class_rows(outputs, targets) if self.classifies else None
 
     def train_round(self, training: Training) -> Mapping[str, float] | None:
         """Override this to train with a loop of your own. It may return numbers to report, such as `loss`."""
@@ -157,8 +154,12 @@ class Task:
         """The mean loss of a batch."""
         raise InputError(f"{type(self).__name__} needs a method loss(self, outputs, targets)")
 
-    def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        """Scores over a whole part. The first is the headline; `loss` is added."""
+    def metrics(self, outputs: Any, targets: Any) -> dict[str, float]:
+        """Return scores over a whole part, from all its outputs. The first is the headline; `loss` is added."""
+        return {}
+
+    def running_metrics(self) -> Mapping[str, RunningMetric]:
+        """Return metrics by name that are updated batch by batch, so that no outputs are kept. torchmetrics' fit."""
         return {}
 
     def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer | None:
@@ -167,8 +168,9 @@ class Task:
 
     def check(self, model: nn.Module, parts: Parts) -> None:
         """Raise if the model does not fit the data. Runs before any daemon starts."""
-        inputs, targets = take(parts.train, torch.arange(min(2, len(parts.train))))
-        self.loss(model(inputs), targets)
+        settle_collation(self, model, parts.train, torch.device("cpu"))
+        for batch, _ in counted_batches(self, parts.train, 2, torch.arange(min(2, len(parts.train)))):
+            run_step(self, model, batch)
 
     def unused_settings(self) -> dict[str, str]:
         """Why each of these settings, by dotted key, has no effect on this data. A new run refuses those given."""
@@ -178,40 +180,33 @@ class Task:
         """Raise if `batches` cannot make batches of this size."""
 
     def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
-        """One epoch of training batches."""
-        return (take(samples, indices) for indices in torch.randperm(len(samples), generator=generator).split(size))
+        """Return one epoch of training batches."""
+        require_indexable(self, samples)
+        pieces = torch.randperm(len(samples), generator=generator).split(size)
+        if is_overridden(self.collate):
+            return (collate_with(self.collate, samples, indices) for indices in pieces)
+        return (take(samples, indices) for indices in pieces)
 
-    def outputs(self, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Tensor, Tensor]:
-        """A model's outputs on the samples, and their targets, on the CPU."""
-        with torch.no_grad():
-            pairs = [(model(inputs.to(device)).cpu(), targets) for inputs, targets in _in_order(samples)]
-        return torch.cat([outputs for outputs, _ in pairs]), torch.cat([targets for _, targets in pairs])
+    def outputs(self, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Any, Any]:
+        """Return a model's outputs on the samples, and their targets, on the CPU."""
+        return gather_outputs(self, model, samples, torch.device(device))
 
     def score(self, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
-        outputs, targets = self.outputs(model, samples, device)
-        scores = {name: float(value) for name, value in self.metrics(outputs, targets).items()}
-
-        def loss_of(outputs: Tensor) -> float:
-            return float(self.loss(outputs.to(device), targets.to(device)))
-
-        self.guessing_baseline = baseline_of(outputs, targets, loss_of, self.classifies or "accuracy" in scores)
-        return scores | {"loss": loss_of(outputs)}
+        """Return the task's metrics and the mean loss on the samples."""
+        scores, self.guessing_baseline = score_part(self, model, samples, torch.device(device))
+        return scores
 
     def read(self, path: str) -> Samples:
         """New samples, for `evaluate` and `predict`. Where targets are not known, `predict` is content with zeros."""
         raise InputError(
-            f"{type(self).__name__} needs a method read(self, path) that returns a Dataset of (input, target), "
+            f"{type(self).__name__} needs a method read(self, path) that returns samples like those of its data, "
             "to evaluate or predict on new data"
         )
 
     def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:
         """Write the model's outputs for what `read` gives as a CSV file, and return the number of rows."""
-        outputs, _ = self.outputs(model.eval(), self.read(source), device)
-        if self.classifies:
-            columns = class_columns(explain(outputs), self.encoding.get("classes", ()))
-        else:
-            columns = number_columns({"output": outputs})
-        return write_columns(out, {"row": range(1, len(outputs) + 1), **columns})
+        classes = self.encoding.get("classes", ())
+        return write_columns(out, prediction_columns(self, model.eval(), self.read(source), device, explain, classes))
 
     def panels(self, run: RunView) -> Iterable[Panel]:
         """The task's own part of `covey report`. `encoding` is set from the run folder."""
@@ -219,11 +214,8 @@ class Task:
 
     def divide(self, samples: Samples, node: str) -> Parts:
         """A seeded 70/10/20 division, for samples that are independent of one another."""
+        require_indexable(self, samples)
         pieces = divide_rows(samples, derive_seed(self.setup.seed, node, "parts"), FORMAT_1 in self.encoding)
         if isinstance(samples, TensorDataset):
             return Parts(*(TensorDataset(*take(samples, piece)) for piece in pieces))
         return Parts(*(Subset(samples, piece.tolist()) for piece in pieces))
-
-
-def _in_order(samples: Samples) -> Iterator[Batch]:
-    return (take(samples, indices) for indices in torch.arange(len(samples)).split(SCORING_BATCH))

@@ -24,20 +24,24 @@ class Baseline(TypedDict, total=False):
     """How many classes there are at least."""
 
 
-def baseline_of(outputs: Tensor, targets: Tensor, loss_of: Callable[[Tensor], float], classifies: bool) -> Baseline:
+def loss_baseline(outputs: Tensor, targets: Tensor, loss_of: Callable[[Tensor], float], classifies: bool) -> Baseline:
+    """Return the losses of the guesses that need no model, as far as the loss accepts them."""
     baseline: Baseline = {}
     with suppress(Exception):  # a loss may refuse zeros, as one does that takes them for variances
         baseline["zero_loss"] = loss_of(torch.zeros_like(outputs))
         if not classifies and targets.is_floating_point() and outputs.numel() == targets.numel():
             baseline["mean_loss"] = loss_of(targets.reshape(outputs.shape).mean(0).expand_as(outputs).to(outputs))
-    has_logits = classifies and outputs.dim() == 2 and outputs.shape[1] > 1
-    if has_logits and targets.dim() == 1 and not targets.is_floating_point():
-        known = (targets >= 0) & (targets < outputs.shape[1])  # a loss may ignore other targets
-        right, targets = (outputs.argmax(1) == targets)[known], targets[known].long()
-        if len(targets):
-            counts = targets.bincount()
-            baseline["commonest"] = int(counts.max()) / len(targets)
-            baseline["accuracy"] = int(right.sum()) / len(targets)
-            baseline["balanced_accuracy"] = float((targets.bincount(right.double()) / counts).nanmean())
-            baseline["classes"] = len(counts)
     return baseline
+
+
+def class_baseline(predicted: Tensor, classes: Tensor) -> Baseline:
+    """Return how the predicted classes, one for each sample, compare with always guessing the commonest."""
+    if not len(classes):
+        return {}
+    right, counts = predicted == classes, classes.bincount()
+    return {
+        "commonest": int(counts.max()) / len(classes),
+        "accuracy": int(right.sum()) / len(classes),
+        "balanced_accuracy": float((classes.bincount(right.double()) / counts).nanmean()),
+        "classes": len(counts),
+    }
