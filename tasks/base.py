@@ -17,9 +17,8 @@ from .baseline import Baseline
 from .batches import Batch as Batch
 from .batches import Samples as Samples
 from .batches import stack_samples, take
-from .collation import collate_with, require_indexable
+from .collation import batches_at, require_indexable
 from .holdout import FORMAT_1, divide_rows
-from .hooks import is_overridden
 from .logits import class_rows
 from .own_loop import Training
 from .plugins import load_object
@@ -182,10 +181,7 @@ class Task:
     def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
         """Return one epoch of training batches."""
         require_indexable(self, samples)
-        pieces = torch.randperm(len(samples), generator=generator).split(size)
-        if is_overridden(self.collate):
-            return (collate_with(self.collate, samples, indices) for indices in pieces)
-        return (take(samples, indices) for indices in pieces)
+        return batches_at(self, samples, torch.randperm(len(samples), generator=generator).split(size))
 
     def outputs(self, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Any, Any]:
         """Return a model's outputs on the samples, and their targets, on the CPU."""

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from ..errors import InputError
 from .batches import Batch, Samples, StackingError, batch_length, load_samples, take
 from .hooks import Hooks, describe, is_overridden, where, wrong_return
+from .indexed_batches import IndexedBatches
 from .randomness import generator_states, generators_kept
 
 TRIED_SAMPLES = 8
@@ -63,6 +64,12 @@ def collate_with(collate: Callable[[list[Any]], Batch], samples: Samples, indice
     if batch is None or isinstance(batch, Iterator | int | float | str):
         raise wrong_return(collate, batch, "one batch, such as (inputs, targets) or a dict of tensors")
     return batch
+
+
+def batches_at(task: Hooks, samples: Samples, pieces: Sequence[Tensor]) -> IndexedBatches:
+    """Return the batches that the task's `collate` makes of the samples, one for each tensor of indices."""
+    make = partial(collate_with, task.collate) if is_overridden(task.collate) else take
+    return IndexedBatches(partial(make, samples), pieces)
 
 
 def training_batches(task: Hooks, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:

@@ -13,6 +13,7 @@ from ...errors import InputError
 from ...text import counted
 from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task
 from ..batches import take
+from ..collation import batches_at
 from ..holdout import FORMAT_1
 from ..memory import require_memory
 from ..partition import NOT_HELD_OUT
@@ -326,9 +327,9 @@ class Classify(Task):
     def batches(self, samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
         """As many batches as usual, but even: a last step on two or three samples can wreck a model with BatchNorm."""
         order = torch.randperm(len(samples), generator=generator)
-        return (take(samples, indices) for indices in order.tensor_split(math.ceil(len(order) / size)))
+        return batches_at(self, samples, order.tensor_split(math.ceil(len(order) / size)))
 
-    # The function itself, since training knows it by sight and has a faster way to its gradient.
+    # The fast path checks `criterion is cross_entropy`, so do not wrap it.
     loss = staticmethod(nn.functional.cross_entropy)  # type: ignore[assignment]
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
