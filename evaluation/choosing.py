@@ -7,7 +7,7 @@ from ..topology.graph import quoted
 
 
 def choose_model(run: RunFolder, name: str | None) -> tuple[str, SavedModel]:
-    """That node's newest model or, without a name, that of the first honest node among those that got furthest."""
+    """Return that node's newest model or, without a name, that of the first honest node that got furthest."""
     names, rounds = run.roster(name).roster.names, run.config().rounds
     found, reached = {}, 0
     for each in names if name is None else [name]:

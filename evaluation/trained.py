@@ -1,25 +1,30 @@
 """A run's newest model, put to use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InputError
+from ..methods.common.frozen import changed_tensors, frozen_mismatch
+from ..methods.common.model_state import load_entries
+from ..methods.common.side_effects import generators_kept
 from ..methods.common.strategy import Strategy
-from ..methods.common.weights import Layout
 from ..node.config.parts import build_strategy
 from ..node.config.schema import PART_KEYS, Config
 from ..node.control.progress import announce
 from ..node.learning.compiling import uncompiled
 from ..node.learning.devices import check_device
-from ..node.learning.experiment import build_task
+from ..node.learning.experiment import build_task, seed_everything
 from ..node.learning.inputs import Inputs, check_model_kept, code_changes
-from ..node.storage.checkpoints import Checkpoints, load_model, model_in
+from ..node.storage.checkpoints import model_in_checkpoint
+from ..node.storage.model_files import StoredModel, load_model
 from ..node.storage.run_folder import NodeFolder, RunFolder
+from ..node.storage.saved_models import DAMAGE, checkpoint_files
+from ..seeds import derive_seed
 from ..settings import SettingError
 from ..tasks.base import Json, Task
 from ..tasks.plugins import blame_user_code, find_class, section_of
@@ -29,16 +34,22 @@ from .choosing import choose_model
 MOVABLE = ("model", "task", "method", *PART_KEYS)
 
 
-def _from_checkpoint(folder: NodeFolder, model: nn.Module, strategy: Strategy) -> tuple[int, dict[str, Tensor]]:
-    """The round and the model of the newest checkpoint that is whole."""
+def _from_checkpoint(folder: NodeFolder, model: nn.Module, strategy: Strategy) -> StoredModel:
+    """Return the model in the newest checkpoint that is whole."""
+    extras = strategy.extras(model)
+    for path in checkpoint_files(folder.path).values():
+        try:
+            return model_in_checkpoint(path, model, extras)
+        except DAMAGE as error:
+            announce([f"{path} is damaged ({error})"])
+    raise InputError(f"{folder.path} has neither a newer model file nor a checkpoint that is whole")
 
-    def damaged(path: Path, reason: str) -> None:
-        announce([f"{path} is damaged ({reason})"])
 
-    checkpoint = Checkpoints(folder, Layout(model, strategy.shares, strategy.extras(model)), "cpu").load(damaged)
-    if checkpoint is None:
-        raise InputError(f"{folder.path} has neither a newer model file nor a checkpoint that is whole")
-    return checkpoint.round, model_in(checkpoint.learner)
+def _build(config: Config, build: Callable[[], nn.Module]) -> nn.Module:
+    """Build the model from the seed that the run used, so that frozen layers that are random come out the same."""
+    with generators_kept(), uncompiled():
+        seed_everything(derive_seed(config.seed, "model"), torch.device("cpu"))
+        return build()
 
 
 def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
@@ -51,14 +62,15 @@ def _overridden(run: RunFolder, overrides: Mapping[str, Any]) -> Config:
 
 
 def task_of(run: RunFolder, config: Config, encoding: Json) -> Task:
-    """The run's task, which knows of the nodes that have left and of those that were added."""
+    """Return the run's task, which knows of the nodes that have left and of those that were added."""
     task = build_task(config, run.roster().roster.everyone)
     task.encoding = encoding
     return task
 
 
-def _load_weights(model: nn.Module, state: Mapping[str, Tensor], file: Path) -> None:
-    missing, spare = model.load_state_dict(state, strict=False)
+def _load_weights(model: nn.Module, stored: StoredModel, file: Path) -> None:
+    missing, spare = load_entries(model, stored.state)
+    missing = [name for name in missing if name not in stored.omitted]
     if missing or spare:
         sides = {"only the file has": spare, "only the model has": missing}
         found = (f"{side} {counted(len(keys), 'tensor')}, such as {keys[0]}" for side, keys in sides.items() if keys)
@@ -82,28 +94,33 @@ class Trained:
     def load(
         cls, run: RunFolder, name: str | None = None, device: str = "cpu", overrides: Mapping[str, Any] | None = None
     ) -> "Trained":
-        """Needs none of the training data. `overrides`, by dotted key, set the task's options or name a moved file."""
+        """Load a node's model, without any training data. `overrides` set the task's options or name a moved file."""
         chosen = name
         (name, saved), config = choose_model(run, name), _overridden(run, overrides or {})
         check_device(device)
         folder, strategy = run.node(name), build_strategy(config)
         about: Json = {}
-        state = None
+        stored = None
         if saved.path == folder.model:
             about, state = load_model(saved.path)
+            stored = StoredModel(about.get("round", saved.round), state, about.get("omitted", {}))
         encoding = about["encoding"] if about else run.encoding() or {}
-        task, round = task_of(run, config, encoding), about.get("round", saved.round)
+        task = task_of(run, config, encoding)
         task.chosen_node = chosen
-        with blame_user_code("building the model and loading its weights"), torch.random.fork_rng(devices=[]):
-            model = task.blank_model()
+        with blame_user_code("building the model and loading its weights"):
+            model = _build(config, task.blank_model)
             if trained_with := Inputs.load(folder):
                 changes = code_changes(trained_with, config)
                 check_model_kept(trained_with, model, changes)
                 announce(f"warning: since the model was trained, {change}" for change in changes)
-            if state is None:
-                round, state = _from_checkpoint(folder, model, strategy)
-            _load_weights(model, state, saved.path)
-        return cls(name, round, task, strategy, model.to(device).eval(), torch.device(device))
+            stored = stored or _from_checkpoint(folder, model, strategy)
+            if changed_tensors(model, stored.omitted):  # a blank model need not have the frozen weights
+                model = _build(config, task.model)
+                if others := changed_tensors(model, stored.omitted):
+                    raise frozen_mismatch(saved.path, others)
+            with torch.random.fork_rng(devices=[]):  # lazy layers draw values as they take their sizes
+                _load_weights(model, stored, saved.path)
+        return cls(name, stored.round, task, strategy, model.to(device).eval(), torch.device(device))
 
     def evaluate(self, data: str) -> dict[str, float]:
         with blame_user_code(f"scoring the model on {data}"), uncompiled():
@@ -112,7 +129,7 @@ class Trained:
         return scores
 
     def predict(self, source: str, out: Path) -> int:
-        """Returns how many rows or frames were written."""
+        """Write predictions to `out`, and return how many rows or frames were written."""
         if out.exists() and Path(source).exists() and out.samefile(source):
             raise InputError(f"{out} is the input; choose another --out")
         with blame_user_code(f"predicting for {source}"), uncompiled():

@@ -14,13 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .frozen import FrozenChangedError, changed_tensors, digest, is_dense, marked_frozen
+
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 PACKAGE = __name__.partition(".")[0]
 KNOWN_LAYERS = ("torch.nn.modules.", f"{PACKAGE}.tasks.", f"{PACKAGE}.methods.")
+SMALL_TENSOR = 1 << 14
+"""Up to this many bytes, it is cheaper to copy a frozen tensor than to build the model again if it changes."""
 
 
 def is_untouched(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward` and nothing else."""
+    """Return whether calling it runs its class's `forward` and nothing else."""
     hooked = any(getattr(module, kind) or getattr(nn.modules.module, "_global" + kind) for kind in HOOKS)
     return not hooked and "forward" not in vars(module)
 
@@ -30,23 +34,32 @@ def _is_known(layer: nn.Module) -> bool:
 
 
 def only_reads_parameters(model: nn.Module) -> bool:
-    """Whether the model is made of layers that are known never to write to a parameter or to replace a tensor."""
+    """Return whether all of the model's layers are known never to write to a parameter or to replace a tensor."""
     return all(
         _is_known(layer) and is_untouched(layer) and vars(layer).get("max_norm") is None for layer in model.modules()
     )
 
 
+def _large_frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict(keep_vars=True) if (names := marked_frozen(model)) else {}
+    return {name: tensor for name in names if is_dense(tensor := state.get(name)) and tensor.nbytes > SMALL_TENSOR}
+
+
 class SavedTensors:
-    """A copy of a model's parameters, buffers and plain attributes, to see what a pass has changed and to undo that."""
+    """A copy of a model's parameters, buffers and plain attributes, to see what a pass has changed and to undo that.
+
+    Large tensors that are marked as frozen are left out. Their digests show a change later.
+    """
 
     def __init__(self, model: nn.Module, with_parameters: bool = True) -> None:
         own = {path: vars(layer) for path, layer in model.named_modules() if not _is_known(layer)}
+        frozen = set(map(id, _large_frozen_tensors(model).values()))
         self._saved = [
             (f"{path}.{key}".lstrip("."), owner, key, tensor, tensor.detach(), tensor.detach().clone())
             for path, layer in model.named_modules()
             for owner in (layer._parameters if with_parameters else {}, layer._buffers, own.get(path, {}))
             for key, tensor in owner.items()
-            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+            if is_dense(tensor) and id(tensor) not in frozen
         ]
         self._attributes = [(path, owner, dict(owner)) for path, owner in own.items()]
         # A model may note in a flag that it has filled a tensor, and must then fill it again.
@@ -88,10 +101,16 @@ class SavedTensors:
 
 @contextmanager
 def left_unchanged(model: nn.Module) -> Iterator[None]:
-    """Undo what trial passes do to the model's tensors. Those that a first pass creates or sizes stay as they are."""
+    """Undo what trial passes do to the model's tensors. Those that a first pass creates or sizes stay as they are.
+
+    Raises `FrozenChangedError` if the passes change a tensor that is marked as frozen and was too large to copy.
+    """
     saved = SavedTensors(model, with_parameters=not only_reads_parameters(model))
+    digests = {name: digest(tensor) for name, tensor in _large_frozen_tensors(model).items()}
     yield
     saved.restore(resized=False)
+    if changed := changed_tensors(model, digests):
+        raise FrozenChangedError(changed, "in a forward pass before the first round")
 
 
 @contextmanager

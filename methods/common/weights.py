@@ -1,13 +1,14 @@
 """A model's shared tensors in one flat buffer, so that sending, checking and mixing are single operations.
 
 The buffer is a row of blocks, one for each kind of tensor and dtype. Tensors are placed by name, never by their
-position in the `state_dict`, and tied tensors are stored once.
+position in the `state_dict`, and tied tensors are stored once. Private and frozen tensors have no place in it.
 """
 
+import copy
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -18,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ...errors import InputError
+from .frozen import digest, is_dense
 from .side_effects import only_reads_parameters
 
 ALIGNMENT = 64
@@ -27,7 +28,7 @@ SPARE_BUFFERS = 16
 
 class Kind(IntEnum):
     TRAINABLE = 0
-    STATISTIC = 1  # floating, but not trained: running means, frozen layers
+    STATISTIC = 1  # floating, but not trained: running means, moving averages
     INTEGER = 2
     EXTRA = 3  # a method's own tensors, which travel beside the model's
 
@@ -53,32 +54,55 @@ class Block:
     slots: tuple[Slot, ...]
 
 
-def _model_slots(model: nn.Module, shares: Callable[[str], bool]) -> list[Slot]:
-    tied: dict[object, list[str]] = {}
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in sorted(state.items()):
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise InputError(f"the model's state {name!r} is not a dense tensor; register it as a buffer")
-        identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else name
-        tied.setdefault(identity, []).append(name)
-    slots = []
-    for names in tied.values():
-        if all(map(shares, names)):
-            tensor = state[names[0]]
-            floating = tensor.is_floating_point() or tensor.is_complex()
-            kind = Kind.TRAINABLE if tensor.requires_grad else Kind.STATISTIC if floating else Kind.INTEGER
-            slots.append(Slot(tuple(names), kind, tensor.dtype, tensor.shape))
-    return slots
+def _model_slots(state: Mapping[str, object]) -> Iterator[tuple[Slot, Tensor]]:
+    """Yield a slot for each dense tensor, with all the names that are tied to it."""
+    tied: dict[object, tuple[Tensor, list[str]]] = {}
+    for name in sorted(state):
+        if is_dense(tensor := state[name]):
+            identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else name
+            tied.setdefault(identity, (tensor, []))[1].append(name)
+    for tensor, names in tied.values():
+        floating = tensor.is_floating_point() or tensor.is_complex()
+        kind = Kind.TRAINABLE if tensor.requires_grad else Kind.STATISTIC if floating else Kind.INTEGER
+        yield Slot(tuple(names), kind, tensor.dtype, tensor.shape), tensor
+
+
+def _can_be_mixed(slot: Slot, tensor: Tensor, second_look: Tensor) -> bool:
+    """An entry that each `state_dict()` computes anew cannot be written to, and a mask's infinities have no mean."""
+    is_live = tensor.data_ptr() == second_look.data_ptr() or not tensor.numel()
+    return is_live and (slot.kind != Kind.STATISTIC or not widen(tensor).isinf().any())
 
 
 class Layout:
-    """Where each shared tensor lies in the buffer. It also recycles buffers, as fresh pages are slow to touch."""
+    """Where each shared tensor lies in the buffer. It also recycles buffers, as fresh pages are slow to touch.
+
+    A dense tensor is shared if `shares` accepts all of its names, unless it is `frozen` or cannot be mixed.
+    """
 
     def __init__(
-        self, model: nn.Module, shares: Callable[[str], bool] = bool, extras: Mapping[str, Tensor] | None = None
+        self,
+        model: nn.Module,
+        shares: Callable[[str], bool] = bool,
+        extras: Mapping[str, Tensor] | None = None,
+        frozen: Collection[str] = frozenset(),
     ) -> None:
-        slots = _model_slots(model, shares)
-        slots += [Slot((name,), Kind.EXTRA, tensor.dtype, tensor.shape) for name, tensor in (extras or {}).items()]
+        self.frozen: dict[str, Tensor] = {}
+        """The model's frozen tensors themselves, by name."""
+        self.frozen_digests: dict[str, str] = {}
+        self.left_out: list[Slot] = []
+        """The tensors that `shares` accepts, but that are frozen or cannot be mixed."""
+        state, second_look = model.state_dict(keep_vars=True), model.state_dict()
+        slots = [Slot((name,), Kind.EXTRA, tensor.dtype, tensor.shape) for name, tensor in (extras or {}).items()]
+        for slot, tensor in _model_slots(state):
+            if is_frozen := all(name in frozen for name in slot.names):
+                self.frozen |= dict.fromkeys(slot.names, tensor.detach())
+                self.frozen_digests |= dict.fromkeys(slot.names, digest(tensor))
+            if all(map(shares, slot.names)):
+                is_shared = not is_frozen and _can_be_mixed(slot, tensor, second_look[slot.names[0]])
+                (slots if is_shared else self.left_out).append(slot)
+        self._place(slots)
+
+    def _place(self, slots: list[Slot]) -> None:
         # Tensors that fill whole cache lines go first and so stay aligned, with no padding inside a block.
         slots.sort(key=lambda slot: (slot.kind, str(slot.dtype), slot.size % ALIGNMENT > 0, slot.names))
         self.slots = slots
@@ -89,8 +113,23 @@ class Layout:
             start = math.ceil(self.size / ALIGNMENT) * ALIGNMENT
             self.size = start + sum(slot.size for slot in group)
             self.blocks.append(Block(kind, dtype, start, self.size, group))
+        self.names = [name for slot in slots if slot.kind != Kind.EXTRA for name in slot.names]
+        """The `state_dict` names of the shared tensors."""
         self.variances = [slot.names[0] for slot in slots if slot.names[0].endswith("running_var")]
         self._spare: list[NDArray[np.uint8]] = []
+
+    def with_left_out(self) -> "Layout":
+        """Return the layout that also has the tensors that this one leaves out, as checkpoints of format 1 do."""
+        layout = copy.copy(self)
+        vars(layout).pop("variance_places", None)
+        layout.frozen, layout.frozen_digests, layout.left_out = {}, {}, []
+        layout._place(self.slots + self.left_out)
+        return layout
+
+    def common_digests(self) -> dict[str, str]:
+        """Return the digests of the frozen tensors that all nodes must have alike, which the local ones need not."""
+        names = (slot.names[0] for slot in self.left_out)
+        return {name: self.frozen_digests[name] for name in names if name in self.frozen}
 
     @cached_property
     def variance_places(self) -> dict[int, Tensor]:
@@ -104,11 +143,11 @@ class Layout:
         return {index: torch.cat(found) for index, found in places.items()}
 
     def describe(self) -> dict[str, str]:
-        """Each tensor's dtype and shape, for peers to compare."""
+        """Return each tensor's dtype and shape, for peers to compare."""
         return {"=".join(slot.names): f"{slot.kind.name.lower()} {slot.dtype}{list(slot.shape)}" for slot in self.slots}
 
     def allocate(self) -> memoryview:
-        """A buffer with stale contents. It is reused once the last view of it is gone."""
+        """Return a buffer with stale contents. It is reused once the last view of it is gone."""
         try:
             storage = self._spare.pop()
         except IndexError:
@@ -147,7 +186,7 @@ class Weights:
         self._flat = [self.raw[block.start : block.stop].view(block.dtype) for block in layout.blocks]
 
     def blocks(self, *kinds: Kind) -> list[Tensor]:
-        """Flat views of all tensors of these kinds, one for each dtype. Complex numbers appear as pairs of reals."""
+        """Return flat views of all tensors of these kinds, one for each dtype. Complex numbers are pairs of reals."""
         chosen = (flat for block, flat in zip(self.layout.blocks, self._flat, strict=True) if block.kind in kinds)
         return [flat.view(flat.dtype.to_real()) if flat.is_complex() else flat for flat in chosen]
 
@@ -162,16 +201,26 @@ class Weights:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """A view of every tensor, by its `state_dict` name or its name among the method's extras."""
+        """A view of every tensor, by its `state_dict` name or its name among the method's extras.
+
+        Each has a storage of its own over the buffer, so that saving or copying one does not take the others along.
+        """
         views = {}
-        for block, flat in zip(self.layout.blocks, self._flat, strict=True):
-            pieces = flat.split_with_sizes([slot.shape.numel() for slot in block.slots])
-            for slot, piece in zip(block.slots, pieces, strict=True):
-                views.update(dict.fromkeys(slot.names, piece.view(slot.shape)))
+        for block in self.layout.blocks:
+            offset = block.start
+            for slot in block.slots:
+                if count := slot.shape.numel():
+                    view = torch.frombuffer(self.buffer, dtype=slot.dtype, count=count, offset=offset)
+                    view = view if len(slot.shape) == 1 else view.view(slot.shape)
+                else:
+                    view = torch.empty(slot.shape, dtype=slot.dtype)
+                offset += count * slot.dtype.itemsize
+                for name in slot.names:
+                    views[name] = view
         return views
 
     def vector(self) -> Tensor:
-        """The trainable parameters as one float32 vector, for norms and distances. It may be a view."""
+        """Return the trainable parameters as one float32 vector, for norms and distances. It may be a view."""
         blocks = [block.float() for block in self.blocks(Kind.TRAINABLE)]
         return blocks[0] if len(blocks) == 1 else torch.cat([torch.empty(0), *blocks])
 
@@ -183,7 +232,7 @@ class Weights:
         return target
 
     def fault(self) -> str | None:
-        """Why these weights must not be used, if there is a reason."""
+        """Return why these weights must not be used, if there is a reason."""
         # A sum is the fastest way to meet a NaN; only when it fails, or overflows, is each tensor searched.
         floating = [block for block in self.blocks(*Kind) if block.is_floating_point()]
         if not all(math.isfinite(widen(block).sum()) for block in floating):
@@ -196,7 +245,7 @@ class Weights:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """The tensor in float32 if it is held in less, and otherwise itself."""
+    """Return the tensor in float32 if it is held in less, and otherwise itself."""
     return tensor.float() if tensor.is_floating_point() and tensor.dtype.itemsize < 4 else tensor
 
 
@@ -209,7 +258,7 @@ class Binding:
 
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         self._model = model
-        self._names = [name for slot in layout.slots if slot.kind != Kind.EXTRA for name in slot.names]
+        self._names = layout.names
         self._training: Weights | None = None
         self._copy: Weights | None = None
         self._inspect()

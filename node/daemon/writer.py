@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from ...methods.common.weights import Weights
 from ..learning.experiment import Experiment
-from ..storage.checkpoints import Checkpoint, Checkpoints, save_model
+from ..storage.checkpoints import Checkpoint, Checkpoints
+from ..storage.model_files import load_model, save_model
 from ..storage.run_folder import NodeFolder
-from ..storage.saved_models import stated_round
+from ..storage.saved_models import omitted_tensors, stated_round
 from .threads import JobThread
 
 CHECKPOINT_SHARE = 0.05
@@ -22,21 +21,25 @@ MODEL_SHARE = 0.01
 MODEL_EVERY = 0.25
 ASSUMED_BYTES_PER_SECOND = 200e6
 MAX_WAITING = 2
+SMALL_FROZEN = 1 << 20
+"""Up to this many bytes of frozen tensors are in every model file. More are only in the one at a stop or a finish."""
 
-State = Callable[[], Mapping[str, Tensor]]
-"""Makes a model's `state_dict`. It is called in the writing thread, and only if that model is written."""
+State = Callable[[], Mapping[str, Any]]
+"""Makes a `state_dict`, which may lack frozen tensors. The writing thread calls it, if that model is written."""
 
 
 class Writer:
     def __init__(self, folder: NodeFolder, experiment: Experiment, checkpoints: Checkpoints) -> None:
         self._folder, self._checkpoints, self._encoding = folder, checkpoints, experiment.task.encoding
+        self._layout, self._rounds = experiment.first.layout, experiment.config.rounds
+        self._omits_frozen = sum(tensor.nbytes for tensor in self._layout.frozen.values()) > SMALL_FROZEN
         self._thread = JobThread("checkpoints")
         self._changed = threading.Condition()
         self._routine: deque[Checkpoint] = deque(maxlen=MAX_WAITING)
         self._uploads = 0
         self._model: tuple[int, State] | None = None
         """The newest model and its round, until it is written."""
-        writing_time = experiment.first.layout.size / ASSUMED_BYTES_PER_SECOND
+        writing_time = self._layout.size / ASSUMED_BYTES_PER_SECOND
         # The first round after a start replaces an old file at once. Where there is none, a large model can wait.
         self._model_due = 0.0 if folder.model.exists() else time.monotonic() + writing_time / CHECKPOINT_SHARE
         self._every = experiment.config.checkpoint.every
@@ -46,7 +49,7 @@ class Writer:
         self._checkpoint_due = time.monotonic() + (self._every and max(self._every, writing_time / CHECKPOINT_SHARE))
 
     def claim_checkpoint(self) -> bool:
-        """Whether a routine checkpoint is due. If so, the caller owes one to `save_routine`."""
+        """Return whether a routine checkpoint is due. If so, the caller owes one to `save_routine`."""
         is_due = time.monotonic() >= self._checkpoint_due
         if is_due and self._every:
             self._checkpoint_due = float("inf")
@@ -59,7 +62,7 @@ class Writer:
         return time.monotonic() - began
 
     def save_routine(self, checkpoint: Checkpoint) -> None:
-        """If the disk is behind, the oldest checkpoint that still waits is skipped."""
+        """Queue the checkpoint. If the disk is behind, the oldest checkpoint that still waits is skipped."""
 
         def write() -> float:
             with self._changed:
@@ -72,7 +75,13 @@ class Writer:
             self._routine.append(checkpoint)
 
     def save_last(self, checkpoint: Checkpoint, then: Callable[[], object]) -> None:
-        self._thread.submit(lambda: self._timed(checkpoint), lambda _: then())
+        """Write the checkpoint, and leave a model file that is whole."""
+
+        def write() -> None:
+            self._timed(checkpoint)
+            self._complete_model()
+
+        self.submit(write, then)
 
     def submit(self, write: Callable[[], Any], then: Callable[[], object]) -> None:
         self._thread.submit(write, lambda _: then())
@@ -103,8 +112,21 @@ class Writer:
             model, self._model = self._model, None
         if model:
             round, state = model
-            save_model(self._folder.model, state(), {"encoding": self._encoding, "round": round})
+            self._save_model(round, state(), whole=round == self._rounds or not self._omits_frozen)
         return time.monotonic() - began
+
+    def _save_model(self, round: int, state: Mapping[str, Any], whole: bool) -> None:
+        about = {"encoding": self._encoding, "round": round}
+        if not whole:
+            about["omitted"] = {name: each for name, each in self._layout.frozen_digests.items() if name not in state}
+        save_model(self._folder.model, {**self._layout.frozen, **state} if whole else state, about)
+
+    def _complete_model(self) -> None:
+        """Add the frozen tensors to the model file, which an earlier process may have written."""
+        omitted = omitted_tensors(self._folder.model)
+        if omitted and omitted.items() <= self._layout.frozen_digests.items():
+            about, state = load_model(self._folder.model)
+            self._save_model(about["round"], state, whole=True)
 
     def save_upload(self, round: int, sent: memoryview, start: Weights) -> None:
         def write() -> None:

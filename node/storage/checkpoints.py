@@ -6,26 +6,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
-from msgspec.structs import astuple
-from torch import Tensor
+from msgspec import structs
+from torch import Tensor, nn
 
 from ...errors import CoveyError, InputError
-from ...methods.common.weights import Kind, Layout, Weights
+from ...methods.common.frozen import frozen_mismatch
+from ...methods.common.model_state import on_cpu
+from ...methods.common.weights import Layout, Weights
 from ...protocol.effects import Blob, RecordVote
 from ...protocol.messages import Offer
 from ...protocol.rules import Saved
 from ..files import read_json, write_json
+from .layout_migration import LayoutMigration
+from .model_files import StoredModel
+from .model_files import load_model as load_model
+from .model_files import save_model as save_model
 from .run_folder import NodeFolder
-from .saved_models import DAMAGE, checkpoint_files
+from .saved_models import DAMAGE, checkpoint_files, frozen_in_checkpoint
 from .snapshots import Snapshot
 from .state_files import new_buffer, read_state, write_state
-from .tensor_files import open_tensors, write_tensors
 
 VOTE_FORMAT = 1
-MODEL_FORMAT = 2
-"""Format 2 states the model's round."""
 
 
 @dataclass(frozen=True)
@@ -39,39 +41,53 @@ class Checkpoint:
         return self.protocol.adopted.offer.round
 
 
-def model_in(snapshot: Snapshot) -> dict[str, Tensor]:
-    """The `state_dict` of the model that the learner last adopted, on the CPU."""
+def model_in(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the `state_dict` of the model that the learner last adopted, on the CPU and without frozen tensors."""
     weights = snapshot.start
-    shared = (name for slot in weights.layout.slots if slot.kind != Kind.EXTRA for name in slot.names)
-    private = {name: tensor.cpu() for name, tensor in snapshot.private["tensors"].items()}
-    return {name: weights.tensors[name] for name in shared} | private
+    return {name: weights.tensors[name] for name in weights.layout.names} | on_cpu(snapshot.private["tensors"])
 
 
-def save_model(path: Path, state: Mapping[str, Tensor], about: dict[str, Any]) -> None:
-    """Tied tensors are written under each of their names, so that the user's class loads the file strictly."""
-    tensors, written_to = {}, 0
-    for name, tensor in sorted(state.items(), key=lambda item: item[1].data_ptr()):
-        if tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() >= written_to:
-            tensors[name], written_to = tensor, tensor.data_ptr() + tensor.nbytes
-        else:
-            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-    write_tensors(path, tensors, {"format": MODEL_FORMAT, **about})
+def _shape_of(layout: Layout) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(layout.describe()).encode())
 
 
-def load_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    try:
-        with open_tensors(path, MODEL_FORMAT) as (about, tensors):
-            return about, {name: tensor.clone() for name, tensor in tensors.items()}
-    except DAMAGE as error:
-        raise InputError(f"{path} cannot be read as a model: {error}") from None
+def _another_shape(path: Path) -> InputError:
+    return InputError(
+        f"{path}: it was written for a model of another shape; put the run's model back, "
+        "with the version of any library that builds it"
+    )
+
+
+def _check_frozen(file: Path, stored: Mapping[str, str], layout: Layout) -> None:
+    # One that is not frozen any more is shared, which the shapes show, or else it is private and starts as it is built.
+    if others := [name for name, digest in stored.items() if layout.frozen_digests.get(name, digest) != digest]:
+        raise frozen_mismatch(file, others)
+
+
+def check_frozen_kept(folder: NodeFolder, layout: Layout) -> None:
+    """Raise `InputError` unless the model's frozen tensors are those that the node's checkpoint was trained with."""
+    _check_frozen(folder.path, frozen_in_checkpoint(folder), layout)
+
+
+def model_in_checkpoint(path: Path, model: nn.Module, extras: Mapping[str, Tensor]) -> StoredModel:
+    """Return the model that a checkpoint holds. `model` gives only the shapes, so its weights may be any."""
+    shape, state = read_state(path)
+    start, _, private = state["learner"]
+    frozen, own = state.get("frozen", {}), private["tensors"]
+    layout = Layout(model, lambda name: name not in own and name not in frozen, extras).with_left_out()
+    if shape != _shape_of(layout):
+        raise _another_shape(path)
+    weights = Weights(layout, start)
+    return StoredModel(_blob(state["adopted"]).offer.round, model_in(Snapshot(weights, weights, private)), frozen)
 
 
 def _flatten(blob: Blob) -> list[Any]:
-    return [astuple(blob.whole().offer), blob.data, blob.metadata]
+    return [structs.astuple(blob.whole().offer), blob.data, blob.metadata]
 
 
-def _blob(flat: list[Any]) -> Blob:
-    return Blob(Offer(*flat[0]), flat[1], flat[2])
+def _blob(flat: list[Any], convert: Callable[[memoryview], memoryview] = lambda buffer: buffer) -> Blob:
+    offer, data = Offer(*flat[0]), convert(flat[1])
+    return Blob(structs.replace(offer, size=len(data)), data, flat[2])
 
 
 class Checkpoints:
@@ -87,7 +103,7 @@ class Checkpoints:
     ) -> None:
         self._folder, self._layout, self._device = folder.path, layout, device
         self._rounds, self._on_load = rounds, on_load
-        self._shape = xxhash.xxh3_128_hexdigest(json.dumps(layout.describe()).encode())
+        self._shape = _shape_of(layout)
         self._vote_file = folder.path / "vote.json"
         self._outcome_file = folder.path / "outcome.safetensors"
         self._good: Path | None = None
@@ -98,18 +114,19 @@ class Checkpoints:
     def _allocate(self, size: int) -> memoryview:
         return self._layout.allocate() if size == self._layout.size else new_buffer(size)
 
-    def _read_state(self, path: Path) -> Any:
+    def _read_state(self, path: Path) -> tuple[Any, LayoutMigration]:
+        """Return the state, and what brings its buffers into today's layout."""
         shape, state = read_state(path, self._device, self._allocate)
-        if shape != self._shape:
-            raise InputError(
-                f"{path}: it was written for a model of another shape; put the run's model back, "
-                "with the version of any library that builds it"
-            )
-        return state
+        stored = self._layout if shape == self._shape else self._layout.with_left_out()
+        if shape != _shape_of(stored):
+            raise _another_shape(path)
+        return state, LayoutMigration(stored, self._layout)
 
     def save(self, checkpoint: Checkpoint) -> None:
         learner, saved = checkpoint.learner, checkpoint.protocol
+        frozen = self._layout.frozen_digests.items()
         state = {
+            "frozen": {name: digest for name, digest in frozen if name not in learner.private["tensors"]},
             "learner": [learner.start.buffer, learner.weights.buffer, learner.private],
             "unsent": {key: weights.buffer for key, weights in learner.unsent.items()},
             "adopted": _flatten(saved.adopted),
@@ -128,18 +145,22 @@ class Checkpoints:
         self._good = path
 
     def _read(self, path: Path) -> Checkpoint:
-        state = self._read_state(path)
+        state, migration = self._read_state(path)
+        _check_frozen(path, state.get("frozen", {}), self._layout)
         start, weights, private = state["learner"]
-        unsent = {key: Weights(self._layout, buffer) for key, buffer in state["unsent"].items()}
-        updates = tuple(map(_blob, state["updates"]))
-        held, base = (state[key] and _blob(state[key]) for key in ("held", "base"))
+        if "frozen" not in state:  # format 1
+            private["tensors"] = migration.private_tensors(weights, private["tensors"])
+        unsent = {key: migration.weights(buffer) for key, buffer in state["unsent"].items()}
+        updates = tuple(_blob(flat, migration.buffer) for flat in state["updates"])
+        adopted = _blob(state["adopted"], migration.buffer)
+        held, base = (state[key] and _blob(state[key], migration.buffer) for key in ("held", "base"))
         return Checkpoint(
-            Snapshot(Weights(self._layout, start), Weights(self._layout, weights), private, unsent),
-            Saved(_blob(state["adopted"]), updates, frozenset(state["skip"]), held, state["held_term"], base),
+            Snapshot(migration.weights(start), migration.weights(weights), private, unsent),
+            Saved(adopted, updates, frozenset(state["skip"]), held, state["held_term"], base),
         )
 
     def load(self, on_damage: Callable[[Path, str], None]) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Before the first one comes the start of the run."""
+        """Return the newest checkpoint that is whole, or None if the node must go back to the start of the run."""
         files = checkpoint_files(self._folder)
         for path in files.values():
             try:
@@ -155,15 +176,15 @@ class Checkpoints:
         return None
 
     def save_outcome(self, outcome: Blob, term: int) -> None:
-        """The whole run waits for this, so it is one model and not a checkpoint's three. The next checkpoint has it."""
+        """Store a leader's outcome until the next checkpoint. The whole run waits for this, so it is one model only."""
         self._write(self._outcome_file, [_flatten(outcome), term])
 
     def with_outcome(self, saved: Saved, on_damage: Callable[[Path, str], None]) -> Saved:
         """Add the stored outcome. One past the run's total is left out: the total was lowered before it was adopted."""
         try:
             if self._outcome_file.exists():
-                flat, term = self._read_state(self._outcome_file)
-                saved = saved.holding(_blob(flat), term)
+                (flat, term), migration = self._read_state(self._outcome_file)
+                saved = saved.holding(_blob(flat, migration.buffer), term)
         except DAMAGE as error:
             on_damage(self._outcome_file, str(error))
         return replace(saved, held=None) if saved.held and saved.held.offer.round > self._rounds else saved

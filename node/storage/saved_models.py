@@ -22,7 +22,7 @@ class SavedModel(NamedTuple):
 
 
 def checkpoint_files(folder: Path) -> dict[int, Path]:
-    """The checkpoints by number, newest first."""
+    """Return the checkpoints by number, newest first."""
     matches = (
         (re.fullmatch(r"checkpoint-(\d+)\.safetensors", path.name), path) for path in folder.glob("checkpoint-*")
     )
@@ -35,10 +35,31 @@ def _header(path: Path) -> dict[str, Any]:
 
 
 def stated_round(path: Path) -> int | None:
-    """The round that a model file states. None if the file is missing, damaged or of format 1."""
+    """Return the round that a model file states, or None if the file is missing, damaged or of format 1."""
     with suppress(*DAMAGE):
         return int(_header(path)["round"])
     return None
+
+
+def omitted_tensors(path: Path) -> dict[str, str]:
+    """Return the digests of the frozen tensors that a model file leaves out. Empty if it is missing or damaged."""
+    with suppress(*DAMAGE):
+        return dict(_header(path)["omitted"])
+    return {}
+
+
+def _checkpoint_entries(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's top-level entries, still in the tagged form of a state file."""
+    _, state = json.loads(_header(path)["structure"])
+    return dict(state["map"])
+
+
+def frozen_in_checkpoint(folder: NodeFolder) -> dict[str, str]:
+    """Return the digests of the frozen tensors that the newest checkpoint relies on."""
+    for path in checkpoint_files(folder.path).values():
+        with suppress(*DAMAGE):
+            return dict(_checkpoint_entries(path).get("frozen", {"map": []})["map"])
+    return {}
 
 
 def _in_model_file(folder: NodeFolder, history: History, rounds: int) -> SavedModel | None:
@@ -54,14 +75,13 @@ def _in_model_file(folder: NodeFolder, history: History, rounds: int) -> SavedMo
 def _in_checkpoint(folder: NodeFolder) -> SavedModel | None:
     for path in checkpoint_files(folder.path).values():
         with suppress(*DAMAGE):
-            _, state = json.loads(_header(path)["structure"])
-            _, round, *_ = dict(state["map"])["adopted"][0]["tuple"]
+            _, round, *_ = _checkpoint_entries(path)["adopted"][0]["tuple"]
             return SavedModel(round, path) if round else None
     return None
 
 
 def newest_model(folder: NodeFolder, history: History, rounds: int) -> SavedModel | None:
-    """The node's newest model, or None if it has saved none. A checkpoint stands in for a lost or older model file."""
+    """Return the node's newest model, if it has saved one. A checkpoint stands in for a lost or older model file."""
     saved = _in_model_file(folder, history, rounds)
     if saved and saved.round >= history.round:
         return saved

@@ -7,6 +7,7 @@ Every JSON object in that structure is a tag that names a type, as dicts are sto
 import base64
 import ctypes
 import json
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,18 @@ import xxhash
 from torch import Tensor
 
 from ...errors import CoveyError
+from ...methods.common.frozen import is_dense
 from .tensor_files import open_tensors, write_tensors
 
 FORMAT = 2
 """Format 1 has bytes in base64."""
+MAPPINGS = {kind.__name__: kind for kind in (OrderedDict, Counter)}
+COLLECTIONS = {kind.__name__: kind for kind in (set, frozenset, torch.Size)}
+NUMERIC_KINDS = "biufc"
+
+
+class UnstorableError(CoveyError):
+    """A value could be stored only with pickle."""
 
 
 def _as_tensor(data: bytes | bytearray | memoryview) -> Tensor:
@@ -34,12 +43,13 @@ def _as_tensor(data: bytes | bytearray | memoryview) -> Tensor:
 class _Packer:
     """Turns nested values into JSON and a table of tensors, which is valid for as long as those values live."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
         self.tensors: dict[str, Tensor] = {}
         self._keys: dict[tuple[int, int], str] = {}
 
     def _store(self, tensor: Tensor) -> str:
-        key = f"tensor-{len(self.tensors)}"
+        key = f"{self._prefix}{len(self.tensors)}"
         self.tensors[key] = tensor
         return key
 
@@ -56,18 +66,51 @@ class _Packer:
                 return value
             case list():
                 return [self.pack(item) for item in value]
+            case _ if type(value) in COLLECTIONS.values():
+                return {"items": self.pack(list(value)), "type": type(value).__name__}
+            case deque():
+                return {"deque": self.pack(list(value)), "maxlen": value.maxlen}
             case tuple():
                 return {"tuple": self.pack(list(value))}
+            case dict() if type(value) in MAPPINGS.values():
+                return {"mapping": self.pack(dict(value)), "type": type(value).__name__}
             case dict():
                 return {"map": [[self.pack(key), self.pack(item)] for key, item in value.items()]}
             case bytes() | bytearray():
                 return {"binary": self._store_bytes(value), "mutable": isinstance(value, bytearray)}
             case memoryview():
                 return {"buffer": self._store_bytes(value)}
-            case Tensor():
+            case complex():
+                return {"complex": [value.real, value.imag]}
+            case torch.dtype():
+                return {"dtype": str(value).removeprefix("torch.")}
+            case np.ndarray() | np.generic() if value.dtype.kind in NUMERIC_KINDS:
+                content = self._store(_as_tensor(value.tobytes()).clone())
+                shape = value.shape if isinstance(value, np.ndarray) else None
+                return {"array": content, "of": value.dtype.str, "shape": shape}
+            case Tensor() if is_dense(value):
                 tensor = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
                 return {"tensor": self._store(tensor), "cuda": value.is_cuda}
-        raise CoveyError(f"a checkpoint cannot hold a {type(value).__name__}; keep only tensors and JSON values")
+            case Tensor() if value.is_quantized:
+                return self._pack_quantised(value)
+            case Tensor() if str(value.layout).startswith("torch.sparse_"):
+                return self._pack_sparse(value.detach())
+        raise UnstorableError(
+            f"a checkpoint cannot hold a {type(value).__name__}; keep only tensors, arrays and JSON values"
+        )
+
+    def _pack_quantised(self, tensor: Tensor) -> dict[str, Any]:
+        if tensor.qscheme() == torch.per_tensor_affine:
+            return {"per_tensor": self.pack([tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point()])}
+        scales = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points(), tensor.q_per_channel_axis()
+        return {"per_channel": self.pack([tensor.int_repr(), *scales])}
+
+    def _pack_sparse(self, tensor: Tensor) -> dict[str, Any]:
+        is_blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        block = list(tensor.values().shape[1:3]) if is_blocked else None
+        coo = tensor.to_sparse_coo().coalesce()
+        layout = str(tensor.layout).removeprefix("torch.")
+        return {"sparse": self.pack([coo.indices(), coo.values(), coo.shape]), "layout": layout, "block": block}
 
 
 class _Unpacker:
@@ -87,6 +130,26 @@ class _Unpacker:
                 return tuple(items)
             case {"map": pairs}:
                 return dict(pairs)
+            case {"items": items, "type": kind}:
+                return COLLECTIONS[kind](items)
+            case {"mapping": mapping, "type": kind}:
+                return MAPPINGS[kind](mapping)
+            case {"deque": items, "maxlen": maxlen}:
+                return deque(items, maxlen)
+            case {"complex": parts}:
+                return complex(*parts)
+            case {"dtype": name} if isinstance(dtype := vars(torch).get(name), torch.dtype):
+                return dtype
+            case {"array": key, "of": dtype, "shape": shape}:
+                array = np.frombuffer(self._tensors[key].numpy(), dtype).copy()
+                return array[0] if shape is None else array.reshape(shape)
+            case {"per_tensor": parts}:
+                return torch._make_per_tensor_quantized_tensor(*parts)
+            case {"per_channel": parts}:
+                return torch._make_per_channel_quantized_tensor(*parts)
+            case {"sparse": parts, "layout": layout, "block": block}:
+                coo = torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=True)
+                return coo.to_sparse(layout=vars(torch)[layout], blocksize=block)
             case {"binary": key, "mutable": mutable}:
                 return (bytearray if mutable else bytes)(self._tensors[key].numpy().data)
             case {"tensor": key, "cuda": cuda}:
@@ -112,15 +175,29 @@ def new_buffer(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 
 
+def pack_state(state: Any, prefix: str = "tensor-") -> tuple[str, dict[str, Tensor]]:
+    """Return the state's structure as JSON, and its tensors under keys with this prefix. Keep `state` alive meanwhile.
+
+    Raises `UnstorableError` if the state holds a value that would need pickle.
+    """
+    packer = _Packer(prefix)
+    return json.dumps(packer.pack(state)), packer.tensors
+
+
+def unpack_state(
+    structure: str, tensors: dict[str, Tensor], device: str = "cpu", allocate: Callable[[int], memoryview] = new_buffer
+) -> Any:
+    """Return a copy of the state that `pack_state` was given."""
+    return json.loads(structure, object_hook=_Unpacker(tensors, device, allocate))
+
+
 def write_state(path: Path, state: Any) -> None:
     """Replace the file atomically with a nest of lists, tuples, dicts, JSON values, tensors and bytes-like values.
 
     Raises a `CoveyError` if the state holds anything else, or if the file cannot be written.
     """
-    packer = _Packer()
-    structure = json.dumps(packer.pack(state))
-    header = {"format": FORMAT, "structure": structure, "checksum": _checksum(structure, packer.tensors)}
-    write_tensors(path, packer.tensors, header)
+    structure, tensors = pack_state(state)
+    write_tensors(path, tensors, {"format": FORMAT, "structure": structure, "checksum": _checksum(structure, tensors)})
 
 
 def read_state(path: Path, device: str = "cpu", allocate: Callable[[int], memoryview] = new_buffer) -> Any:
@@ -131,4 +208,4 @@ def read_state(path: Path, device: str = "cpu", allocate: Callable[[int], memory
     with open_tensors(path, FORMAT) as (header, tensors):
         if _checksum(header["structure"], tensors) != header["checksum"]:
             raise ValueError("its checksum does not match")
-        return json.loads(header["structure"], object_hook=_Unpacker(tensors, device, allocate))
+        return unpack_state(header["structure"], tensors, device, allocate)

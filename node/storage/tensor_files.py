@@ -1,25 +1,35 @@
 """Safetensors files with a JSON header of Covey's own, which states the file's format."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from torch import Tensor
 
 from ..files import check_format, replacing
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-    """Replace the file atomically. Raises a `CoveyError` if it cannot be written."""
+def _spec_of(tensor: Tensor) -> TensorSpec:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    address = tensor.data_ptr() or 1  # an empty tensor has a null address, which the library must not be given
+    return TensorSpec(dtype=dtype, shape=list(tensor.shape), data_ptr=address, data_len=tensor.nbytes)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: dict[str, Any]) -> None:
+    """Replace the file atomically. Raises a `CoveyError` if it cannot be written.
+
+    Tensors are written from where they lie, even tied ones, which `safetensors.torch.save_file` would need copies of.
+    """
+    dense = {name: tensor.detach().cpu().resolve_conj().contiguous() for name, tensor in tensors.items()}
+    specs = {name: _spec_of(tensor) for name, tensor in dense.items()}
     with replacing(path) as temporary:
         mode = temporary.stat().st_mode
         try:
             # A single key, as the library orders several at random and equal models should be equal files.
-            save_file(tensors, temporary, {"covey": json.dumps(header)})
+            serialize_file(specs, temporary, {"covey": json.dumps(header)})
         except SafetensorError as error:
             raise OSError(str(error).rpartition("I/O error: ")[2]) from None
         temporary.chmod(mode)

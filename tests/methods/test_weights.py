@@ -4,7 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from covey.errors import InputError
 from covey.methods.common.filtering import distance
 from covey.methods.common.weights import Binding, Layout, Weights
 from covey.methods.mixing import RunningMean
@@ -100,15 +99,6 @@ def test_private_tensors_have_no_place_in_what_is_sent():
     layout = Layout(model, shares=lambda name: name.startswith("0."))
     assert set(layout.describe()) == {"0.weight", "0.bias"}
     assert layout.size == 6 * 4
-
-
-def test_state_that_is_no_tensor_is_refused_by_name():
-    class Chatty(nn.Module):
-        def get_extra_state(self):
-            return {"a": 1}
-
-    with pytest.raises(InputError, match="_extra_state"):
-        Layout(Chatty())
 
 
 def test_the_distance_between_large_models_covers_every_piece():

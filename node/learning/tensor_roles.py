@@ -1,0 +1,76 @@
+"""Decides which of a model's tensors are shared, private and frozen, and takes the first shared weights."""
+
+from collections.abc import Collection, Sequence
+
+from torch import nn
+
+from ...errors import InputError
+from ...methods.common.frozen import frozen_candidates, is_dense, mark_frozen, marked_frozen, with_siblings
+from ...methods.common.keep_local import LAST_LAYER, NORMALISATION, local_names, matching
+from ...methods.common.strategy import Strategy
+from ...methods.common.weights import Binding, Kind, Layout, Weights
+from ..storage.state_files import UnstorableError, pack_state
+
+
+def guess_frozen(model: nn.Module, share_frozen: str | None, changing: Collection[str] = ()) -> None:
+    """Mark the tensors that seem frozen, except those that `share_frozen` matches or a trial has seen `changing`."""
+    shared = matching("share_frozen", share_frozen, model) if share_frozen else frozenset()
+    mark_frozen(model, frozen_candidates(model) - shared - with_siblings(model, changing))
+
+
+def _check_storable(model: nn.Module) -> None:
+    for name, entry in model.state_dict().items():
+        if nn.parameter.is_lazy(entry):
+            raise InputError(f"the model's {name} is lazy, and no forward pass gives it a size; remove that layer")
+        try:
+            pack_state(None if is_dense(entry) else entry)
+        except UnstorableError as error:
+            raise InputError(f"the model's state {name!r} would need pickle, which Covey never uses: {error}") from None
+
+
+def first_weights(model: nn.Module, strategy: Strategy, local: Collection[str]) -> Weights:
+    """Lay out the tensors that are neither `local` nor marked as frozen, and make the model a view of them.
+
+    Raises `InputError` if the model is not finite, or has state that no checkpoint can hold.
+    """
+    _check_storable(model)
+    extras = strategy.extras(model)
+    layout = Layout(model, lambda name: name not in local and strategy.shares(name), extras, marked_frozen(model))
+    mark_frozen(model, layout.frozen)
+    first, binding = layout.empty(), Binding(model, layout)
+    binding.store(first)
+    binding.load(first)
+    for name, tensor in extras.items():
+        first.tensors[name].copy_(tensor)
+    if fault := first.fault():
+        raise InputError(f"the model is unusable before any training: {fault}")
+    return first
+
+
+def _examples(names: Sequence[str]) -> str:
+    return f"whose names end with {', '.join(names[-4:])}"
+
+
+def why_keep_local_is_unused(keep_local: str, model: nn.Module, strategy: Strategy, layout: Layout) -> str | None:
+    """Return why a new run must refuse this `keep_local`, if it keeps nothing or everything."""
+    names = list(model.state_dict())
+    if not any(map(strategy.shares, names)):
+        return f"{strategy.method.name} shares no tensor anyway"
+    if not local_names(model, keep_local):
+        if keep_local.lower() in NORMALISATION:
+            return "the model has no normalisation layer that keeps statistics, such as BatchNorm"
+        if keep_local.lower() in LAST_LAYER:
+            return "the model has no layer with trainable weights"
+        return f"it matches none of the model's tensors, {_examples(names)}"
+    if not any(slot.kind in (Kind.TRAINABLE, Kind.STATISTIC) for slot in layout.slots):
+        return "it keeps every tensor that trains on the node, so nothing would be shared; that is --method local"
+    return None
+
+
+def why_share_frozen_is_unused(share_frozen: str, model: nn.Module) -> str | None:
+    """Return why a new run must refuse this `share_frozen`, if it matches no tensor that could be frozen."""
+    if not (candidates := frozen_candidates(model)):
+        return "the model has no frozen tensors"
+    if candidates.isdisjoint(matching("share_frozen", share_frozen, model)):
+        return f"it matches none of the model's frozen tensors, {_examples(sorted(candidates))}"
+    return None

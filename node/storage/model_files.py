@@ -1,0 +1,45 @@
+"""Model files: a `state_dict` in safetensors, with tied tensors under each name so that it loads strictly.
+
+Entries that are not dense tensors, such as extra state, are packed as in a state file.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import InputError
+from ...methods.common.frozen import is_dense
+from .saved_models import DAMAGE
+from .state_files import pack_state, unpack_state
+from .tensor_files import open_tensors, write_tensors
+
+FORMAT = 2
+"""Format 2 states the model's round, and may have entries that are not tensors, or omit frozen ones."""
+PACKED = "covey/packed-"
+
+
+class StoredModel(NamedTuple):
+    round: int
+    state: dict[str, Any]
+    omitted: dict[str, str]
+    """The digests of the frozen tensors that `state` lacks."""
+
+
+def save_model(path: Path, state: Mapping[str, Any], about: dict[str, Any]) -> None:
+    """Replace the file atomically, with `about` in its header. No tensor is copied on the way."""
+    tensors = {name: entry for name, entry in state.items() if is_dense(entry)}
+    header = {"format": FORMAT, **about}
+    if others := {name: entry for name, entry in state.items() if name not in tensors}:
+        header["packed"], packed = pack_state(others, PACKED)
+        tensors |= packed
+    write_tensors(path, tensors, header)
+
+
+def load_model(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the file's header and its `state_dict`. Raises `InputError` if it cannot be read."""
+    try:
+        with open_tensors(path, FORMAT) as (about, tensors):
+            state = {name: tensor.clone() for name, tensor in tensors.items() if not name.startswith(PACKED)}
+            return about, state | (unpack_state(about.pop("packed"), tensors) if "packed" in about else {})
+    except DAMAGE as error:
+        raise InputError(f"{path} cannot be read as a model: {error}") from None
