@@ -20,7 +20,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 PACKAGE = __name__.partition(".")[0]
 KNOWN_LAYERS = ("torch.nn.modules.", f"{PACKAGE}.tasks.", f"{PACKAGE}.methods.")
 SMALL_TENSOR = 1 << 14
-"""Up to this many bytes, it is cheaper to copy a frozen tensor than to build the model again if it changes."""
+"""Up to this many bytes, a frozen tensor is saved like any other: that is cheap, and lets a rare write be undone."""
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -40,9 +40,9 @@ def only_reads_parameters(model: nn.Module) -> bool:
     )
 
 
-def _large_frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+def _frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True) if (names := marked_frozen(model)) else {}
-    return {name: tensor for name in names if is_dense(tensor := state.get(name)) and tensor.nbytes > SMALL_TENSOR}
+    return {name: tensor for name in names if is_dense(tensor := state.get(name))}
 
 
 class SavedTensors:
@@ -53,7 +53,7 @@ class SavedTensors:
 
     def __init__(self, model: nn.Module, with_parameters: bool = True) -> None:
         own = {path: vars(layer) for path, layer in model.named_modules() if not _is_known(layer)}
-        frozen = set(map(id, _large_frozen_tensors(model).values()))
+        frozen = {id(tensor) for tensor in _frozen_tensors(model).values() if tensor.nbytes > SMALL_TENSOR}
         self._saved = [
             (f"{path}.{key}".lstrip("."), owner, key, tensor, tensor.detach(), tensor.detach().clone())
             for path, layer in model.named_modules()
@@ -103,13 +103,14 @@ class SavedTensors:
 def left_unchanged(model: nn.Module) -> Iterator[None]:
     """Undo what trial passes do to the model's tensors. Those that a first pass creates or sizes stay as they are.
 
-    Raises `FrozenChangedError` if the passes change a tensor that is marked as frozen and was too large to copy.
+    Raises `FrozenChangedError` if the passes change a tensor that is marked as frozen.
     """
     saved = SavedTensors(model, with_parameters=not only_reads_parameters(model))
-    digests = {name: digest(tensor) for name, tensor in _large_frozen_tensors(model).items()}
+    digests = {name: digest(tensor) for name, tensor in _frozen_tensors(model).items()}
     yield
+    changed = changed_tensors(model, digests)
     saved.restore(resized=False)
-    if changed := changed_tensors(model, digests):
+    if changed:
         raise FrozenChangedError(changed, "in a forward pass before the first round")
 
 

@@ -9,12 +9,14 @@ from ...methods.common.frozen import frozen_candidates, is_dense, mark_frozen, m
 from ...methods.common.keep_local import LAST_LAYER, NORMALISATION, local_names, matching
 from ...methods.common.strategy import Strategy
 from ...methods.common.weights import Binding, Kind, Layout, Weights
+from ..config.schema import Config
+from ..config.unused import Unused
 from ..storage.state_files import UnstorableError, pack_state
 
 
-def guess_frozen(model: nn.Module, share_frozen: str | None, changing: Collection[str] = ()) -> None:
+def guess_frozen(model: nn.Module, config: Config, changing: Collection[str] = ()) -> None:
     """Mark the tensors that seem frozen, except those that `share_frozen` matches or a trial has seen `changing`."""
-    shared = matching("share_frozen", share_frozen, model) if share_frozen else frozenset()
+    shared = matching("share_frozen", config.share_frozen, model) if config.share_frozen else frozenset()
     mark_frozen(model, frozen_candidates(model) - shared - with_siblings(model, changing))
 
 
@@ -28,15 +30,23 @@ def _check_storable(model: nn.Module) -> None:
             raise InputError(f"the model's state {name!r} would need pickle, which Covey never uses: {error}") from None
 
 
-def first_weights(model: nn.Module, strategy: Strategy, local: Collection[str]) -> Weights:
-    """Lay out the tensors that are neither `local` nor marked as frozen, and make the model a view of them.
+def first_weights(
+    model: nn.Module, config: Config, strategy: Strategy, calls: Sequence[nn.Module], notices: list[str]
+) -> Weights:
+    """Lay out the tensors that are neither kept local nor marked as frozen, and make the model a view of them.
 
-    Raises `InputError` if the model is not finite, or has state that no checkpoint can hold.
+    `calls` are the modules that a forward pass called. Raises `InputError` if the model is not finite, or has state
+    that no checkpoint can hold.
     """
     _check_storable(model)
+    local = local_names(model, config.keep_local, calls)
+    if local and (config.keep_local or "").lower() in LAST_LAYER:
+        notices.append(f"each node keeps its own last layer: {', '.join(sorted(local))}")
     extras = strategy.extras(model)
     layout = Layout(model, lambda name: name not in local and strategy.shares(name), extras, marked_frozen(model))
     mark_frozen(model, layout.frozen)
+    if not layout.names and not local and any(map(strategy.shares, layout.frozen)):
+        notices.append("every tensor of the model is frozen, so the nodes have nothing to share")
     first, binding = layout.empty(), Binding(model, layout)
     binding.store(first)
     binding.load(first)
@@ -51,8 +61,7 @@ def _examples(names: Sequence[str]) -> str:
     return f"whose names end with {', '.join(names[-4:])}"
 
 
-def why_keep_local_is_unused(keep_local: str, model: nn.Module, strategy: Strategy, layout: Layout) -> str | None:
-    """Return why a new run must refuse this `keep_local`, if it keeps nothing or everything."""
+def _why_keep_local_is_unused(keep_local: str, model: nn.Module, strategy: Strategy, layout: Layout) -> str | None:
     names = list(model.state_dict())
     if not any(map(strategy.shares, names)):
         return f"{strategy.method.name} shares no tensor anyway"
@@ -67,10 +76,18 @@ def why_keep_local_is_unused(keep_local: str, model: nn.Module, strategy: Strate
     return None
 
 
-def why_share_frozen_is_unused(share_frozen: str, model: nn.Module) -> str | None:
-    """Return why a new run must refuse this `share_frozen`, if it matches no tensor that could be frozen."""
+def _why_share_frozen_is_unused(share_frozen: str, model: nn.Module) -> str | None:
     if not (candidates := frozen_candidates(model)):
         return "the model has no frozen tensors"
     if candidates.isdisjoint(matching("share_frozen", share_frozen, model)):
         return f"it matches none of the model's frozen tensors, {_examples(sorted(candidates))}"
     return None
+
+
+def unused_role_settings(config: Config, model: nn.Module, strategy: Strategy, layout: Layout) -> Unused:
+    """Return `keep_local` and `share_frozen` if a new run must refuse them, each with the reason."""
+    reasons = {
+        "keep_local": config.keep_local and _why_keep_local_is_unused(config.keep_local, model, strategy, layout),
+        "share_frozen": config.share_frozen and _why_share_frozen_is_unused(config.share_frozen, model),
+    }
+    return {key: why for key, why in reasons.items() if why}
