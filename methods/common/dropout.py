@@ -23,6 +23,7 @@ class FastDropout(nn.Dropout):
 
 
 def speed_up_dropout(model: nn.Module) -> None:
+    """Turn each of the model's `nn.Dropout` layers into a `FastDropout`."""
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = FastDropout
@@ -39,12 +40,20 @@ class Masks:
         self._supply, self._used = torch.empty(0), 0
 
     def take(self, rows: int, columns: int) -> Tensor:
-        """The caller may change it."""
+        """Return the next mask, which the caller may change."""
         size = rows * columns
         if self._used + size > self._supply.numel():
-            self._supply, self._used = self._draw(max(size, BULK)), 0
+            self.refill(self._draw(max(size, BULK)))
         self._used += size
         return self._supply.as_strided((rows, columns), (columns, 1), self._used - size)
+
+    def unused(self) -> Tensor:
+        """Return a copy of the values that have been drawn and not yet taken."""
+        return self._supply[self._used :].clone()
+
+    def refill(self, values: Tensor) -> None:
+        """Take the next masks from these values."""
+        self._supply, self._used = values, 0
 
     def _draw(self, size: int) -> Tensor:
         kept = max(1, round((1 - self.p) * LEVELS))

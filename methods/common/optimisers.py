@@ -1,11 +1,16 @@
 """The optimisers that a run's settings can choose."""
 
+from collections.abc import Callable, Iterable
+from inspect import unwrap
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
+from torch.optim import SGD
 
 from ...activity import note_optimiser_step
+
+Optimiser = torch.optim.Optimizer
 
 
 class OptimiserSettings(Protocol):
@@ -17,34 +22,52 @@ class OptimiserSettings(Protocol):
     def weight_decay(self) -> float: ...
 
 
-class PlainSgd:
-    """SGD without momentum or decay. Building any `torch.optim` optimiser first imports torch's compiler."""
+class PlainSgd(SGD):
+    """`torch.optim.SGD` that does not import torch's compiler, which would add a second to every start.
 
-    def __init__(self, parameters: list[nn.Parameter], lr: float) -> None:
-        self.param_groups: list[dict[str, Any]] = [{"params": parameters, "lr": lr}]
+    It is the decorators on torch's methods that import it, so those methods are used without them.
+    """
 
-    def step(self) -> None:
+    add_param_group = unwrap(SGD.add_param_group)
+    state_dict = unwrap(SGD.state_dict)
+    zero_grad = unwrap(SGD.zero_grad)
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
+        super().__init__([{"params": parameters}], lr)  # as a group, since torch refuses an empty list
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:  # it is empty in checkpoints of format 1
+            unwrap(SGD.load_state_dict)(self, state_dict)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.no_grad():
+            loss = unwrap(SGD.step)(self, closure)
+        note_optimiser_step()
+        return loss
+
+    def step_directly(self) -> None:
+        """Do what `step` does while `is_plain_sgd` holds, without the profiling that is a tenth of a small step."""
         (group,) = self.param_groups
         moved = [parameter for parameter in group["params"] if parameter.grad is not None]
         if moved:
             with torch.no_grad():
                 torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-group["lr"])
-        note_optimiser_step()  # as a hook does for torch's optimisers
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """There is no state."""
+        note_optimiser_step()
 
 
-Optimiser = torch.optim.Optimizer | PlainSgd
+def is_plain_sgd(optimiser: Optimiser) -> bool:
+    """Return whether a step only subtracts the rate times the gradient: nobody has added a group, option or hook."""
+    if type(optimiser) is not PlainSgd or len(optimiser.param_groups) != 1 or "step" in vars(optimiser):
+        return False
+    is_hooked = any(getattr(optimiser, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
+    return not is_hooked and not any(optimiser.param_groups[0][key] for key in ("momentum", "weight_decay", "maximize"))
 
 
 def build_optimiser(parameters: list[nn.Parameter], lr: float, settings: OptimiserSettings) -> Optimiser:
+    """Return the optimiser that the settings describe."""
     if settings.name != "sgd":
         adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
         return adam(parameters, lr, weight_decay=settings.weight_decay, foreach=True)
     if settings.momentum or settings.weight_decay:
-        return torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay, foreach=True)
+        return SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay, foreach=True)
     return PlainSgd(parameters, lr)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+import torch
+
 from ...tasks.batches import Batch
 
 LOOP_KEYS = {
@@ -61,8 +63,7 @@ class OpenEpoch:
     source: tuple[Any, ...]
     """What the batches were made from."""
     position: tuple[int, int]
-    is_random: bool = False
-    """Whether the batches are known to depend on the generator that the task was given."""
+    generator: torch.Generator
 
 
 @dataclass

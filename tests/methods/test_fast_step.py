@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 
 from covey.methods.common.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.common.evidential import evidential_loss
-from covey.methods.common.fast_step import Chain
+from covey.methods.common.fast_step import FastStep
 from covey.methods.common.optimisers import PlainSgd
 from covey.methods.common.training import fit, fit_outputs
 from covey.methods.fedavg import FedAvg
@@ -160,9 +160,9 @@ def assert_both_ways_agree(site, build, criterion_for=lambda model: cross_entrop
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_as_under_autograd(site, same_masks, name):
-    build, links = MODELS[name]
+    build, passes = MODELS[name]
     model = site_with(site, build).model
-    assert len(Chain(model, trainable(model), cross_entropy).links) == links
+    assert len(FastStep(model, trainable(model), RATE, cross_entropy).passes) == passes
     assert_both_ways_agree(site, build)
 
 
