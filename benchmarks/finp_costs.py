@@ -21,7 +21,7 @@ from covey.methods.finp.curvature import Curvature
 from covey.methods.finp.ranks import relative_ranks
 from covey.node.config.file import load_config
 from covey.node.learning.experiment import prepare
-from covey.node.learning.learner import Learner, Result
+from covey.node.learning.learner import Learner
 
 CHECKED_ROUNDS = (4, 8, 12)
 IMAGES = {"classify.samples": 600, "classify.test_samples": 50}
@@ -44,8 +44,8 @@ def play(learners, round):
     began = time.process_time()
     updates = {name: learner.train(round) for name, learner in learners.items()}
     outcome = learners["0"].combine(round, updates.values())
-    for name, learner in learners.items():
-        learner.adopt(round, Result(outcome.weights, True, feedback=outcome.feedback.get(name)))
+    for learner in learners.values():
+        learner.adopt(round, outcome, True)
     return updates, time.process_time() - began
 
 

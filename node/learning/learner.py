@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,25 +13,15 @@ from ...methods.base import TALLY, Outcome, Update
 from ...methods.common.dropout import speed_up_dropout
 from ...methods.common.weights import Binding, Weights, widen
 from ...seeds import derive_seed
-from ...tasks.base import Json
 from ...tasks.plugins import is_user_code
 from ..config.schema import PART_KEYS
 from ..storage.snapshots import Snapshot
+from .carried import copy_structure
 from .compression.error_feedback import Compressor, codec_for
 from .experiment import Experiment, seed_everything
 from .metadata import MAX_NOTES, as_numbers
 
 MAX_SAMPLES = 2**40
-
-
-@dataclass(frozen=True)
-class Result:
-    """The part of an outcome that one node adopts."""
-
-    weights: Weights
-    counted: bool
-    carried: Json = field(default_factory=dict)
-    feedback: Json | None = None
 
 
 def fault_in(update: Update) -> str | None:
@@ -140,22 +130,26 @@ class Learner:
             updates = filter(lambda update: not self._is_lost(update.name, round), updates)
         if self.compressor:
             self.site.weights = self.compressor.as_sent(self.site.weights)
-        with torch.no_grad():
-            return self.strategy.combine(self.site, updates)
+        # The adopted tensors are views of bytes that peers and checkpoints read, so the method gets a copy to change.
+        adopted, self.site.carried = self.site.carried, copy.deepcopy(self.site.carried)
+        try:
+            with torch.no_grad():
+                return self.strategy.combine(self.site, updates)
+        finally:
+            self.site.carried = adopted
 
     def _is_lost(self, name: str, round: int) -> bool:
         return derive_seed(self.site.seed, name, round, "lose") / 2**63 < self.config.leader.lose
 
-    def adopt(self, round: int, result: Result) -> dict[str, float]:
-        """Returns the scores on the node's test data."""
+    def adopt(self, round: int, outcome: Outcome, counted: bool) -> dict[str, float]:
+        """Take on the outcome, and return its scores on the test data. `counted` says if the own update is in it."""
         self._enter(round, "adopt")
         site = self.site
-        site.weights, site.carried = result.weights, result.carried
-        if result.feedback is not None:
-            site.feedback = result.feedback
+        site.weights, site.carried = outcome.weights, outcome.carried
+        site.feedback = outcome.feedback.get(site.name, site.feedback)
         if self.compressor:
-            self.compressor.settle(result.weights, result.counted)
-        self.strategy.adopt(site, result.counted)
+            self.compressor.settle(outcome.weights, counted)
+        self.strategy.adopt(site, counted)
         site.start = site.weights
         return site.task.score(site.model_with(site.weights), site.data.test, site.device)
 
@@ -176,11 +170,11 @@ class Learner:
         private = self._private_tensors() | {
             "optimiser": site.optimiser.state_dict(),
             "memory": site.memory,
-            "carried": site.carried,
             "feedback": site.feedback,
         }
         unsent = dict(self.compressor.memory) if self.compressor else {}
-        self._newest = Snapshot(site.start, site.weights, copy.deepcopy(private), unsent)
+        private = copy.deepcopy(private) | {"carried": copy_structure(site.carried)}
+        self._newest = Snapshot(site.start, site.weights, private, unsent)
         return self._newest
 
     def restore(self, snapshot: Snapshot) -> None:

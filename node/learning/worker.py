@@ -21,7 +21,7 @@ from ...protocol.wire import Malformed
 from ..storage.events import Event
 from ..storage.keys import SecretKey, seal
 from .carried import decode_carried, encode_carried
-from .learner import Learner, Result, Snapshot, fault_in
+from .learner import Learner, Snapshot, fault_in
 from .metadata import (
     MALFORMED,
     Alone,
@@ -256,8 +256,7 @@ class Worker:
                 self._dropped(job.leader or name, round, str(error))
                 outcome, metadata = self._unchanged(), OutcomeMetadata(alone={name: "unheard"})
             counted = job.update is not None and metadata.counted.get(name) == job.update
-            result = Result(outcome.weights, counted, outcome.carried, outcome.feedback.get(name))
-            metrics = self.learner.adopt(round, result)
+            metrics = self.learner.adopt(round, outcome, counted)
         record, self._record = self._record, _RoundRecord()
         event = {"round": round, "time": time.time(), "leader": job.leader, "used": outcome.used, "metrics": metrics}
         event |= {"training": record.training, "judgements": outcome.judgements, "seconds": record.seconds}

@@ -19,7 +19,8 @@ import torch
 from PIL import Image
 
 from covey.errors import InputError
-from covey.node.learning.learner import Learner, Result
+from covey.methods.base import Outcome
+from covey.node.learning.learner import Learner
 from covey.tasks.classify import wearables
 from covey.tasks.classify.datasets import KNOWN_SETS
 from covey.tasks.classify.files import unpickle_arrays
@@ -39,7 +40,7 @@ def write(path, content):
 def accuracy_alone(run, node, rounds):
     learner = Learner(run, node, copy.deepcopy(run.model))
     for round in range(1, rounds + 1):
-        scores = learner.adopt(round, Result(learner.train(round).weights, True))
+        scores = learner.adopt(round, Outcome(learner.train(round).weights, {}), True)
     return scores["accuracy"]
 
 
