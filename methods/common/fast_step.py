@@ -40,8 +40,7 @@ def fast_step_for(site: Site, criterion: Criterion) -> "FastStep | None":
         return None
     if not is_untouched(site.model) or not _agrees_with_autograd():  # a global hook would fail that check for good
         return None
-    (group,) = site.optimiser.param_groups
-    step = FastStep(site.model.train(), group["params"], group["lr"], criterion)
+    step = FastStep(site.model.train(), site.optimiser.param_groups[0]["params"], criterion)
     return step if step.passes else None
 
 
@@ -56,10 +55,12 @@ def _agrees_with_autograd() -> bool:
         parameters, loss = list(model.parameters()), cross_entropy(model(inputs), targets)
         gradients = torch.autograd.grad(loss, parameters)
         expected = [loss, *(own - gradient for own, gradient in zip(parameters, gradients, strict=True))]
-        step = FastStep(model, parameters, 1.0, cross_entropy)
-        found = [step.descend([inputs, targets]), *parameters]
+        step = FastStep(model, parameters, cross_entropy)
+        found = [step.descend([inputs, targets], 1.0), *parameters]
         with torch.no_grad():
-            return all(own is not None and own.allclose(right, atol=1e-4) for own, right in zip(found, expected, strict=True))
+            return all(
+                own is not None and own.allclose(right, atol=1e-4) for own, right in zip(found, expected, strict=True)
+            )
     except Exception:
         return False
 
@@ -184,23 +185,23 @@ def _forward(layers: list[nn.Module], inputs: Tensor) -> Tensor:
 class FastStep:
     """Valid for one round of a model in training mode, as it holds the tensors that the model has now."""
 
-    def __init__(self, model: nn.Module, trained: list[nn.Parameter], rate: float, criterion: Criterion) -> None:
+    def __init__(self, model: nn.Module, trained: list[nn.Parameter], criterion: Criterion) -> None:
         layers = list(_layers(model))
         self._frozen = list(takewhile(lambda layer: not any(own.requires_grad for own in layer.parameters()), layers))
         self._trained = layers[len(self._frozen) :]
         self._masks: list[Masks] = []
         self.passes = list(_manual_passes(self._trained, trained, self._masks))
         self._remaining = self._trained[len(self.passes) :]
-        self._rate, self._criterion = rate, criterion
+        self._criterion = criterion
 
-    def descend(self, batch: Batch) -> Tensor | None:
+    def descend(self, batch: Batch, rate: float) -> Tensor | None:
         """Update the layers that have a manual pass, give the other parameters their gradients, and return the loss.
 
         Returns None, and does nothing, unless the batch is a tensor of inputs and a tensor of targets.
         """
         if type(batch) not in (list, tuple) or len(batch) < 2 or not type(batch[0]) is type(batch[1]) is Tensor:
             return None
-        values, targets, rate = _forward(self._frozen, batch[0]), batch[1], self._rate
+        values, targets = _forward(self._frozen, batch[0]), batch[1]
         if not _is_dense_matrix(values):
             return self._by_autograd(self._trained, values, targets)
         backwards = []

@@ -12,7 +12,7 @@ from .site import Site
 def resumable_groups(site: Site, batches: RoundBatches, stateful: Sequence[Stateful]) -> Iterator[list[Batch]]:
     """Yield the round's groups of batches, and checkpoint after an optimiser step whenever that is due.
 
-    After a restart it first restores the node and the `stateful` objects, and then yields only the groups that were left.
+    After a restart it first restores the node and the `stateful` objects, and yields only the groups that were left.
     """
     progress = site.progress
     if (saver := progress.saver) is None:
@@ -28,6 +28,7 @@ def resumable_groups(site: Site, batches: RoundBatches, stateful: Sequence[State
     for group in groups:
         steps = progress.steps
         yield group
-        if progress.steps != steps and saver.is_due():  # without a step, gradients may be half accumulated
+        # Without a step, the gradients may be half accumulated.
+        if progress.steps != steps and saver.is_due() and batches.may_have_more():
             state = {"batches": batches.state_dict(), "stateful": [own.state_dict() for own in stateful]}
             saver.save(state | {"rates": progress.rates, "random": random_state(site.device)})

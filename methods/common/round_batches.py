@@ -51,6 +51,10 @@ class RoundBatches(ABC):
     def count(self) -> int:
         """Return the number of batches, where each is a step. Raises `TypeError` if that is not known."""
 
+    def may_have_more(self) -> bool:
+        """Return False if the last group is known to have been yielded."""
+        return True
+
     def replace_skipped_step(self) -> None:  # noqa: B027
         """Yield one more group, if the round is a number of steps."""
 
@@ -193,6 +197,9 @@ class StepBatches(RoundBatches):
     def _load(self, epoch: Iterator[Batch], index: int) -> Batch:
         seed_everything(self._seed(index))
         return super()._load(epoch, index)
+
+    def may_have_more(self) -> bool:
+        return self._left > 0
 
     def replace_skipped_step(self) -> None:
         self._left += 1

@@ -49,7 +49,9 @@ def fit_outputs(
         return run_task_loop(site, adjust)
     refuse_own_loop(site)
     fast = None if adjust else fast_step_for(site, criterion)
-    return run_epochs(site, lambda batch: run_step(site.task, site.model, batch, criterion).loss, adjust, resumable, fast)
+    return run_epochs(
+        site, lambda batch: run_step(site.task, site.model, batch, criterion).loss, adjust, resumable, fast
+    )
 
 
 class _MeanLoss:
@@ -86,7 +88,7 @@ def run_epochs(
     stateful: list[Stateful] = [losses, skipped_losses, *filter(None, (scaler, fast))]
     with stepper.hooked() if scaler else nullcontext():
         for group in resumable_groups(site, batches, stateful) if resumable else batches.groups():
-            value = fast.descend(group[0]) if fast else None
+            value = fast.descend(group[0], site.optimiser.param_groups[0]["lr"]) if fast else None
             value = backward(group) if value is None else value
             if scaler is None:
                 stepper.step()
@@ -99,7 +101,8 @@ def run_epochs(
         site.progress.scaler = scaler.state_dict()
     # An overflow is no divergence. But if every step was skipped, the losses show whether the model is to blame.
     values, steps = losses.values() or skipped_losses.values(), site.progress.steps - earlier
-    return {"steps": steps, "loss": math.fsum(values) / len(values)} if values else {"steps": 0}
+    total = math.fsum(values) if math.isfinite(sum(values)) else sum(values)  # `fsum` raises on inf - inf
+    return {"steps": steps, "loss": total / len(values)} if values else {"steps": 0}
 
 
 def _backward_pass(site: Site, loss: Loss, scaler: torch.amp.GradScaler | None) -> Callable[[list[Batch]], Tensor]:

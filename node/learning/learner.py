@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from ...methods.base import TALLY, Outcome, Update
 from ...methods.common.dropout import speed_up_dropout
+from ...methods.common.progress import Progress
+from ...methods.common.random_state import seed_everything
 from ...methods.common.weights import Binding, Weights, widen
 from ...seeds import derive_seed
 from ...tasks.plugins import is_user_code
@@ -18,8 +20,9 @@ from ..config.schema import PART_KEYS
 from ..storage.snapshots import Snapshot
 from .carried import copy_structure
 from .compression.error_feedback import Compressor, codec_for
-from .experiment import Experiment, seed_everything
+from .experiment import Experiment
 from .metadata import MAX_NOTES, as_numbers
+from .partial_round import PartialRound
 
 MAX_SAMPLES = 2**40
 
@@ -47,6 +50,17 @@ def _is_finite(tensor: object) -> bool:
     return math.isfinite(widen(tensor).sum()) or bool(tensor.isfinite().all())  # the sum is faster, but may overflow
 
 
+def _refill(memory: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """Make a nest of dicts equal to another in place, since a running trainer may hold any of them."""
+    inner = {key: value for key, value in memory.items() if isinstance(value, dict)}
+    memory.clear()
+    memory.update(saved)
+    for key, own in inner.items():
+        if isinstance(saved.get(key), dict):
+            _refill(own, saved[key])
+            memory[key] = own
+
+
 class Learner:
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
         self.config = experiment.config
@@ -62,6 +76,8 @@ class Learner:
         self._newest: Snapshot | None = None
         """The last snapshot, for as long as the learner has done nothing since."""
         self._undone = False
+        self.partial_round: PartialRound | None = None
+        """Where a long round is checkpointed along the way, if the node has a folder."""
 
     def _enter(self, round: int, step: str) -> None:
         site = self.site
@@ -81,11 +97,15 @@ class Learner:
         before = self._newest or self.snapshot()
         self._enter(round, "train")
         site = self.site
-        if self.config.optimiser.fresh and isinstance(site.optimiser, torch.optim.Optimizer):
+        if self.config.optimiser.fresh:
             site.optimiser.state.clear()
         site.weights = site.start.clone()
         site.binding.load(site.weights)
+        site.progress.rates, site.progress.saver = [], self.partial_round
+        if self.partial_round:
+            self.partial_round.begin(site, self._training_state, self._resume_training)
         notes = as_numbers(self.strategy.train(site))
+        site.progress.saver = None  # a filter may call `fit` too
         site.binding.store(site.weights)
         self._undone = not all(map(math.isfinite, notes.values())) or site.weights.fault() is not None
         if not self._undone and (spoilt := self._spoilt_private_tensor(before)):
@@ -104,14 +124,16 @@ class Learner:
                 if not _is_finite(tensor) and _is_finite(before.private[kind].get(name)):
                     return name
         # A gradient that is huge but finite makes Adam's second moment infinite, and its weight never moves again.
-        states = getattr(self.site.optimiser, "state", {}).values()
+        states = self.site.optimiser.state.values()
         moments = [value for state in states if isinstance(state, dict) for value in state.values()]
         return None if all(map(_is_finite, moments)) else "optimiser's state"
 
     def _undo_training(self, before: Snapshot) -> None:
         site = self.site
         tallies = {TALLY: site.memory[TALLY]} if TALLY in site.memory else {}
-        self.restore(replace(before, weights=before.start))
+        # Going back in the data, or to a larger loss scale, would meet the same fault in every round.
+        progress = site.progress.state_dict() | {"steps": site.progress.steps - len(site.progress.rates)}
+        self.restore(replace(before, weights=before.start, private=before.private | {"progress": progress}))
         site.memory |= tallies
         site.model.zero_grad()
         site.private.zero_grad()
@@ -151,6 +173,8 @@ class Learner:
             self.compressor.settle(outcome.weights, counted)
         self.strategy.adopt(site, counted)
         site.start = site.weights
+        if self.partial_round:
+            self.partial_round.end(site)
         return site.task.score(site.model_with(site.weights), site.data.test, site.device)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -165,13 +189,31 @@ class Learner:
             "modules": self.site.private.state_dict(),
         }
 
-    def snapshot(self) -> Snapshot:
+    def _training_state(self) -> dict[str, Any]:
+        """All that training changes, but for the shared weights. Nothing is copied."""
         site = self.site
-        private = self._private_tensors() | {
+        return self._private_tensors() | {
             "optimiser": site.optimiser.state_dict(),
             "memory": site.memory,
-            "feedback": site.feedback,
+            "progress": site.progress.state_dict(),
         }
+
+    def _load_training_state(self, state: dict[str, Any]) -> None:
+        """Load all of a `_training_state` but its memory."""
+        site = self.site
+        site.model.load_state_dict(state["tensors"], strict=False)
+        site.private.load_state_dict(state["modules"])
+        site.optimiser.load_state_dict(state["optimiser"])
+        site.progress.load_state_dict(state.get("progress") or Progress().state_dict())  # format 1 has none
+
+    def _resume_training(self, state: dict[str, Any]) -> None:
+        self._load_training_state(state)
+        _refill(self.site.memory, state["memory"])
+
+    def snapshot(self) -> Snapshot:
+        """Return a copy of the node's state, which shares only what is never changed in place."""
+        site = self.site
+        private = self._training_state() | {"feedback": site.feedback}
         unsent = dict(self.compressor.memory) if self.compressor else {}
         private = copy.deepcopy(private) | {"carried": copy_structure(site.carried)}
         self._newest = Snapshot(site.start, site.weights, private, unsent)
@@ -180,9 +222,7 @@ class Learner:
     def restore(self, snapshot: Snapshot) -> None:
         site, private = self.site, copy.deepcopy(snapshot.private)
         site.start, site.weights, self._newest = snapshot.start, snapshot.weights, snapshot
-        site.model.load_state_dict(private["tensors"], strict=False)
-        site.private.load_state_dict(private["modules"])
-        site.optimiser.load_state_dict(private["optimiser"])
+        self._load_training_state(private)
         site.memory, site.carried, site.feedback = private["memory"], private["carried"], private["feedback"]
         if self.compressor:
             self.compressor.memory = dict(snapshot.unsent)

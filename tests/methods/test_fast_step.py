@@ -162,7 +162,7 @@ def assert_both_ways_agree(site, build, criterion_for=lambda model: cross_entrop
 def test_a_model_trains_as_under_autograd(site, same_masks, name):
     build, passes = MODELS[name]
     model = site_with(site, build).model
-    assert len(FastStep(model, trainable(model), RATE, cross_entropy).passes) == passes
+    assert len(FastStep(model, trainable(model), cross_entropy).passes) == passes
     assert_both_ways_agree(site, build)
 
 

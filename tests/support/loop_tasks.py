@@ -1,0 +1,90 @@
+"""Small tasks for the tests of the training loop, which record the samples that they are trained on."""
+
+import random
+from itertools import count
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from covey.tasks.base import Parts, Task
+from support.federation import Federation
+
+SAMPLES = 22
+
+
+class Numbered(Dataset):
+    """Each sample's first feature is its number. Loading draws from all three global generators."""
+
+    def __init__(self, inputs, targets):
+        self.inputs, self.targets, self.loaded = inputs, targets, []
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        self.loaded.append(int(index))
+        noise = torch.rand(()) + random.random() + np.random.rand()
+        return self.inputs[index] + torch.tensor([0, 0.01, 0]) * noise, self.targets[index]
+
+
+class Plain(Task):
+    """A linear regression with no randomness beyond the order of its samples."""
+
+    name = "plain_task"
+
+    def tensors(self, node):
+        inputs = torch.randn(SAMPLES, 3, generator=torch.Generator().manual_seed(int(node)))
+        inputs[:, 0] = torch.arange(SAMPLES) / SAMPLES
+        return inputs, inputs.sum(1, keepdim=True) + 1
+
+    def data(self, node):
+        return Parts(*[TensorDataset(*self.tensors(node))] * 3)
+
+    def model(self):
+        return nn.Linear(3, 1)
+
+    def loss(self, outputs, targets):
+        return nn.functional.mse_loss(outputs.float(), targets)
+
+
+class Noisy(Plain):
+    """With random augmentation, dropout and BatchNorm."""
+
+    def data(self, node):
+        held_out = super().data(node).test
+        return Parts(Numbered(*self.tensors(node)), held_out, held_out)
+
+    def model(self):
+        return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 1))
+
+
+class Loaded(Noisy):
+    def batches(self, samples, size, generator):
+        return DataLoader(samples, size, shuffle=True)  # which leaves the order to the global generator
+
+
+class Endless(Noisy):
+    def batches(self, samples, size, generator):
+        while True:
+            rows = torch.randint(len(samples), (size,), generator=generator)
+            yield torch.utils.data.default_collate([samples[row] for row in rows])
+
+
+class Cycling(Noisy):
+    """Endless, and in a fixed order."""
+
+    def batches(self, samples, size, generator):
+        for start in count(0, size):
+            yield torch.utils.data.default_collate([samples[row % SAMPLES] for row in range(start, start + size)])
+
+
+def federation(task, file=__file__, **settings):
+    settings = {"method": "fedavg", "nodes": 1, "rounds": 4, "batch_size": 4, "lr": 0.05} | settings
+    return Federation(task=f"{file}:{task}", **settings)
+
+
+def flat(federation, name="0"):
+    """A node's whole model as one vector."""
+    return torch.cat([tensor.flatten().double() for tensor in federation.learners[name].state_dict().values()])
