@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...methods.base import TALLY, Outcome, Update
 from ...methods.common.dropout import speed_up_dropout
+from ...methods.common.model_state import PrivateState
 from ...methods.common.progress import Progress
 from ...methods.common.random_state import seed_everything
 from ...methods.common.weights import Binding, Weights, widen
@@ -69,8 +70,8 @@ class Learner:
         Binding(model, experiment.first.layout).show(experiment.first)  # building a head may run the model
         self.site = experiment.site(name, model, torch.device(self.config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
-        shared = experiment.first.tensors
-        self._private_names = [name for name in model.state_dict() if name not in shared]
+        is_private = self.strategy.trainer.is_differentially_private
+        self.private_state = PrivateState(model, experiment.first.layout, is_private)
         codec = codec_for(self.config.compress, experiment.first.layout)
         self.compressor = Compressor(codec, self.site) if codec else None
         self._newest: Snapshot | None = None
@@ -177,21 +178,17 @@ class Learner:
             self.partial_round.end(site)
         return site.task.score(site.model_with(site.weights), site.data.test, site.device)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The newest model, whole, with tied tensors under each of their names."""
-        shared = self.site.weights.tensors
-        return {name: shared.get(name, tensor).cpu() for name, tensor in self.site.model.state_dict().items()}
+    def state_dict(self) -> dict[str, Any]:
+        """Return the newest model, whole, with tied tensors under each of their names."""
+        return self.private_state.whole(self.site.weights)
 
     def _private_tensors(self) -> dict[str, dict[str, Any]]:
-        state = self.site.model.state_dict() if self._private_names else {}
-        return {
-            "tensors": {name: state[name] for name in self._private_names},
-            "modules": self.site.private.state_dict(),
-        }
+        return {"tensors": self.private_state.entries(), "modules": self.site.private.state_dict()}
 
     def _training_state(self) -> dict[str, Any]:
         """All that training changes, but for the shared weights. Nothing is copied."""
         site = self.site
+        self.private_state.check_frozen()
         return self._private_tensors() | {
             "optimiser": site.optimiser.state_dict(),
             "memory": site.memory,
@@ -201,7 +198,7 @@ class Learner:
     def _load_training_state(self, state: dict[str, Any]) -> None:
         """Load all of a `_training_state` but its memory."""
         site = self.site
-        site.model.load_state_dict(state["tensors"], strict=False)
+        self.private_state.load(state["tensors"])
         site.private.load_state_dict(state["modules"])
         site.optimiser.load_state_dict(state["optimiser"])
         site.progress.load_state_dict(state.get("progress") or Progress().state_dict())  # format 1 has none

@@ -88,8 +88,9 @@ class PartialRound:
     def save(self, loop_state: State) -> None:
         began, round = self._clock(), self._site.round
         state = {"round": round, "origin": self._origin_digest(), "loop": self._loops, "loop_state": loop_state}
+        state |= {"weights": self._trained_tensors(), "private": self._get_private()}
         try:
-            write_state(self._path, state | {"weights": self._trained_tensors(), "private": self._get_private()})
+            write_state(self._path, state)
         except CoveyError:
             # Within a round, memory may hold what no file can. If the disk is at fault, the next checkpoint says so.
             self._due = float("inf")
