@@ -17,15 +17,13 @@ from torch import Tensor
 from ...activity import note_step
 from ...errors import CoveyError
 from ...methods.common.site import Site
+from ..storage.pacing import ASSUMED_BYTES_PER_SECOND, checkpoint_interval
 from ..storage.saved_models import DAMAGE
 from ..storage.state_files import read_state, write_state
 
 FILE_NAME = "partial-round.safetensors"
 SHORTEST_INTERVAL = 1.0
 """Seconds. `checkpoint.every = 0` asks for a checkpoint after every round, and not after every step."""
-TIME_SHARE = 0.05
-"""The largest fraction of a round's time that these checkpoints may take."""
-ASSUMED_BYTES_PER_SECOND = 200e6
 
 State = dict[str, Any]
 
@@ -105,7 +103,7 @@ class PartialRound:
         self._pace(self._writing_time)
 
     def _pace(self, writing_time: float) -> None:
-        self._due = self._clock() + max(self._every, writing_time / TIME_SHARE)
+        self._due = self._clock() + checkpoint_interval(self._every, writing_time)
 
     def _read(self, site: Site) -> None:
         if not self._is_read:
