@@ -1,0 +1,145 @@
+"""The trial before the start: one real round in small, so that what would fail in a daemon fails here.
+
+Real workers train, send, judge, combine, score and checkpoint, in a child process that leaves nothing behind. A few
+nodes with a few samples each may fail where the run would not, as AUC does on one class. So a failure counts only if
+it happens again with all the samples and more nodes.
+"""
+
+import copy
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from ...errors import CoveyError, InputError
+from ...settings import SettingError
+from ...tasks.base import Parts, Samples
+from ...tasks.hooks import is_overridden
+from ...tasks.plugins import blame_user_code
+from ..storage.state_files import read_state, write_state
+from .child import ChildDiedError, call_in_child
+from .experiment import Experiment
+from .in_process import InProcessRun
+from .learner import Learner
+
+FEW_NODES, MANY_NODES = 2, 16
+STEPS = 2
+FEW_SAMPLES = 3
+LIMIT, IDLE_LIMIT = 120.0, 10.0
+"""Seconds after which a trial is given up, and the same for one that only waits. The daemons then tell slow from stuck."""
+IN_TRIAL = "COVEY_TRIAL"
+"""Is set in the trial's environment, so that a user's code can leave out what should happen only in the run."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    error: str | None = None
+    setting: str | None = None
+    """The key of the setting that the error is about, if any."""
+    unread: list[str] = field(default_factory=list)
+    """The training settings that no training read."""
+    changed: list[str] = field(default_factory=list)
+    """The tensors that were taken to be frozen, and changed."""
+
+
+def _first(samples: Samples, count: int, has_own_reader: bool) -> Samples:
+    """Return the first samples, in the same kind of container where that can be done."""
+    if len(samples) <= count:
+        return samples
+    if type(samples) is TensorDataset:
+        few = copy.copy(samples)
+        few.tensors = tuple(tensor[:count] for tensor in samples.tensors)
+        return few
+    if type(samples) in (list, tuple):
+        return samples[:count]
+    return samples if has_own_reader and not isinstance(samples, Dataset) else Subset(samples, range(count))
+
+
+def _small_parts(experiment: Experiment, name: str) -> Parts:
+    """Cut a node's data down. If any node's part ends in a batch of one sample, so does this, as `squeeze` breaks on it."""
+    task, size = experiment.task, experiment.config.batch_size
+
+    def cut(part: str, least: int, hook: object) -> Samples:
+        ends_in_one = any(len(getattr(parts, part)) % size == 1 for parts in experiment.data.values())
+        return _first(getattr(experiment.data[name], part), size + 1 if ends_in_one else least, is_overridden(hook))
+
+    train = cut("train", size + FEW_SAMPLES, task.batches)
+    return Parts(train, cut("validation", FEW_SAMPLES, None), cut("test", FEW_SAMPLES, task.score))
+
+
+def _nodes(experiment: Experiment, count: int) -> list[str]:
+    """Return honest nodes, with those whose data is here first, and then a faulty one if there is any."""
+    names = list(dict.fromkeys([*experiment.data, *experiment.names]))
+    honest = [name for name in names if name not in experiment.faulty]
+    return honest[:count] + sorted(experiment.faulty)[:1]
+
+
+def _shortened(experiment: Experiment, names: Sequence[str], is_small: bool) -> Experiment:
+    """Return the experiment with short training. A node whose data is elsewhere borrows a local node's."""
+    config, data = experiment.config, {}
+    for name, lender in zip(names, cycle(experiment.data)):
+        source = name if name in experiment.data else lender
+        data[name] = _small_parts(experiment, source) if is_small else experiment.data[source]
+    # A task's own loop may follow the epochs alone.
+    can_count_steps = config.steps or (config.epochs and not is_overridden(experiment.task.train_round))
+    optimiser = config.optimiser.model_copy(update={"accumulate": min(config.optimiser.accumulate, 2)})
+    short = {"steps": STEPS if can_count_steps else None, "epochs": min(config.epochs, 1), "optimiser": optimiser}
+    return replace(experiment, config=config.model_copy(update=short), data=data)
+
+
+def _run_round(experiment: Experiment, names: Sequence[str], folder: Path) -> list[str]:
+    """Return the training settings that were not read. The nodes take turns with one model, which may be large."""
+    learners = {name: Learner(experiment, name, experiment.model) for name in names}
+    InProcessRun(learners, leader=names[0]).run_round()
+    learner, file = learners[names[0]], folder / "state.safetensors"
+    snapshot = learner.snapshot()
+    write_state(file, snapshot.private)  # the shared weights are plain bytes, which cannot fail
+    learner.restore(replace(snapshot, private=read_state(file, experiment.config.device)))
+    return learner.site.loop.unread()
+
+
+def _in_child(experiment: Experiment, is_small: bool, threads: int, folder: Path) -> Any:
+    os.environ[IN_TRIAL] = "1"
+    torch.set_num_threads(threads)
+    names = _nodes(experiment, FEW_NODES if is_small else MANY_NODES)
+    try:
+        with blame_user_code("a trial round before the start"):
+            unread = _run_round(_shortened(experiment, names, is_small), names, folder)
+    except CoveyError as error:
+        return vars(Findings(str(error), error.key if isinstance(error, SettingError) else None))
+    return vars(Findings(unread=[key for key in unread if key != "steps" or experiment.config.steps]))
+
+
+def _attempt(experiment: Experiment, is_small: bool, threads: int) -> Findings | None:
+    """Return None if the round took too long."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="covey-trial-") as folder:
+            found = call_in_child(lambda: _in_child(experiment, is_small, threads, Path(folder)), LIMIT, IDLE_LIMIT)
+    except TimeoutError:
+        return None
+    except ChildDiedError as death:
+        return Findings(f"a trial round before the start died: {death}; if memory ran out, lower --batch-size")
+    return msgspec.convert(found, Findings)
+
+
+def try_round(experiment: Experiment, threads: int = 1) -> Findings:
+    """Run the trial. Raises an `InputError` that names the user's own line if the run would fail."""
+    small = _attempt(experiment, True, threads)
+    if small and not small.error:
+        return small
+    if not (full := small and _attempt(experiment, False, threads)):
+        doubt = f"; on a few samples, {small.error}" if small else ""
+        experiment.task.notices.append(f"the trial round before the start took too long, and was given up{doubt}")
+        return Findings()
+    if full.setting and full.error:
+        raise SettingError(full.setting, full.error.removeprefix(f"{full.setting}: "))
+    if full.error:
+        raise InputError(full.error)
+    return full
