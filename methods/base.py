@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..panels import Panel, RunView
 from ..settings import Settings
 from ..tasks.base import Batch, Parts, Task
+from ..tasks.hooks import checked_loss, wrong_return
 from ..tasks.steps import Criterion, run_step
 from .common.site import TALLY as TALLY
 from .common.site import Mode as Mode
@@ -79,7 +80,9 @@ class Trainer(MethodPart):
         """Train `site.model`, and return the numbers to report with the update."""
         if type(self).loss is Trainer.loss and type(self).adjust_gradients is Trainer.adjust_gradients:
             return fit_outputs(site, self.criterion(site))
-        return fit(site, lambda batch: self.loss(site, batch), lambda: self.adjust_gradients(site))
+        return fit(
+            site, lambda batch: checked_loss(self.loss, self.loss(site, batch)), lambda: self.adjust_gradients(site)
+        )
 
     def criterion(self, site: Site) -> Criterion:
         """This round's loss, as a function of a batch's outputs and targets. If it needs more, override `loss`."""
@@ -132,6 +135,13 @@ class Aggregator(MethodPart):
         """An update's weight in the default `combine`, before normalising."""
         return update.mixing * update.samples
 
+    def _checked_weight(self, site: Site, update: Update) -> float:
+        weight = self.weigh(site, update)
+        try:
+            return float(weight)
+        except (TypeError, ValueError):
+            raise wrong_return(self.weigh, weight, "one number") from None
+
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         """Make the round's result. Updates come once, in name order, as they arrive; there may be none.
 
@@ -140,7 +150,7 @@ class Aggregator(MethodPart):
         """
         mean = RunningMean(site.start)
         for update in updates:
-            mean.add(update.name, update.weights, self.weigh(site, update))
+            mean.add(update.name, update.weights, self._checked_weight(site, update))
             del update  # frees its buffer while the next one arrives
         return Outcome(*mean.result())
 

@@ -3,7 +3,7 @@
 trainer -> the network -> filters -> aggregator -> outer optimiser
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,33 @@ from torch import Tensor, nn
 
 from ...panels import Panel, RunView
 from ...tasks.base import Parts, Task
+from ...tasks.hooks import wrong_return
 from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
+from .weights import Weights
+
+
+def _returned(hook: Callable[..., Any], value: Any, kind: type, expected: str) -> Any:
+    if not isinstance(value, kind):
+        raise wrong_return(hook, value, expected)
+    return value
+
+
+def _merged(hooks: Iterable[Callable[..., Any]], kind: type, *arguments: Any) -> dict[str, Any]:
+    """Join the dicts that these hooks return."""
+    merged, expected = {}, f"a dict with a {kind.__name__} under each name"
+    for hook in hooks:
+        for name, value in _returned(hook, hook(*arguments), Mapping, expected).items():
+            merged[name] = _returned(hook, value, kind, expected)
+    return merged
+
+
+def _outcome_of(hook: Callable[..., Outcome], site: Site, given: Any, then: tuple[Aggregate, ...] = ()) -> Outcome:
+    """Call a hook that makes an outcome, and check the types of what it returned."""
+    outcome: Outcome = _returned(hook, hook(site, given, *then), Outcome, "an Outcome")
+    _returned(hook, outcome.weights, Weights, "an Outcome of Weights, such as a changed site.start.clone()")
+    for name in ("used", "carried", "feedback", "judgements"):
+        _returned(hook, getattr(outcome, name), Mapping, f"an Outcome whose `{name}` is a dict")
+    return outcome
 
 
 @dataclass(frozen=True)
@@ -58,10 +84,10 @@ class Strategy:
         return all(part.shares(tensor) for part in self.parts)
 
     def extras(self, model: nn.Module) -> dict[str, Tensor]:
-        return {name: tensor for part in self.parts for name, tensor in part.extras(model).items()}
+        return _merged((part.extras for part in self.parts), Tensor, model)
 
     def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
-        return {name: module for part in self.parts for name, module in part.private(task, model, parts).items()}
+        return _merged((part.private for part in self.parts), nn.Module, task, model, parts)
 
     def train(self, site: Site) -> dict[str, float]:
         for part in self.filters:
@@ -71,14 +97,16 @@ class Strategy:
     def send(self, site: Site, update: Update) -> Update:
         for part in self.filters:
             update = part.before_sending(site, update)
-        return self.trainer.send(site, update)
+        update = _returned(self.trainer.send, self.trainer.send(site, update), Update, "an Update")
+        _returned(self.trainer.send, update.weights, Weights, "an Update whose weights are Weights")
+        return update
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        aggregate: Aggregate = partial(self.aggregator.combine, site)
+        aggregate: Aggregate = partial(_outcome_of, self.aggregator.combine, site)
         for part in reversed(self.filters):
-            aggregate = partial(part.screen, self._site_for(part, site), aggregate=aggregate)
+            aggregate = partial(_outcome_of, part.screen, self._site_for(part, site), then=(aggregate,))
         outcome = aggregate(updates)
-        return self.outer.apply(site, outcome) if self.outer else outcome
+        return _outcome_of(self.outer.apply, site, outcome) if self.outer else outcome
 
     def adopt(self, site: Site, counted: bool) -> None:
         for part in self.parts:

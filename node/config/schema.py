@@ -126,6 +126,8 @@ class Config(Settings):
     """An outer optimiser for the combined change: momentum, nesterov, adam, yogi, or file.py:Class."""
     keep_local: str | None = None
     """Tensors that stay on each node: fedbn (normalisation), fedper (the last layer), or a regular expression."""
+    share_frozen: str | None = None
+    """A regular expression for tensors that are sent and mixed although they seem frozen."""
     mode: Annotated[Literal["gossip", "async", "leader"], AnyCase] | None = None
     """gossip, async or leader. Each method has its own default."""
     task: str = "classify"
@@ -219,7 +221,7 @@ class Config(Settings):
 
 PART_KEYS = ("trainer", "filter", "aggregator", "outer")
 """The options that replace a part of the method."""
-LATER_OPTIONS = frozenset({*PART_KEYS, "keep_local", "steps", "precision"})
+LATER_OPTIONS = frozenset({*PART_KEYS, "keep_local", "share_frozen", "steps", "precision"})
 """Those that format 1 lacks. While one is unset, a user's class may have a table of its name."""
 INTERNAL = frozenset({"tables", "optional", "in_file"})
 OPTIONS = [name for name, field in Config.model_fields.items() if field.description and name not in INTERNAL]

@@ -43,7 +43,8 @@ def _await_end(pid: int, done: int, limit: float, idle_limit: float) -> bool:
         if select.select([done], [], [], LOOK_EVERY)[0] or child.status() == psutil.STATUS_ZOMBIE:
             return True
         before, spent = spent, sum(child.cpu_times()[:2])
-        waited, idle = waited + LOOK_EVERY, (idle + LOOK_EVERY if spent == before else 0.0)
+        is_idle = spent == before and child.status() != psutil.STATUS_RUNNING
+        waited, idle = waited + LOOK_EVERY, idle + LOOK_EVERY if is_idle else 0.0
     return False
 
 

@@ -1,7 +1,7 @@
 """Turns a config into a task, a method, data and a first model, and finds what is wrong before any daemon starts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -10,16 +10,19 @@ from torch import nn
 from ...errors import InputError
 from ...methods.base import Method, Mode, Site
 from ...methods.common.attacks import corrupt, faulty_nodes
+from ...methods.common.frozen import FrozenChangedError
+from ...methods.common.keep_local import recording_calls
 from ...methods.common.optimisers import build_optimiser
 from ...methods.common.progress import Loop
 from ...methods.common.random_state import seed_everything as seed_everything
 from ...methods.common.side_effects import left_unchanged
 from ...methods.common.strategy import Strategy
-from ...methods.common.weights import Binding, Layout, Weights
+from ...methods.common.weights import Binding, Weights
 from ...seeds import derive_seed
 from ...settings import SettingError
 from ...tasks.base import Json, Parts, Task
 from ...tasks.holdout import FORMAT_1
+from ...tasks.hooks import is_overridden
 from ...tasks.plugins import blame_user_code, find_class, section_of
 from ..config.file import as_saved
 from ..config.parts import build_strategy, choose_mode, part_classes
@@ -29,6 +32,7 @@ from ..config.unused import Unused, WatchedSetup, given_keys, refuse_unused, unu
 from .compiling import build_uncompiled
 from .devices import check_device
 from .learning_rate import default_rate
+from .tensor_roles import first_weights, guess_frozen, unused_role_settings
 
 
 def build_task(config: Config, names: Sequence[str]) -> Task:
@@ -58,6 +62,8 @@ class Experiment:
     model: nn.Module
     first: Weights
     faulty: frozenset[str]
+    unread: tuple[str, ...] = ()
+    """The training settings that the trial round did not read, by dotted key."""
 
     @property
     def method(self) -> Method:
@@ -73,6 +79,12 @@ class Experiment:
         of_parts = any(type(part).panels is not Method.panels for part in self.strategy.parts)
         return of_parts or type(self.task).panels is not Task.panels
 
+    @property
+    def has_own_training(self) -> bool:
+        """Whether the user's code trains, which it may do without gradients."""
+        train = self.strategy.trainer.train
+        return is_overridden(self.task.train_round) or not train.__module__.startswith("covey.")
+
     def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
         config, parts = self.config, self.data[name]
         with torch.random.fork_rng(devices=[]):
@@ -82,6 +94,8 @@ class Experiment:
         private = nn.ModuleDict(modules if head is None else {"head": head, **modules})
         trained = nn.ModuleList([model, private]).to(device).parameters()  # each once, though both may hold it
         parameters = [parameter for parameter in trained if parameter.requires_grad]
+        if not parameters and (config.epochs or config.steps) and not self.has_own_training:
+            raise InputError("the model has nothing to train: none of its parameters has requires_grad=True")
         optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
             parameters, config.lr, config.optimiser
         )
@@ -108,19 +122,6 @@ class Experiment:
             samples=len(parts.train),
             loop=loop_of(config),
         )
-
-
-def _first_weights(model: nn.Module, strategy: Strategy) -> Weights:
-    extras = strategy.extras(model)
-    layout = Layout(model, strategy.shares, extras)
-    first, binding = layout.empty(), Binding(model, layout)
-    binding.store(first)
-    binding.load(first)
-    for name, tensor in extras.items():
-        first.tensors[name].copy_(tensor)
-    if fault := first.fault():
-        raise InputError(f"the model is unusable before any training: {fault}")
-    return first
 
 
 def load_parts(task: Task, name: str) -> Parts:
@@ -162,7 +163,7 @@ def check_new_settings(config: Config) -> Config:
 def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
     """`prepare` a new run on one machine."""
     check_new_settings(config)
-    experiment = prepare(config, names, names)
+    experiment = prepare(config, names, names, trial=True)
     refuse_unused(unused_in(experiment, config), config.optional)
     return experiment
 
@@ -177,15 +178,23 @@ def unused_in(experiment: Experiment, given: Config) -> Unused:
     if not experiment.first.layout.size:
         idle = given_keys(given) & {"filter", "aggregator", "outer"}
         unused |= dict.fromkeys(sorted(idle), "no tensor leaves the node")
+    unused |= dict.fromkeys(experiment.unread, "the training has a loop of its own, which does not read it")
+    unused |= unused_role_settings(experiment.config, model, strategy, experiment.first.layout)
     return unused_by_task(given, experiment.task, model, strategy) | unused
 
 
 def prepare(
-    config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None, format_1: bool = False
+    config: Config,
+    names: Sequence[str],
+    local: Sequence[str],
+    encoding: Json | None = None,
+    format_1: bool = False,
+    trial: bool = False,
 ) -> Experiment:
     """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it.
 
-    `format_1` is for a run that began with that format of encoding, and stored none.
+    `format_1` is for a run that began with that format of encoding, and stored none. With `trial`, a small round is
+    run. That also happens for a model that seems to have frozen tensors, to see whether training changes them.
     """
     torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
     cpu = torch.device("cpu")
@@ -203,6 +212,30 @@ def prepare(
             encoding = encoding | mark if format_1 else encoding
         task.encoding = encoding
     data = {name: load_parts(task, name) for name in local}
+    changing, notices = frozenset[str](), list(task.notices)
+    while True:
+        try:
+            experiment = _with_model(config, tuple(names), task, strategy, data, faulty, changing)
+            from .trial import try_round
+
+            if trial or experiment.first.layout.frozen_digests:
+                return replace(experiment, unread=tuple(try_round(experiment)))
+            return experiment
+        except FrozenChangedError as error:  # no copy of them exists, so the model is built again
+            changing, task.notices[:] = changing | error.names, notices
+
+
+def _with_model(
+    config: Config,
+    names: tuple[str, ...],
+    task: Task,
+    strategy: Strategy,
+    data: Mapping[str, Parts],
+    faulty: frozenset[str],
+    changing: frozenset[str],
+) -> Experiment:
+    """Build and check the model. Raises `FrozenChangedError` if tensors change that are not known to be `changing`."""
+    cpu = torch.device("cpu")
     seed_everything(derive_seed(config.seed, "model"), cpu)
     with blame_user_code("building the model"):
         model = build_uncompiled(task)
@@ -215,14 +248,19 @@ def prepare(
     task.check_batch_size(config.batch_size)
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
-    with blame_user_code("trying the model on the data"), torch.no_grad(), left_unchanged(model):
+    guess_frozen(model, config, changing)
+    with (
+        blame_user_code("trying the model on the data"),
+        torch.no_grad(),
+        left_unchanged(model),
+        recording_calls() as calls,
+    ):
         for parts in data.values():
             task.check(model.eval(), parts)
     with blame_user_code(f"setting up the method {config.method}"):
-        experiment = Experiment(
-            config, tuple(names), task, strategy, data, model, _first_weights(model, strategy), faulty
-        )
+        first = first_weights(model, config, strategy, calls, task.notices)
+        experiment = Experiment(config, names, task, strategy, data, model, first, faulty)
         with left_unchanged(model):
-            for name in local:
+            for name in data:
                 experiment.strategy_of(name).check(experiment.site(name, model, cpu))
     return experiment

@@ -23,6 +23,7 @@ from ...topology.load import is_shape
 from ..config.file import flatten, settings_of
 from ..config.schema import PART_KEYS, Config
 from ..files import make_folder, read_json, write_json
+from ..storage.checkpoints import check_frozen_kept
 from ..storage.run_folder import CODE_KEYS, NodeFolder, RunFolder
 from .experiment import Experiment, seed_everything
 
@@ -187,15 +188,17 @@ def _check_data_kept(run: RunFolder, experiment: Experiment, name: str, changes:
 
 def check_kept(run: RunFolder, experiment: Experiment, name: str) -> list[str]:
     """Raise if the node's state cannot follow what has changed since it last ran. Returns the changes, in words."""
-    changes, config = [], experiment.config
+    changes, config, layout = [], experiment.config, experiment.first.layout
     if old := Inputs.load(run.node(name)):
         changes = check_settings_kept(run, old, config) + code_changes(old, config)
         check_model_kept(old, experiment.model, changes)
-        if changes and _digest(experiment.first.layout.describe()) != old.tensors:
+        shapes = (each.describe() for each in (layout, layout.with_left_out()))  # 0.1.0 shared frozen tensors too
+        if changes and old.tensors not in map(_digest, shapes):
             raise InputError(
                 f"{'; '.join(changes)}, and the shared tensors are not those in the checkpoints; "
                 "undo that, or start a new run"
             )
+    check_frozen_kept(run.node(name), layout)
     _check_data_kept(run, experiment, name, changes)
     return changes
 

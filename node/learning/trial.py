@@ -8,37 +8,37 @@ it happens again with all the samples and more nodes.
 import copy
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from ...errors import CoveyError, InputError
+from ...methods.common.frozen import FrozenChangedError, changed_tensors
 from ...settings import SettingError
 from ...tasks.base import Parts, Samples
-from ...tasks.hooks import is_overridden
-from ...tasks.plugins import blame_user_code
+from ...tasks.hooks import is_overridden, where
+from ...tasks.plugins import blame_user_code, is_user_code, load_object, users_lines
 from ..storage.state_files import read_state, write_state
 from .child import ChildDiedError, call_in_child
 from .experiment import Experiment
 from .in_process import InProcessRun
 from .learner import Learner
+from .metadata import UnsendableError
 
 FEW_NODES, MANY_NODES = 2, 16
 STEPS = 2
 FEW_SAMPLES = 3
 LIMIT, IDLE_LIMIT = 120.0, 10.0
-"""Seconds after which a trial is given up, and the same for one that only waits. The daemons then tell slow from stuck."""
+"""Seconds after which a trial is given up, and the same for one that only waits. The daemons tell slow from stuck."""
 IN_TRIAL = "COVEY_TRIAL"
 """Is set in the trial's environment, so that a user's code can leave out what should happen only in the run."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Findings:
     error: str | None = None
     setting: str | None = None
@@ -63,7 +63,7 @@ def _first(samples: Samples, count: int, has_own_reader: bool) -> Samples:
 
 
 def _small_parts(experiment: Experiment, name: str) -> Parts:
-    """Cut a node's data down. If any node's part ends in a batch of one sample, so does this, as `squeeze` breaks on it."""
+    """Cut a node's data down. If any node's part ends in a batch of one, so does this, as `squeeze` breaks on it."""
     task, size = experiment.task, experiment.config.batch_size
 
     def cut(part: str, least: int, hook: object) -> Samples:
@@ -105,41 +105,67 @@ def _run_round(experiment: Experiment, names: Sequence[str], folder: Path) -> li
     return learner.site.loop.unread()
 
 
-def _in_child(experiment: Experiment, is_small: bool, threads: int, folder: Path) -> Any:
+def _with_users_lines(error: CoveyError, experiment: Experiment) -> str:
+    """If the error passed through none of the user's functions, add where those are that may have led to it."""
+    task, config = experiment.task, experiment.config
+    hooks: list[Callable[..., Any]] = []
+    if isinstance(error, UnsendableError):
+        names = "train", "send", "screen", "combine", "apply"
+        hooks = [getattr(part, name) for part in experiment.strategy.parts for name in names if hasattr(part, name)]
+    elif error.__cause__ and not users_lines(error.__cause__):
+        hooks = [task.data, task.collate, task.batches, task.model]
+        hooks += [load_object(config.model)] if config.model and is_user_code(config.model) else []
+    own = [where(hook) for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("covey.")]
+    return "\n  see ".join([str(error), *own])
+
+
+def _in_child(experiment: Experiment, is_small: bool, folder: Path) -> dict[str, Any]:
     os.environ[IN_TRIAL] = "1"
-    torch.set_num_threads(threads)
-    names = _nodes(experiment, FEW_NODES if is_small else MANY_NODES)
+    names, findings = _nodes(experiment, FEW_NODES if is_small else MANY_NODES), Findings()
     try:
         with blame_user_code("a trial round before the start"):
             unread = _run_round(_shortened(experiment, names, is_small), names, folder)
+        findings.unread = [key for key in unread if key != "steps" or experiment.config.steps]
     except CoveyError as error:
-        return vars(Findings(str(error), error.key if isinstance(error, SettingError) else None))
-    return vars(Findings(unread=[key for key in unread if key != "steps" or experiment.config.steps]))
+        findings.error, findings.setting = (
+            _with_users_lines(error, experiment),
+            error.key if isinstance(error, SettingError) else None,
+        )
+    findings.changed = sorted(changed_tensors(experiment.model, experiment.first.layout.frozen_digests))
+    return vars(findings)
 
 
-def _attempt(experiment: Experiment, is_small: bool, threads: int) -> Findings | None:
+def _attempt(experiment: Experiment, is_small: bool) -> Findings | None:
     """Return None if the round took too long."""
     try:
         with tempfile.TemporaryDirectory(prefix="covey-trial-") as folder:
-            found = call_in_child(lambda: _in_child(experiment, is_small, threads, Path(folder)), LIMIT, IDLE_LIMIT)
+            findings = Findings(
+                **call_in_child(lambda: _in_child(experiment, is_small, Path(folder)), LIMIT, IDLE_LIMIT)
+            )
     except TimeoutError:
         return None
     except ChildDiedError as death:
         return Findings(f"a trial round before the start died: {death}; if memory ran out, lower --batch-size")
-    return msgspec.convert(found, Findings)
+    if findings.changed:
+        raise FrozenChangedError(findings.changed, "in the trial round")
+    return findings
 
 
-def try_round(experiment: Experiment, threads: int = 1) -> Findings:
-    """Run the trial. Raises an `InputError` that names the user's own line if the run would fail."""
-    small = _attempt(experiment, True, threads)
+def try_round(experiment: Experiment) -> list[str]:
+    """Run the trial, and return the training settings that it did not read.
+
+    Raises an `InputError` that names the user's own line if the run would fail, and `FrozenChangedError` if training
+    changes tensors that were taken to be frozen.
+    """
+    small = _attempt(experiment, is_small=True)
     if small and not small.error:
-        return small
-    if not (full := small and _attempt(experiment, False, threads)):
+        return small.unread
+    if not (full := small and _attempt(experiment, is_small=False)):
         doubt = f"; on a few samples, {small.error}" if small else ""
         experiment.task.notices.append(f"the trial round before the start took too long, and was given up{doubt}")
-        return Findings()
+        return []
     if full.setting and full.error:
         raise SettingError(full.setting, full.error.removeprefix(f"{full.setting}: "))
     if full.error:
         raise InputError(full.error)
-    return full
+    return full.unread
