@@ -78,11 +78,8 @@ class Trainer(MethodPart):
 
     def train(self, site: Site) -> dict[str, float]:
         """Train `site.model`, and return the numbers to report with the update."""
-        if type(self).loss is Trainer.loss and type(self).adjust_gradients is Trainer.adjust_gradients:
-            return fit_outputs(site, self.criterion(site))
-        return fit(
-            site, lambda batch: checked_loss(self.loss, self.loss(site, batch)), lambda: self.adjust_gradients(site)
-        )
+        # An override may keep state of its own between steps, which a checkpoint within the round would lose.
+        return minimise(self, site, resumable=type(self).train is Trainer.train)
 
     def criterion(self, site: Site) -> Criterion:
         """This round's loss, as a function of a batch's outputs and targets. If it needs more, override `loss`."""
@@ -102,6 +99,27 @@ class Trainer(MethodPart):
     def explain(self, logits: Tensor) -> dict[str, Tensor]:
         """A classifier's `probabilities` and, by name, any other column to put beside a prediction."""
         return {"probabilities": logits.float().softmax(1)}
+
+
+def minimise(
+    trainer: Trainer, site: Site, adjust: Callable[[], None] | None = None, *, resumable: bool = False
+) -> dict[str, float]:
+    """Train on the trainer's loss for a round, by the task's own loop if it has one and that loss is the task's.
+
+    `adjust` changes each step's gradients before `adjust_gradients` does. `fit` explains `resumable`.
+    """
+
+    def adjust_all() -> None:
+        if adjust:
+            adjust()
+        trainer.adjust_gradients(site)
+
+    is_adjusted = adjust or type(trainer).adjust_gradients is not Trainer.adjust_gradients
+    if type(trainer).loss is Trainer.loss:
+        return fit_outputs(site, trainer.criterion(site), adjust_all if is_adjusted else None, resumable=resumable)
+    return fit(
+        site, lambda batch: checked_loss(trainer.loss, trainer.loss(site, batch)), adjust_all, resumable=resumable
+    )
 
 
 class Filter(MethodPart):

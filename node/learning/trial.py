@@ -10,6 +10,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,21 @@ IN_TRIAL = "COVEY_TRIAL"
 """Is set in the trial's environment, so that a user's code can leave out what should happen only in the run."""
 
 
+class Size(Enum):
+    SMALL = auto()
+    """A few nodes, samples and steps."""
+    ALL_SAMPLES = auto()
+    WHOLE_EPOCH = auto()
+    """All samples, trained on to the last batch."""
+
+
 @dataclass
 class Findings:
     error: str | None = None
     setting: str | None = None
     """The key of the setting that the error is about, if any."""
+    in_training: bool = False
+    """Whether the error came before all nodes had trained."""
     unread: list[str] = field(default_factory=list)
     """The training settings that no training read."""
     changed: list[str] = field(default_factory=list)
@@ -81,28 +92,33 @@ def _nodes(experiment: Experiment, count: int) -> list[str]:
     return honest[:count] + sorted(experiment.faulty)[:1]
 
 
-def _shortened(experiment: Experiment, names: Sequence[str], is_small: bool) -> Experiment:
+def _shortened(experiment: Experiment, names: Sequence[str], size: Size) -> Experiment:
     """Return the experiment with short training. A node whose data is elsewhere borrows a local node's."""
     config, data = experiment.config, {}
     for name, lender in zip(names, cycle(experiment.data)):
         source = name if name in experiment.data else lender
-        data[name] = _small_parts(experiment, source) if is_small else experiment.data[source]
+        data[name] = _small_parts(experiment, source) if size is Size.SMALL else experiment.data[source]
     # A task's own loop may follow the epochs alone.
     can_count_steps = config.steps or (config.epochs and not is_overridden(experiment.task.train_round))
+    steps = config.steps if size is Size.WHOLE_EPOCH else STEPS if can_count_steps else None
     optimiser = config.optimiser.model_copy(update={"accumulate": min(config.optimiser.accumulate, 2)})
-    short = {"steps": STEPS if can_count_steps else None, "epochs": min(config.epochs, 1), "optimiser": optimiser}
+    short = {"steps": steps, "epochs": min(config.epochs, 1), "optimiser": optimiser}
     return replace(experiment, config=config.model_copy(update=short), data=data)
 
 
-def _run_round(experiment: Experiment, names: Sequence[str], folder: Path) -> list[str]:
-    """Return the training settings that were not read. The nodes take turns with one model, which may be large."""
+def _run_round(experiment: Experiment, names: Sequence[str], folder: Path, findings: Findings) -> None:
+    """The nodes take turns with one model, which may be large."""
     learners = {name: Learner(experiment, name, experiment.model) for name in names}
-    InProcessRun(learners, leader=names[0]).run_round()
+    run = InProcessRun(learners, leader=names[0])
+    try:
+        run.run_round()
+    finally:
+        findings.in_training = not run.sent
     learner, file = learners[names[0]], folder / "state.safetensors"
     snapshot = learner.snapshot()
     write_state(file, snapshot.private)  # the shared weights are plain bytes, which cannot fail
     learner.restore(replace(snapshot, private=read_state(file, experiment.config.device)))
-    return learner.site.loop.unread()
+    findings.unread = learner.site.loop.unread()
 
 
 def _with_users_lines(error: CoveyError, experiment: Experiment) -> str:
@@ -119,13 +135,13 @@ def _with_users_lines(error: CoveyError, experiment: Experiment) -> str:
     return "\n  see ".join([str(error), *own])
 
 
-def _in_child(experiment: Experiment, is_small: bool, folder: Path) -> dict[str, Any]:
+def _in_child(experiment: Experiment, size: Size, folder: Path) -> dict[str, Any]:
     os.environ[IN_TRIAL] = "1"
-    names, findings = _nodes(experiment, FEW_NODES if is_small else MANY_NODES), Findings()
+    names, findings = _nodes(experiment, FEW_NODES if size is Size.SMALL else MANY_NODES), Findings()
     try:
         with blame_user_code("a trial round before the start"):
-            unread = _run_round(_shortened(experiment, names, is_small), names, folder)
-        findings.unread = [key for key in unread if key != "steps" or experiment.config.steps]
+            _run_round(_shortened(experiment, names, size), names, folder, findings)
+        findings.unread = [key for key in findings.unread if key != "steps" or experiment.config.steps]
     except CoveyError as error:
         findings.error, findings.setting = (
             _with_users_lines(error, experiment),
@@ -135,13 +151,11 @@ def _in_child(experiment: Experiment, is_small: bool, folder: Path) -> dict[str,
     return vars(findings)
 
 
-def _attempt(experiment: Experiment, is_small: bool) -> Findings | None:
+def _attempt(experiment: Experiment, size: Size) -> Findings | None:
     """Return None if the round took too long."""
     try:
         with tempfile.TemporaryDirectory(prefix="covey-trial-") as folder:
-            findings = Findings(
-                **call_in_child(lambda: _in_child(experiment, is_small, Path(folder)), LIMIT, IDLE_LIMIT)
-            )
+            findings = Findings(**call_in_child(lambda: _in_child(experiment, size, Path(folder)), LIMIT, IDLE_LIMIT))
     except TimeoutError:
         return None
     except ChildDiedError as death:
@@ -157,10 +171,10 @@ def try_round(experiment: Experiment) -> list[str]:
     Raises an `InputError` that names the user's own line if the run would fail, and `FrozenChangedError` if training
     changes tensors that were taken to be frozen.
     """
-    small = _attempt(experiment, is_small=True)
+    small = _attempt(experiment, Size.SMALL)
     if small and not small.error:
         return small.unread
-    if not (full := small and _attempt(experiment, is_small=False)):
+    if not (full := small and _attempt(experiment, Size.WHOLE_EPOCH if small.in_training else Size.ALL_SAMPLES)):
         doubt = f"; on a few samples, {small.error}" if small else ""
         experiment.task.notices.append(f"the trial round before the start took too long, and was given up{doubt}")
         return []

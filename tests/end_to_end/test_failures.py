@@ -155,7 +155,7 @@ def test_a_node_without_a_majority_says_whom_it_waits_for_and_gives_up(workplace
     for node in "01":
         os.kill(workplace.pid(node), signal.SIGKILL)
     error = launcher.wait(1).err
-    assert "node 2 failed: gave up after 2 s: no leader, for want of a majority of the voters (0: " in error
+    assert "node 2 failed: gave up after 2 s: cannot elect a leader: 1 of 3 voters can be reached" in error
     assert "node 0 was killed by signal 9" in error
 
 

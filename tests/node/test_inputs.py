@@ -64,7 +64,7 @@ class Begun:
         found(self.run, experiment.config, graph, *local_members(config, graph.names))
         inputs.record(self.run, experiment)
         for name in graph.names:
-            EventLog(self.run.node(name).events).write("round", round=3, metrics={}, used={})
+            EventLog(self.run.node(name).events).append({"event": "round", "round": 3, "metrics": {}, "used": {}})
 
     def edit(self, file, old, new):
         text = (self.folder / file).read_text()

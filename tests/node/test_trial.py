@@ -104,9 +104,9 @@ class BadAdopt(Method):
     def adopt(self, site, counted):
         site.memory["seen"] += 1  # in BadAdopt
 
-class KeepsASet(Method):
+class KeepsAnObject(Method):
     def adopt(self, site, counted):
-        site.memory["seen"] = {1}
+        site.memory["seen"] = object()
 
 class NeedsAll(Method):
     def combine(self, site, updates):
@@ -148,7 +148,7 @@ def test_a_fault_at_any_stage_of_the_round_names_the_users_line(start, key, name
         ("task=own.py:Detached", "modified by an inplace operation"),
         ("task=own.py:Fixed", "the model has nothing to train"),
         ("task=own.py:Crashing", "died: it was killed by signal 9"),
-        ("method=own.py:KeepsASet", "a checkpoint cannot hold a set"),
+        ("method=own.py:KeepsAnObject", "a checkpoint cannot hold a object"),
         ("method=own.py:OwnLoop optimiser.clip=1", "optimiser.clip: has no effect"),
         ("method=local aggregator=median", "aggregator: has no effect, as no tensor leaves the node"),
     ],
