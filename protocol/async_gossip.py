@@ -3,16 +3,13 @@
 It gets at most `staleness` rounds ahead of the newest model that it has from any neighbour, or a fast node would use up
 its rounds before the others had anything to give. It waits only for nodes that are behind it or at work, so the waits
 cannot form a cycle.
-
-A change is of use only to those who have the model before it. So where changes cross, a node offers the next only once
-its neighbours have fetched the last, and trains at most one round meanwhile. Otherwise a slow link would only ever
-carry whole models.
 """
 
 from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
+from .bases import PacedOffer
 from .effects import Blob
 from .gossip import Gossip
 from .messages import Status
@@ -29,19 +26,17 @@ class AsyncGossip(Gossip):
         """Each neighbour's newest model, and the own round in which it arrived."""
         self._fetched: dict[str, int] = {}
         self._under_way = False
-        self._offered, self._offered_at = self._published, peers.now
-        """Where changes cross: the model on offer, which is the newest or the one before."""
+        self._offer = PacedOffer(self.bases, peers.now)
 
     def advance(self) -> None:
-        if self._offered is not self._published and not self._yet_to_fetch():
-            self._offered, self._offered_at = self._published, self.peers.now
+        if self._offer.queued and not self._yet_to_fetch():
+            self._offer.offer_queued(self.peers.now)
         self._fetch_newest()
         super().advance()
 
     @property
     def _trains(self) -> int:
-        is_queued = self._offered is not self._published
-        return self._published.offer.round if self._published and is_queued else super()._trains
+        return queued.offer.round if (queued := self._offer.queued) else super()._trains
 
     def _wants(self, peer: Peer) -> bool:
         return peer.alive and peer.name in self._mixing and peer.name not in self._skip
@@ -68,13 +63,11 @@ class AsyncGossip(Gossip):
     def offered_to(self, peer: Peer) -> Iterable[Blob]:
         if peer.name not in self._mixing:
             return []
-        if self._offered and self.rules.sends_changes:
-            return [self._offered] if self._offered.offer.round else []
-        return list(self.updates.values())[-1:]
+        return self._offer.updates if self.rules.sends_changes else list(self.updates.values())[-1:]
 
     def _yet_to_fetch(self) -> dict[str, Reason]:
-        """Where changes cross, the neighbours that want this node's last offer and do not have it yet."""
-        if not self.rules.sends_changes or self._overdue(self._offered_at):
+        """Where changes are sent, the neighbours that want this node's last offer and do not have it yet."""
+        if not self.rules.sends_changes or self._overdue(self._offer.since):
             return {}
         return {
             peer.name: Reason(Cause.FETCHING_UPDATE)
@@ -100,7 +93,7 @@ class AsyncGossip(Gossip):
     def _holding_back(self) -> dict[str, Reason]:
         if not self._under_way:
             return super()._holding_back()
-        return {} if self._offered is self._published else self._yet_to_fetch()
+        return self._yet_to_fetch() if self._offer.queued else {}
 
     def _others_round(self) -> int:
         # Being behind is normal here. Only a node that comes back into a run under way skips rounds.

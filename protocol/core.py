@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from .async_gossip import AsyncGossip
+from .bases import Bases
 from .effects import Effect, Exit, RecordVote, VerifyRoster
 from .gossip import Gossip
 from .leader import LeaderRounds
@@ -26,7 +27,7 @@ class Core:
     ) -> None:
         self._clock = now
         self._peers = peers = Peers(name, boot, rules, 0.0)
-        self._transfers = Transfers(peers)
+        self._transfers = Transfers(peers, Bases(rules, saved))
         self.rounds: Rounds
         if rules.mode == "leader":
             self.rounds = LeaderRounds(peers, self._transfers, plan, saved, vote)

@@ -11,7 +11,7 @@ from itertools import chain
 from statistics import median_high, median_low
 
 from .collection import Collection, Prospect
-from .effects import Blob, CatchingUp, Payload
+from .effects import Blob, CatchingUp
 from .messages import Status
 from .peers import Peer, Peers
 from .reasons import REFUSALS, Cause, Reason
@@ -37,19 +37,7 @@ class Gossip(Rounds):
         self._collecting_since: float | None = None
         self._helping = plan.members if self.finished else ()
         """A node that is started though it has finished is there for whoever has not."""
-        self._published = (saved.base or saved.adopted) if self.rules.codec else None
-        if self.rules.sends_changes and not saved.adopted.offer.round:
-            transfers.common_bases = (saved.adopted,)
         self._look_ahead()
-
-    @property
-    def _base(self) -> Blob | None:
-        return self._published
-
-    def trained(self, update: Payload) -> None:
-        super().trained(update)
-        if self._published:
-            self._published = self.updates[self.round]
 
     @property
     def _mixing(self) -> Mapping[str, float]:
@@ -72,7 +60,7 @@ class Gossip(Rounds):
         self._planned = self.plan.version
         linked = chain(self._helping, *self._graphs.values())
         self.peers.watch(set(linked).intersection(self.plan.members))
-        self.transfers.keep_bases_of(self._mixing)
+        self.bases.keep_only(self._mixing)
 
     def advance(self) -> None:
         self._release()
@@ -239,4 +227,4 @@ class Gossip(Rounds):
         return {} if self.busy else self._lacking()
 
     def save(self) -> Saved:
-        return Saved(self.outcome, tuple(self.updates.values()), self._skip, base=self._published)
+        return Saved(self.outcome, tuple(self.updates.values()), self._skip, base=self.bases.to_save)

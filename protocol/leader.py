@@ -1,4 +1,4 @@
-"""Rounds under a leader.
+"""Rounds under a leader, as every node runs them. What only the leader decides is in `leadership.py`.
 
 The leader samples nodes, collects their updates, combines them and offers the outcome. Everyone fetches it, but adopts
 it only once a majority of the voters hold it, so the next leader is sure to hold it too. A new leader first proposes
@@ -8,16 +8,17 @@ a crash of every node cannot lead to two final models.
 A voter whose trainer is stuck gives up the lead, but goes on voting and holding outcomes, which needs no trainer.
 """
 
-import random
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from ..seeds import derive_seed
 from .collection import Prospect
-from .effects import Blob, LeaderElected, RecordVote, Store
+from .effects import Blob, LeaderElected, RecordVote
 from .election import MAX_LEAP, Election, ballot_of
-from .messages import MAX_REASON, Orders, Role, Stamp, Status
+from .held import HeldOutcome
+from .leadership import Leadership
+from .messages import MAX_REASON, Orders, Role, Status
 from .peers import Peer, Peers
+from .phases import Phase
 from .reasons import Cause, Reason
 from .rounds import Rounds
 from .rules import Plan, Saved
@@ -27,54 +28,23 @@ from .transfer import Transfers
 class LeaderRounds(Rounds):
     def __init__(self, peers: Peers, transfers: Transfers, plan: Plan, saved: Saved, vote: RecordVote) -> None:
         super().__init__(peers, transfers, plan, saved)
-        self._held, self._held_term = saved.held or saved.adopted, saved.held_term
-        self._holdings, self._stored_holding = 0, 0
+        self._held = HeldOutcome(peers, self.bases, saved)
         self._due: tuple[Blob, str] | None = None
         """A committed outcome that awaits the worker, and who led its round."""
-        self.election = Election(peers, plan.voters, vote, self._stamp)
+        self.election = Election(peers, plan.voters, vote, self._held.stamp)
         self._known_leader: tuple[str | None, int] = (None, 0)
-        self._collecting: tuple[str | None, int] = (None, 0)
+        self._leadership: Leadership | None = None
         self._watching: Hashable = None
         self._aborted: str | None = None
         self._aborted_at = 0.0
-        self._forget_round()
-        self._name_bases()
 
     @property
-    def _base(self) -> Blob | None:
-        return self.outcome if self.rules.codec else None
-
-    def _name_bases(self) -> None:
-        """Updates and the next outcome are packed against an outcome, so a leader needs no model for each client."""
-        self.transfers.common_bases = self._held, self.outcome
-
-    def _forget_round(self) -> None:
-        """Reset what only a leader has."""
-        self._committed = self._has_combined = False
-        self._sample: frozenset[str] | None = None
-        self._successor: str | None = None
-        self._opened_at = self.peers.now
-
-    def _stamp(self) -> Stamp:
-        return self._held_term, self._held.offer.round
-
-    @property
-    def _leads(self) -> bool:
-        return self.election.role == Role.LEADER
-
-    @property
-    def _stored(self) -> bool:
-        return self._stored_holding == self._holdings
-
-    def _hold(self, outcome: Blob) -> None:
-        self._held, self._held_term = outcome, self.election.term
-        self._holdings += 1
-        self._name_bases()
-        if outcome.offer.round >= self.rules.rounds:
-            self.peers.effects.append(Store(self._holdings, outcome, self._held_term))
+    def leadership(self) -> Leadership | None:
+        """None unless this node leads. A message can depose it before the next `advance`."""
+        return self._leadership if self.election.role == Role.LEADER else None
 
     def stored(self, token: int) -> None:
-        self._stored_holding = token
+        self._held.stored(token)
 
     def believes(self, status: Status) -> bool:
         return status.ballot is not None and status.ballot.term <= self.election.term + MAX_LEAP
@@ -83,7 +53,7 @@ class LeaderRounds(Rounds):
         if status.ballot:
             self.election.hear(peer, status.ballot)
         if status.orders:
-            self.transfers.forgive(peer.name)  # an outcome must be had, so a failed fetch is tried again at each beat
+            self.transfers.forgive(peer.name)  # a follower needs the outcome, so it retries at each heartbeat
         if status.aborted and peer.name == self.election.leader:
             self.abort(status.aborted)
 
@@ -93,22 +63,23 @@ class LeaderRounds(Rounds):
 
     def advance(self) -> None:
         if self._aborted:
-            is_needed = self._leads and any(peer.alive for peer in self._followers())
+            is_needed = self.leadership and any(peer.alive for peer in self.leadership.followers())
             if not is_needed or self.peers.now - self._aborted_at > self.rules.timeout:
                 super().abort(self._aborted)
             return
         self._elect()
         leader = self.election.leader
-        if self._leads:
-            self._commit()
+        if self.leadership:
+            self._lead(self.leadership)
         elif leader is not None:
             self._follow(self.peers[leader])
-        self._work()
-        if self._leads and self._committed:
-            self._lead()
+        self._start_next_job()
+        if self.leadership and self.leadership.phase is Phase.COLLECTING:
+            self._collect_sample(self.leadership)
         self._watch()
         if not self.finished:
-            self._give_up_on(self._why_no_leader() if leader is None else self._why_no_quorum())
+            no_quorum = self.leadership.why_no_quorum() if self.leadership else None
+            self._give_up_on(self._why_no_leader() if leader is None else no_quorum)
         elif not self.busy and self._may_leave():
             self._exit()
 
@@ -116,27 +87,22 @@ class LeaderRounds(Rounds):
         voters = self.plan.voters
         if all(self.stuck if name == self.name else self.peers[name].stuck for name in voters):
             return Reason(Cause.VOTERS_STUCK)
-        others = [self.peers[name] for name in voters if name != self.name]
-        reachable = len(voters) - sum(not (peer.alive and peer.status) for peer in others)
+        reachable = len(voters) - sum(not (peer.alive and peer.status) for peer in self._other_voters())
         if 2 * reachable > len(voters):
             return Reason(Cause.NO_WINNER)
         return Reason(Cause.TOO_FEW_VOTERS, reachable=reachable, voters=len(voters), needed=len(voters) // 2 + 1)
 
-    def _why_no_quorum(self) -> Reason | None:
-        if not self._leads or self._has_quorum():
-            return None
-        active = sum(map(self._is_active, self.plan.members))
-        return Reason(Cause.NO_QUORUM, active=active, members=len(self.plan.members), quorum=self.rules.quorum)
+    def _other_voters(self) -> list[Peer]:
+        return [self.peers[name] for name in self.plan.voters if name != self.name]
 
-    def _must_hand_on(self) -> bool:
+    def _has_newest_outcome(self) -> bool:
         """Whether no active voter has an outcome as new as this node's, so that none would get its vote."""
-        voters = [self.peers[name] for name in self.plan.voters if name != self.name]
-        stamps = [ballot.stamp for peer in voters if peer.active and (ballot := ballot_of(peer))]
-        return bool(stamps) and max(stamps) < self._stamp()
+        stamps = [ballot.stamp for peer in self._other_voters() if peer.active and (ballot := ballot_of(peer))]
+        return bool(stamps) and max(stamps) < self._held.stamp()
 
     def _elect(self) -> None:
         election = self.election
-        election.voters, election.may_lead = self.plan.voters, not self.stuck or self._must_hand_on()
+        election.voters, election.may_lead = self.plan.voters, not self.stuck or self._has_newest_outcome()
         election.advance()
         if (election.leader, election.term) == self._known_leader:
             return
@@ -147,9 +113,8 @@ class LeaderRounds(Rounds):
             self.collection.close(wanted=False)
         for name in list(self.transfers.fetches):
             self.transfers.cancel(name)
-        self._forget_round()
-        if self._leads:
-            self._hold(self._held)
+        leads = election.role == Role.LEADER
+        self._leadership = Leadership(self.peers, election, self._held, lambda: self.plan) if leads else None
 
     def _watch(self) -> None:
         election = self.election
@@ -158,43 +123,41 @@ class LeaderRounds(Rounds):
             self._watching = watching
             followed = [election.leader] if election.leader is not None else []
             self.peers.watch(
-                self.plan.members if self._leads else election.voters if election.seeks_voters else followed
+                self.plan.members if self.leadership else election.voters if election.seeks_voters else followed
             )
 
     def _orders(self) -> Orders | None:
         """What the leader, which may be this node, asks of this node."""
-        if self._leads:
-            return self._orders_for(self.name)
+        if self.leadership:
+            return self.leadership.orders_for(self.name)
         status = self.peers[self.election.leader].status if self.election.leader is not None else None
         return status.orders if status else None
-
-    def _orders_for(self, name: str) -> Orders:
-        return Orders(self._held.offer, self._committed, name in (self._sample or ()), name == self._successor)
 
     def _follow(self, leader: Peer) -> None:
         if (orders := self._orders()) is None:
             return
+        held, term = self._held, self.election.term
         # A fetch that is under way is finished first, or a slow link would never bring any outcome.
         blob = self.transfers.take(leader.name)
-        if blob and (self.election.term, blob.offer.round) >= self._stamp():
+        if blob and (term, blob.offer.round) >= held.stamp():
             if orders.outcome.id != blob.offer.id and orders.outcome.round > blob.offer.round:
                 self._due = blob, leader.name  # the leader has built on it, so it was committed
-            self._hold(blob)
-        if orders.outcome.id != self._held.offer.id:
+            held.hold(blob, term)
+        if orders.outcome.id != held.blob.offer.id:
             has_failed = self.transfers.has_failed(leader.name, orders.outcome)
             if leader.name not in self.transfers.fetches and not has_failed and orders.outcome.size == self.rules.size:
                 self.transfers.start(leader.name, orders.outcome, is_outcome=True)
             return
-        if self._held_term != self.election.term:
-            self._hold(self._held)
+        if held.term != term:
+            held.hold(held.blob, term)
         if orders.committed:
-            self._due = self._held, leader.name
-        if orders.take_over and not self.busy and self.outcome is self._held:
+            self._due = held.blob, leader.name
+        if orders.take_over and not self.busy and self.outcome is held.blob:
             self.election.stand()
             self._elect()
 
-    def _work(self) -> None:
-        """Give the worker its next job as a follower. The leader is one too."""
+    def _start_next_job(self) -> None:
+        """Have the worker adopt or train. In this the leader is a follower like any other."""
         if self.busy:
             return
         due, self._due = self._due, None
@@ -208,149 +171,96 @@ class LeaderRounds(Rounds):
     def adopted(self) -> None:
         super().adopted()
         self.updates.clear()
-        self._name_bases()
 
-    def _holds_outcome(self, peer: Peer) -> bool:
-        ballot = ballot_of(peer)
-        if ballot is None or ballot.term != self.election.term or ballot.stamp != self._stamp():
-            return False
-        return ballot.stored or not self._holds_last
-
-    @property
-    def _holds_last(self) -> bool:
-        return self._held.offer.round >= self.rules.rounds
-
-    def _commit(self) -> None:
-        if not self._committed and self.election.is_majority(self._holds_outcome, self._stored or not self._holds_last):
-            self._committed, self._opened_at = True, self.peers.now
-            self._due = self._held, self.name
-        if self._committed and self._sample is None and not self._holds_last and not self._hands_over():
-            self._draw_sample()
-
-    def _is_active(self, name: str) -> bool:
-        return name == self.name or self.peers[name].active
-
-    def _has_quorum(self) -> bool:
-        return self._sample is not None or sum(map(self._is_active, self.plan.members)) >= self.rules.quorum
-
-    def _draw_sample(self) -> None:
-        """The first active nodes of an order that the seed and the round fix."""
-        if self._has_quorum() and not self._awaited_back():
-            order = sorted(self.plan.members)
-            random.Random(derive_seed(self.rules.seed, self._held.offer.round + 1, "sample")).shuffle(order)
-            self._sample = frozenset([name for name in order if self._is_active(name)][: self.plan.sample_size])
-            self._opened_at = self.peers.now
-
-    def _hands_over(self) -> bool:
-        """Whether the next round is left to the next voter. If it does not take over in time, this node goes on."""
-        every, voters = self.rules.rotate_every, self.election.voters
-        if not every or not self._has_combined or self._held.offer.round % every:
-            return False
-        at = voters.index(self.name)
-        successor = next(filter(self._is_active, voters[at + 1 :] + voters[:at]), None)
-        if successor is not None and self._successor is None:
-            if self._lagging() and not self._overdue(self._opened_at):
-                return True
-            self._successor, self._opened_at = successor, self.peers.now
-        if successor is None or self.peers.now - self._opened_at > self.rules.timeout:
-            self._successor, self._has_combined = None, False
-        return self._successor is not None
-
-    def _followers(self) -> list[Peer]:
-        return [self.peers[name] for name in self.plan.members if name != self.name]
-
-    def _lagging(self) -> list[Peer]:
-        """The active followers that have not adopted the newest outcome."""
-        next_round = self._held.offer.round + 1
-        return [
-            peer for peer in self._followers() if peer.active and (not peer.status or peer.status.round != next_round)
-        ]
-
-    def _prospect_in(self, status: Status) -> Prospect:
-        fitting = (offer for offer in status.offers if offer.base == self._held.offer.id)
-        return next(fitting, Reason(Cause.WORKING, round=status.round))
-
-    def _lead(self) -> None:
-        if self._sample is None:
+    def _lead(self, leadership: Leadership) -> None:
+        """Take the leader's steps that need no worker, up to opening the next round."""
+        if leadership.try_commit():
+            self._due = self._held.blob, self.name
+        if leadership.phase not in (Phase.SAMPLING, Phase.HANDING_OVER) or leadership.try_hand_over():
             return
+        if not leadership.why_no_quorum() and not self._awaited_back():
+            leadership.draw_sample()
+
+    def _collect_sample(self, leadership: Leadership) -> None:
         if not self.busy:
-            at_hand = {self.name: self.updates[self.round]} if self.name in self._sample else {}
-            self._collect(dict.fromkeys(self._sample, 1.0), at_hand)
-            self._collecting = self._known_leader
+            at_hand = {self.name: self.updates[self.round]} if self.name in leadership.sample else {}
+            self._collect(dict.fromkeys(leadership.sample, 1.0), at_hand)
         collection = self.collection
         if collection is None or collection.closed:
             return
         if self._awaited_back():
-            self._opened_at = self.peers.now  # the deadline does not run while there is nobody to miss it
+            leadership.since = self.peers.now  # the deadline does not run while there is nobody to miss it
             return
-        overdue = self._may_drop_stragglers(self._opened_at)
+        overdue = self._may_drop_stragglers(leadership.since)
         collection.advance(self._prospect, not overdue or collection.assured(self._prospect) < self.rules.quorum)
         if collection.complete and collection.fed < self.rules.quorum:
             collection.close(wanted=False)
-            for name in self._sample:
+            for name in leadership.sample:
                 self.transfers.forgive(name)
-            self._sample = None
-        elif collection.complete and (overdue or not self._lagging()):
+            leadership.enter(Phase.SAMPLING)
+        elif collection.complete and (overdue or not leadership.lagging()):
             self._close(collection)
+            leadership.enter(Phase.COMBINING)
+
+    def _prospect_in(self, status: Status) -> Prospect:
+        fitting = (offer for offer in status.offers if offer.base == self._held.blob.offer.id)
+        return next(fitting, None) or Reason(Cause.WORKING, round=status.round)
 
     def _accept(self, outcome: Blob, skip: frozenset[str]) -> None:
-        if self._leads and self._collecting == (self.name, self.election.term):
-            self._forget_round()
-            self._has_combined = True
-            self._hold(outcome)
+        if self.leadership and self.leadership.phase is Phase.COMBINING:  # or it was combined in an earlier term
+            self.leadership.propose(outcome)
 
     def _may_leave(self) -> bool:
         self.peers.end_joining()
-        if self._leads:
-            return self._committed and not self._lagging()
+        if self.leadership:
+            return self.leadership.is_committed and not self.leadership.lagging()
         if any(peer.status and peer.status.leaving and peer.status.orders for peer in self.peers.contacts):
             return True
         # Stay a while, to help elect a leader for those that have not finished.
         return self._blocked_for(self.election.leader is None) > 2 * self.rules.timeout
 
     def owes(self, round: int) -> bool:
-        if not (self._leads and self._has_combined and round == self._held.offer.round):
+        if not (self.leadership and self.leadership.made_outcome and round == self._held.round):
             return False
-        return not self.transfers.has_served(self._lagging(), self._held)
+        return not self.transfers.has_served(self.leadership.lagging(), self._held.blob)
 
     def offered_to(self, peer: Peer) -> Iterable[Blob]:
-        if self._leads:
-            return [self._held]
+        if self.leadership:
+            return [self._held.blob]
         return self.updates.values() if peer.name == self.election.leader else []
 
     def status_for(self, peer: Peer) -> Status:
-        ballot = self.election.ballot_for(peer, self._stored)
-        if self._leads:
-            return Status(self.round, ballot=ballot, orders=self._orders_for(peer.name), aborted=self._aborted)
+        ballot = self.election.ballot_for(peer, self._held.is_stored)
+        if self.leadership:
+            orders = self.leadership.orders_for(peer.name)
+            return Status(self.round, ballot=ballot, orders=orders, aborted=self._aborted)
         return Status(self.round, offers=tuple(update.offer for update in self.offered_to(peer)), ballot=ballot)
 
     def news(self) -> Hashable:
         election = self.election
-        common = election.term, election.role, election.voted_for, election.leader, self._stamp()
-        if self._leads:
-            return common, self._committed, self._sample, self._successor, self._aborted
-        return common, election.is_free, self._stored, self.round, len(self.updates)
+        common = election.term, election.role, election.voted_for, election.leader, self._held.stamp()
+        if self.leadership:
+            return common, self.leadership.news(), self._aborted
+        return common, election.is_free, self._held.is_stored, self.round, len(self.updates)
 
     def role(self) -> dict[str, Any]:
         return {"role": self.election.role.name.lower(), "leader": self.election.leader, "term": self.election.term}
 
     def waiting(self) -> dict[str, Reason]:
-        leader = self.election.leader
+        leader, leadership = self.election.leader, self.leadership
         if leader is None:
-            others = [self.peers[name] for name in self.election.voters if name != self.name]
-            return {peer.name: peer.why_silent for peer in others if not (peer.active and peer.status)}
-        if not self._leads:
+            return {peer.name: peer.why_silent for peer in self._other_voters() if not (peer.active and peer.status)}
+        if leadership is None:
             if leader in self.transfers.fetches:
                 return {leader: self.transfers.progress(leader)}
             return {} if self.busy else {leader: Reason(Cause.LEADING)}
-        if not self._has_quorum():
-            return {peer.name: peer.why_silent for peer in self._followers() if not peer.active}
+        if leadership.why_no_quorum():
+            return {peer.name: peer.why_silent for peer in leadership.followers() if not peer.active}
         if awaited := self._awaited_back():
             return awaited
-        lagging = {
-            peer.name: Reason(Cause.FETCHING_OUTCOME) if peer.status else peer.why_silent for peer in self._lagging()
-        }
+        fetching = Reason(Cause.FETCHING_OUTCOME)
+        lagging = {peer.name: fetching if peer.status else peer.why_silent for peer in leadership.lagging()}
         return lagging | (self.collection.waiting(self._prospect) if self.collection else {})
 
     def save(self) -> Saved:
-        return Saved(self.outcome, tuple(self.updates.values()), held=self._held, held_term=self._held_term)
+        return Saved(self.outcome, tuple(self.updates.values()), held=self._held.blob, held_term=self._held.term)

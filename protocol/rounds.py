@@ -6,7 +6,7 @@ from typing import Any
 
 from .collection import Collection, Prospect
 from .effects import Adopt, Blob, Combine, GoingOnAlone, Payload, Train
-from .messages import Job, Offer, Packing, Status
+from .messages import Job, Offer, Status
 from .peers import Peer, Peers
 from .reasons import Cause, Reason
 from .rules import Plan, Saved
@@ -16,7 +16,7 @@ from .transfer import Transfers
 class Rounds(ABC):
     def __init__(self, peers: Peers, transfers: Transfers, plan: Plan, saved: Saved) -> None:
         self.peers, self.transfers, self.plan = peers, transfers, plan
-        self.name, self.rules = peers.name, peers.rules
+        self.name, self.rules, self.bases = peers.name, peers.rules, transfers.bases
         self.outcome = saved.adopted
         self.round = saved.adopted.offer.round + 1
         self.updates = {update.offer.round: update for update in saved.updates}
@@ -42,11 +42,6 @@ class Rounds(ABC):
     @property
     def awaits_worker(self) -> bool:
         return self.busy and (self.collection is None or self.collection.awaits_worker)
-
-    @property
-    @abstractmethod
-    def _base(self) -> Blob | None:
-        """In a compressed run, what this node packs against. It does not change while the worker has a job."""
 
     @abstractmethod
     def advance(self) -> None:
@@ -140,22 +135,22 @@ class Rounds(ABC):
         return self.peers.boot + self._ids_made
 
     def _make_blob(self, payload: Payload) -> Blob:
-        packing = Packing(self._new_id(), self._base.offer.id) if self._base and payload.packed is not None else None
+        packing = None if payload.packed is None else self.bases.packing(self._new_id())
         offer = Offer(self._new_id(), self.round, len(payload.data), self.outcome.offer.id, packing)
         return Blob(offer, payload.data, payload.metadata, payload.packed)
 
     def _train(self) -> None:
         self.busy = True
-        self.peers.effects.append(Train(self.round, self._base.data if self._base else None))
+        self.peers.effects.append(Train(self.round, self.bases.for_update))
 
     def trained(self, update: Payload) -> None:
         self.busy = False
         self.updates[self.round] = self._make_blob(update)
+        self.bases.on_trained(self.updates[self.round])
 
     def _collect(self, mixing: Mapping[str, float], at_hand: Mapping[str, Blob | None]) -> None:
         self.busy = True
-        base = self._base.data if self._base and self.rules.mode == "leader" else None
-        combine = Combine(self.round, self.outcome.metadata, base)
+        combine = Combine(self.round, self.outcome.metadata, self.bases.for_outcome)
         self.collection = Collection(self.peers, self.transfers, combine, mixing, at_hand)
 
     def _close(self, collection: Collection) -> None:
@@ -181,10 +176,11 @@ class Rounds(ABC):
     def adopted(self) -> None:
         self.busy, self.outcome = False, self._adopting
         self.round = self.outcome.offer.round + 1
+        self.bases.on_adopted(self.outcome)
         self.peers.end_joining()
 
     def _overdue(self, since: float) -> bool:
-        return self.rules.deadline is not None and self.peers.now - since >= self.rules.deadline
+        return self.rules.is_overdue(self.peers.now - since)
 
     def _may_drop_stragglers(self, since: float) -> bool:
         """After a round alone, the deadline counts only while some peer answers: this node may have been cut off."""

@@ -47,6 +47,9 @@ class Rules:
     def sends_changes(self) -> bool:
         return self.codec is not None and self.codec.on_changes
 
+    def is_overdue(self, waited: float) -> bool:
+        return self.deadline is not None and waited >= self.deadline
+
 
 @dataclass(frozen=True)
 class Plan:

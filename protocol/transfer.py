@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any
 
+from .bases import Bases
 from .effects import Blob, ModelDropped
 from .messages import CHUNKS_PER_WANT, MAX_CHUNK, Chunk, Gone, Offer, Packing, Want
 from .peers import Peer, Peers
@@ -92,18 +93,14 @@ class Fetch:
 class Transfers:
     """At most one fetch from each peer at a time."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, peers: Peers, bases: Bases) -> None:
+        self._peers, self.bases = peers, bases
         self._rules = peers.rules
         self.fetches: dict[str, Fetch] = {}
         self._failed: dict[str, int] = {}
         self._chunk: dict[str, int] = {}
         self._serving: dict[str, Blob] = {}
         self._served: dict[str, int] = {}
-        self.common_bases: tuple[Blob, ...] = ()
-        """The models at hand that any peer may have packed against."""
-        self._last_taken: dict[str, Blob] = {}
-        self._keeps_last = self._rules.mode != "leader" and self._rules.sends_changes
 
     def serve(self, peer: Peer, want: Want, offered: Iterable[Blob]) -> None:
         """A model that a peer has begun to fetch stays there for it, even if it is no longer on offer."""
@@ -142,16 +139,12 @@ class Transfers:
             return
         self.cancel(name)
         if (codec := self._rules.codec) and (packing := offer.packing) and packing.id != offer.id:
-            base = self._base_for(name, packing) if codec.on_changes else None
+            base = self.bases.find(name, packing) if codec.on_changes else None
             if base or not codec.on_changes:
                 fetch = Fetch(offer, is_outcome, memoryview(bytearray(codec.size)), packing, base)
                 self._begin(name, fetch, packing.id, codec.size)
                 return
         self._begin_whole(name, offer, is_outcome)
-
-    def _base_for(self, name: str, packing: Packing) -> Blob | None:
-        at_hand = self._last_taken.get(name), *self.common_bases
-        return next((blob for blob in at_hand if blob and blob.offer.id == packing.base), None)
 
     def _begin_whole(self, name: str, offer: Offer, is_outcome: bool) -> None:
         self._begin(name, Fetch(offer, is_outcome, self._rules.allocate()), offer.id, offer.size)
@@ -168,10 +161,6 @@ class Transfers:
         self.fetches[name] = fetch
         self._ask(self._peers[name], fetch)
 
-    def keep_bases_of(self, names: Iterable[str]) -> None:
-        for name in self._last_taken.keys() - names:
-            del self._last_taken[name]
-
     def cancel(self, name: str) -> None:
         self.fetches.pop(name, None)
 
@@ -187,8 +176,7 @@ class Transfers:
             self._peers.log(ModelDropped(name, fetch.offer.round, Reason(Cause.BAD_PACKING, error=str(error))))
             self._begin_whole(name, fetch.offer, fetch.is_outcome)
             return None
-        if self._keeps_last:
-            self._last_taken[name] = blob.whole()
+        self.bases.on_taken(name, blob)
         return blob
 
     def _unpacked(self, fetch: Fetch) -> Blob:

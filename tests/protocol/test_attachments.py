@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 
 from covey.protocol import transfer
+from covey.protocol.bases import Bases
 from covey.protocol.effects import Blob
 from covey.protocol.messages import MAX_CHUNK, Chunk, Offer, Setup
 from covey.protocol.peers import Peers
 from covey.protocol.rounds import Rounds
-from covey.protocol.rules import Rules
+from covey.protocol.rules import Rules, Saved
 from covey.protocol.transfer import ATTACHMENT, MAX_ATTACHMENT, Transfers
 from support.simulator import Network, Node
 
@@ -75,7 +76,7 @@ def fetching_outcome(offer):
     peers = Peers(
         "follower", 0, Rules("leader", 1, Setup("a"), offer.size, lambda: memoryview(bytearray(offer.size))), 0.0
     )
-    transfers = Transfers(peers)
+    transfers = Transfers(peers, Bases(peers.rules, Saved(Blob(offer, memoryview(b"")))))
     transfers.start("leader", offer, is_outcome=True)
     return peers, transfers
 
@@ -92,7 +93,7 @@ def test_a_large_attachment_is_received_without_a_second_copy(request):
     peak_memory = request.getfixturevalue("peak_memory")
     peers, transfers = fetching_outcome(sent.offer)
     leader = Peers("leader", 0, peers.rules, 0.0)
-    serving = Transfers(leader)
+    serving = Transfers(leader, transfers.bases)
     while peers.effects:
         serving.serve(leader["follower"], peers.effects.pop(0).envelope.message, [sent])
         while leader.effects:

@@ -1,9 +1,9 @@
 import pytest
 
+from covey.protocol.bases import Bases
 from covey.protocol.election import Election
 from covey.protocol.peers import Peers
 from covey.protocol.rounds import Rounds
-from covey.protocol.transfer import Transfers
 from support.fault_schedules import run_schedule
 
 
@@ -31,7 +31,7 @@ def vote_for_stale_candidates(monkeypatch):
 
 
 def take_any_model_for_the_base(monkeypatch):
-    monkeypatch.setattr(Transfers, "_base_for", lambda self, name, packing: next(iter(self.common_bases), None))
+    monkeypatch.setattr(Bases, "find", lambda self, name, packing: self._common)
 
 
 def go_on_without_anyone(monkeypatch):
