@@ -191,6 +191,11 @@ def unpack_state(
     return json.loads(structure, object_hook=_Unpacker(tensors, device, allocate))
 
 
+def state_digest(state: Any) -> str:
+    """Return a digest of anything that `write_state` can store."""
+    return _checksum(*pack_state(state))
+
+
 def write_state(path: Path, state: Any) -> None:
     """Replace the file atomically with a nest of lists, tuples, dicts, JSON values, tensors and bytes-like values.
 

@@ -1,3 +1,6 @@
+from collections import Counter, OrderedDict, deque
+
+import numpy as np
 import pytest
 import torch
 
@@ -27,3 +30,18 @@ def test_what_needs_pickle_is_refused_and_nothing_is_written(tmp_path):
     with pytest.raises(CoveyError, match="cannot hold a range"):
         write_state(tmp_path / "state", {"a": [range(3)]})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|beta state)")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [{1}, frozenset("a"), deque([1], 3), Counter("aab"), OrderedDict(b=1j), torch.Size([2]), torch.int8],
+        lambda: [np.arange(6.0).reshape(2, 3).T, np.float32(2), np.zeros((0, 2), bool), torch.empty(0, 3)],
+        lambda: [torch.eye(4).to_sparse(), torch.eye(4).to_sparse_csr(), torch.eye(4).to_sparse_bsc((2, 2))],
+        lambda: torch.quantize_per_channel(torch.eye(2), torch.tensor([0.1, 0.5]), torch.arange(2), 0, torch.qint8),
+    ],
+)
+def test_the_values_that_a_model_keeps_as_state_come_back_as_they_were(tmp_path, make):
+    write_state(tmp_path / "state", make())
+    assert repr(read_state(tmp_path / "state")) == repr(make())
