@@ -28,12 +28,15 @@ class Journal:
         self.checkpoints = Checkpoints(folder, layout, device, self._rounds, on_load=self._restored)
         self._writer = Writer(folder, experiment, self.checkpoints)
         self._unwritten: deque[tuple[RoundEvent, Checkpoint | None]] = deque()
+        self._checkpointed_round = 0
+        """The newest round whose checkpoint is on disk, or on its way there."""
         self._sent_by_round: Counter[int] = Counter()
         self.bytes_sent = 0
         self._refusals: set[tuple[str, str]] = set()
         self._refusals_since = time.monotonic()
 
     def _restored(self, checkpoint: Checkpoint) -> None:
+        self._checkpointed_round = checkpoint.round
         self._writer.restore_model(checkpoint.round, partial(model_in, checkpoint.learner), self._rounds)
 
     def refuse(self, sender: str, reason: str) -> None:
@@ -62,6 +65,8 @@ class Journal:
         # Updates kept for peers matter only to an exact resume, which follows a stop and not a crash.
         routine = Checkpoint(checkpoint.learner, replace(checkpoint.protocol, updates=()))
         is_due = not is_last and self._writer.claim_checkpoint()
+        if is_due:
+            self._checkpointed_round = checkpoint.round
         baseline = self._task.guessing_baseline
         event: RoundEvent = {"event": EventKind.ROUND, **record, "baseline": baseline, "bytes_sent": 0}
         self._unwritten.append((event, routine if is_due else None))
@@ -79,6 +84,12 @@ class Journal:
     def save(self, checkpoint: Checkpoint, then: Callable[[], object]) -> None:
         self.flush(lambda round: False)  # no checkpoint is ever ahead of the log, or behind an earlier one
         self._writer.save_last(checkpoint, then)
+
+    def save_round_start(self, checkpoint: Checkpoint) -> None:
+        """Write this checkpoint, unless its round has one. A checkpoint from within the next round builds on it."""
+        if checkpoint.round > self._checkpointed_round:
+            self._checkpointed_round = checkpoint.round
+            self.save(checkpoint, lambda: None)
 
     def store(self, job: Store, then: Callable[[], object]) -> None:
         self.flush(lambda round: False)  # so that every later checkpoint holds this outcome or a newer one

@@ -20,6 +20,7 @@ from ...text import printable
 from ..forks import STOP_SIGNALS, reset_signals_in_forks
 from ..learning.experiment import Experiment
 from ..learning.learner import Learner
+from ..learning.partial_round import PartialRound
 from ..storage.events import FORMAT, EventKind, EventLog, NodeState, StartEvent
 from ..storage.ledger import add_to_ledger
 from ..storage.run_folder import RunFolder
@@ -80,6 +81,11 @@ async def _serve(
     rules = rules_for(experiment, setup, started_together=placement.launcher is not None)
     learner = Learner(experiment, name, experiment.model)
     learner.site.ledger = partial(add_to_ledger, run.node(name).path / "ledger.json")
+    learner.partial_round = PartialRound(
+        run.node(name).path,
+        experiment.config.checkpoint.every,
+        on_first_save=lambda: loop.call_soon_threadsafe(daemon.save_round_start),
+    )
     listen = listening_endpoint(run, member, placement.bind)
     daemon = Daemon(run, experiment, learner, signed, rules, journal, listen, partial(read_process, cores()), beat)
     loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))

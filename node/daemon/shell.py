@@ -306,6 +306,11 @@ class Daemon:
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self._snapshot, self._rounds.save())
 
+    def save_round_start(self) -> None:
+        """Checkpoint the start of the round in training, so that it can be continued after a crash."""
+        if not self._ending:
+            self._journal.save_round_start(self._checkpoint())
+
     def stop(self) -> None:
         self._end(None)
 
