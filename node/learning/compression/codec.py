@@ -46,11 +46,12 @@ class Span:
         return self.quantiser.fields(self.count) if self.quantiser else [("bytes", "u1", (self.count,))]
 
     def of(self, weights: Weights) -> Tensor:
-        """In at least float32, if floating. It may be a view."""
+        """Return these numbers of the weights, floating ones in at least float32. The result may be a view."""
         pieces = [weights.raw[stretch] for stretch in self.stretches]
         return widen((pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(self.dtype))
 
     def put(self, numbers: Tensor, weights: Weights) -> None:
+        """Write these numbers of the weights."""
         for stretch, piece in zip(self.stretches, numbers.split(self._counts), strict=True):
             weights.raw[stretch].view(self.dtype).copy_(piece)
 
@@ -67,7 +68,7 @@ def _quantiser_of(slot: Slot, layout: Layout, asked: Quantiser) -> Quantiser | N
 
 
 def _cut(stretches: list[slice], longest: int) -> Iterator[tuple[slice, ...]]:
-    """Into rows of at most this many bytes."""
+    """Regroup the stretches into rows of at most `longest` bytes."""
     row, room = [], longest
     for stretch in stretches:
         start = stretch.start
@@ -95,7 +96,7 @@ def _spans(layout: Layout, asked: Quantiser) -> Iterator[Span]:
 
 
 class Codec:
-    """Holds no state, so any thread may use it."""
+    """Packs and unpacks the models of one layout. It holds no state, so any thread may use it."""
 
     def __init__(self, layout: Layout, quantiser: Quantiser) -> None:
         self._layout, self.on_changes = layout, quantiser.on_changes
@@ -110,7 +111,7 @@ class Codec:
         return [np.frombuffer(packed, form, 1, start)[0] for form, start in zip(self._forms, self._starts, strict=True)]
 
     def pack(self, weights: Weights, base: Weights) -> tuple[Weights, memoryview] | None:
-        """The model that receivers will get, and its packed form. None unless all the numbers involved are finite."""
+        """Return the model that receivers will get and its packed form, or None if a number is not finite."""
         packed = np.zeros(self.size, np.uint8).data
         header, *records = self._records(packed)
         for span, record in zip(self.spans, records, strict=True):
@@ -126,6 +127,7 @@ class Codec:
         return None if sent.fault() else (sent, packed)
 
     def unpack(self, packed: memoryview, base: memoryview | None) -> memoryview:
+        """Return the model's buffer. Raises `Malformed` if the size, a record or the checksum is wrong."""
         if len(packed) != self.size:
             raise Malformed(f"it is {len(packed)} bytes, not {self.size}")
         header, *records = self._records(packed)

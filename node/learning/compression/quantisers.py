@@ -36,7 +36,7 @@ class Quantiser(ABC):
 
     @abstractmethod
     def read(self, record: np.void, count: int) -> Numbers:
-        """A new array. The record may come from a peer: raises `Malformed` if it does not fit `count` numbers."""
+        """Return the numbers in a new array. Raises `Malformed` if a peer's record does not hold `count` of them."""
 
 
 class Bf16(Quantiser):
@@ -53,7 +53,7 @@ class Bf16(Quantiser):
 
 
 def _in_groups(numbers: NDArray[np.generic]) -> Numbers:
-    """A copy, filled up with zeros."""
+    """Return a copy with a row for each group, padded with zeros."""
     groups = np.empty(math.ceil(len(numbers) / GROUP) * GROUP, np.float32)
     groups[: len(numbers)], groups[len(numbers) :] = numbers, 0
     return groups.reshape(-1, GROUP)
@@ -64,7 +64,7 @@ def _scales_field(count: int) -> Fields:
 
 
 def _to_levels(numbers: Numbers, highest: int, record: np.void) -> Numbers:
-    """Each number as the nearest level from -highest to highest, which span the largest size in its group."""
+    """Round each number to a level from -highest to highest, scaled by the largest magnitude in its group."""
     groups = _in_groups(numbers)
     record["scales"] = scales = np.maximum(np.abs(groups).max(1) / highest, np.finfo(np.float32).tiny)
     groups /= scales[:, None]
@@ -90,7 +90,7 @@ class Int8(Quantiser):
 
 
 def _write_bits(integers: Integers, planes: Integers) -> None:
-    """Their lowest bits, one in each plane."""
+    """Write the integers' lowest bits, one bit to each plane."""
     for bit, plane in enumerate(planes):
         plane[:] = np.packbits(integers & (1 << bit) != 0)
 
@@ -107,7 +107,7 @@ def _append_bits(integers: Integers, planes: Integers) -> Integers:
 class TopK(Quantiser):
     """The largest numbers in 4 bits, and their places in Elias-Fano code, which takes 2 + log2(1 / fraction) bits each.
 
-    For the same bytes, more numbers do better than finer ones: what is rounded off is owed, as what is left out is.
+    For the same bytes, more numbers do better than finer ones: rounding errors also enter the residual.
     """
 
     is_sparse = True
@@ -155,6 +155,6 @@ class TopK(Quantiser):
 
 
 def quantiser_for(setting: str) -> Quantiser:
-    """The config has checked the setting."""
+    """Return the quantiser for a value of `--compress`, which the config has checked."""
     name, _, fraction = setting.partition(":")
     return TopK(float(fraction)) if name == "topk" else {"bf16": Bf16, "int8": Int8}[name]()
