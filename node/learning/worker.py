@@ -208,7 +208,12 @@ class Worker:
         # Views of what is sent, so that this node holds the state once, and exactly as the others will.
         carried = decode_carried(text, read_tensor_bytes(written))
         weights, packed = outcome.weights, None
-        if self._compressor and job.base is not None:
+        # The nodes resend what top-k leaves out of an outcome, which an outer optimiser would count a second time.
+        if (
+            self._compressor
+            and job.base is not None
+            and not (self._compressor.is_sparse and self.learner.strategy.outer)
+        ):
             weights, packed = self._compressor.pack(weights, Weights(self._layout, job.base))
         self._record.outcome = replace(outcome, weights=weights, used=used, carried=carried)
         self._record.payload = Payload(weights.buffer, written, packed, frozenset(outcome.skip))

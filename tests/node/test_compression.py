@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from covey.methods.base import Method
+from covey.methods.base import Method, OuterOptimiser
+from covey.node.learning.compression.error_feedback import RESIDUAL
 from covey.tasks.plugins import built_in_classes
 from support.federation import Federation
 from support.processes import TOY
@@ -46,13 +47,17 @@ def test_steps_too_small_for_bfloat16_add_up_under_a_leader(pushes):
 
 
 @pytest.mark.parametrize(("compress", "rounding"), [("int8", 0.005), ("topk:0.1", 0.03)])
-def test_under_a_leader_all_progress_but_the_outcomes_rounding_arrives_or_is_still_owed(compress, rounding, pushes):
+def test_under_a_leader_all_progress_but_the_outcomes_rounding_arrives_or_is_in_the_residual(
+    compress, rounding, pushes
+):
     group, exact = (federation(how, "leader", epochs=0) for how in (compress, None))
     moved, expected = push(group, 0.01 * pushes, 40)[0], push(exact, 0.01 * pushes, 40)[0]
     shares = group.outcomes["0"].used
-    owed = sum(shares[name] * group.learners[name].compressor.memory["owed"].tensors["0.weight"] for name in shares)
+    residual = sum(
+        shares[name] * group.learners[name].compressor.memory[RESIDUAL].tensors["0.weight"] for name in shares
+    )
     assert (moved - expected).norm() < 0.2 * expected.norm()
-    assert (moved + owed - expected).norm() < rounding * expected.norm()
+    assert (moved + residual - expected).norm() < rounding * expected.norm()
 
 
 @pytest.mark.parametrize("topology", ["full", "ring"])
@@ -63,13 +68,13 @@ def test_gossip_keeps_the_nodes_together_and_moving_though_they_pull_apart(compr
     assert (moved - expected).norm() < (0.001 if compress == "int8" else 0.5) * expected.norm()
 
 
-def test_an_update_that_did_not_count_leaves_the_earlier_debt_as_it_was():
+def test_an_update_that_did_not_count_leaves_the_residual_as_it_was():
     group = federation("topk:0.1", "leader").step()
     learner = group.learners["1"]
-    owed, base = learner.compressor.memory["owed"], learner.site.start
+    residual, base = learner.compressor.memory[RESIDUAL], learner.site.start
     learner.compressor.send(learner.train(2).weights, base)
     learner.compressor.settle(base, counted=False)
-    assert learner.compressor.memory == {"owed": owed}
+    assert learner.compressor.memory == {RESIDUAL: residual}
 
 
 def test_a_node_that_has_caught_up_renews_its_public_copy_at_once():
@@ -94,8 +99,16 @@ def test_nan_updates_are_dropped_and_spoil_nobody(mode, compress):
         assert group.site(name).weights.fault() is None
 
 
-@pytest.mark.parametrize("compress", ["int8", "topk:0.2"])
-@pytest.mark.parametrize(("name", "mode"), [(n, m) for n, kind in METHODS.items() for m in kind.modes if m != "async"])
+CASES = [
+    (name, mode, compress)
+    for name, kind in METHODS.items()
+    for mode in kind.modes
+    for compress in ("int8", "topk:0.2")
+    if mode == "leader" or (mode == "gossip" and (compress == "int8" or not issubclass(kind, OuterOptimiser)))
+]
+
+
+@pytest.mark.parametrize(("name", "mode", "compress"), CASES)
 def test_every_method_goes_much_the_same_way_as_without_compression(name, mode, compress):
     group, exact = (federation(how, mode, name, nodes=5).run() for how in (compress, None))
     first = group.experiment.first.vector()
