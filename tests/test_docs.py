@@ -37,7 +37,7 @@ def test_each_setting_of_a_built_in_method_or_task_is_in_a_table(name):
 
 
 def test_no_page_names_a_setting_that_a_method_or_task_lacks():
-    named = re.findall(rf"(?:`|--set )({'|'.join(SETTINGS)})\.(?!py\b|md\b)([a-z_]+)", "\n".join(PAGES.values()))
+    named = re.findall(rf"(?:`|--set )({'|'.join(SETTINGS)})\.(?!py\b|md\b)([a-z0-9_]+)", "\n".join(PAGES.values()))
     assert named and not [(name, key) for name, key in named if key not in SETTINGS[name].model_fields]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...methods.base import Method, MethodPart, Mode
+from ...methods.common.outer import ElementwiseOptimiser
 from ...methods.common.registry import KINDS, find_part
 from ...methods.common.strategy import Strategy
 from ...settings import SettingError
@@ -58,6 +59,11 @@ def choose_mode(config: Config, strategy: Strategy) -> Mode:
             advice = f"use {' or '.join(part.modes)}" if config.mode else f"{config.method} runs in no other"
             raise SettingError("mode", f"{name} cannot run in {' or '.join(modes)} mode; {advice}")
         modes = allowed
+    if isinstance(strategy.outer, ElementwiseOptimiser) and (config.compress or "").startswith("topk"):
+        if "leader" not in modes:
+            why = "in gossip top-k delays each change by many rounds, and an outer optimiser diverges on that"
+            raise SettingError("compress", f"{why}; use --mode leader, or --compress int8")
+        return "leader"
     if strategy.filters and isinstance(whole := strategy.aggregator, Method) and whole.coupled_parts:
         # In gossip a filter mixes in the own model itself, and such a method must see all updates together.
         if "leader" not in modes:

@@ -113,3 +113,9 @@ def test_a_bad_choice_is_refused_with_the_reason(settings, message):
 def test_each_kind_of_part_has_built_in_choices():
     assert all(issubclass(part, KINDS[option]) for option in KINDS for part in built_in_parts(option).values())
     assert {"mean", "median", "trimmed-mean"} <= built_in_parts("aggregator").keys()
+
+
+def test_an_outer_optimiser_with_top_k_gets_a_leader_and_is_refused_in_gossip():
+    assert toy("trust", outer="yogi", compress="topk:0.2").config.mode == "leader"
+    with pytest.raises(InputError, match="use --mode leader, or --compress int8"):
+        toy("fedavgm", mode="gossip", compress="topk:0.2")
