@@ -10,16 +10,14 @@ from ...methods.common.weights import Weights
 from ..learning.experiment import Experiment
 from ..storage.checkpoints import Checkpoint, Checkpoints
 from ..storage.model_files import load_model, save_model
+from ..storage.pacing import ASSUMED_BYTES_PER_SECOND, CHECKPOINT_SHARE, checkpoint_interval
 from ..storage.run_folder import NodeFolder
 from ..storage.saved_models import omitted_tensors, stated_round
 from .threads import JobThread
 
-CHECKPOINT_SHARE = 0.05
-"""The largest fraction of a daemon's time that routine checkpoints may take."""
 MODEL_SHARE = 0.01
-"""The same for writing the model between checkpoints."""
+"""The largest fraction of a daemon's time that may go into writing the model between checkpoints."""
 MODEL_EVERY = 0.25
-ASSUMED_BYTES_PER_SECOND = 200e6
 MAX_WAITING = 2
 SMALL_FROZEN = 1 << 20
 """Up to this many bytes of frozen tensors are in every model file. More are only in the one at a stop or a finish."""
@@ -46,7 +44,7 @@ class Writer:
         self._pace(writing_time)
 
     def _pace(self, writing_time: float) -> None:
-        self._checkpoint_due = time.monotonic() + (self._every and max(self._every, writing_time / CHECKPOINT_SHARE))
+        self._checkpoint_due = time.monotonic() + checkpoint_interval(self._every, writing_time)
 
     def claim_checkpoint(self) -> bool:
         """Return whether a routine checkpoint is due. If so, the caller owes one to `save_routine`."""

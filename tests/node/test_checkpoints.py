@@ -204,11 +204,11 @@ def test_an_update_with_senseless_notes_is_refused(learner, notes):
 
 def test_a_line_cut_short_by_a_crash_costs_only_itself(tmp_path):
     path = tmp_path / "events.jsonl"
-    EventLog(path).write("one", value=float("nan"))
+    EventLog(path).append({"event": "one", "value": float("nan")})
     path.write_bytes(path.read_bytes() + b'{"event": "tor')
     reader = EventReader(path)
     assert [event["value"] for event in reader.new()] == [None]
-    EventLog(path).write("two")
+    EventLog(path).append({"event": "two"})
     assert [event["event"] for event in reader.new()] == ["two"]
 
 
