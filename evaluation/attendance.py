@@ -7,7 +7,7 @@ from itertools import count
 from ..node.config.schema import Config
 from ..text import counted
 from ..topology.graph import listed, quoted
-from .diagnosis import Doubt, doubt
+from .diagnosis import RunWarning, run_warning
 from .tally import Tally
 
 LEFT_OUT = ("unheard", "absent")
@@ -42,11 +42,11 @@ class Attendance:
             return False
         return self._shares(node) and len(late) > max(len(on_time), self._counted[name])
 
-    def _lateness(self, names: Sequence[str]) -> Iterator[Doubt]:
+    def _lateness(self, names: Sequence[str]) -> Iterator[RunWarning]:
         if names:
             most = max(self._counted[name] for name in names)
             extent = f"at most {most} of {counted(self._config.rounds, 'round')}" if most else "no round"
-            yield doubt(
+            yield run_warning(
                 "late",
                 f"the model of {listed(names)} counted in {extent}, since it was late for network.deadline; "
                 "raise or unset that, or give the node less work",
@@ -70,7 +70,7 @@ class Attendance:
             return f"{quoted(name)} took part in only {due - missed - unheard} of its {counted(due, 'round')}: {why}"
         return None
 
-    def _alone(self, judged: Mapping[str, Tally]) -> Iterator[Doubt]:
+    def _alone(self, judged: Mapping[str, Tally]) -> Iterator[RunWarning]:
         rounds = {name: node.reached - len(node.missed) for name, node in judged.items()}
         alone = {name: node for name, node in judged.items() if 2 * node.rounds_alone > rounds[name]}
         unheard = [name for name, node in alone.items() if 2 * node.alone["unheard"] >= node.rounds_alone]
@@ -81,22 +81,24 @@ class Attendance:
             return f"{listed(names)} trained alone in {share}"
 
         if unheard:
-            yield doubt("unheard", f"{extent(unheard)}, since no usable model arrived from any other node")
+            yield run_warning("unheard", f"{extent(unheard)}, since no usable model arrived from any other node")
         if others := [name for name in alone if name not in unheard and self._sample_size > 1]:
             is_known = not any(alone[name].alone["unknown"] for name in others)
-            yield doubt("alone", extent(others) + ", since the method left the other nodes' models out" * is_known)
+            yield run_warning(
+                "alone", extent(others) + ", since the method left the other nodes' models out" * is_known
+            )
 
-    def _cut_off(self, judged: Mapping[str, Tally]) -> Iterator[Doubt]:
+    def _cut_off(self, judged: Mapping[str, Tally]) -> Iterator[RunWarning]:
         """A site that has only its own log cannot tell whether its peers failed or the run went on without it."""
         for name, node in judged.items():
             if node.cut_off_in and not any(other.start for other in self._all.values() if other is not node):
-                yield doubt(
+                yield run_warning(
                     "unheard",
                     f"{quoted(name)} lost all its peers in round {node.cut_off_in} and ended alone; "
                     "ask the operator whether they failed or it was removed from the run",
                 )
 
-    def warnings(self, has_failed: bool) -> Iterator[Doubt]:
+    def warnings(self, has_failed: bool) -> Iterator[RunWarning]:
         """Yield the warnings. For a run that `has_failed` to learn anything, only the missed rounds are given."""
         if not has_failed:
             late = list(filter(self._is_mostly_late, self._honest))
@@ -107,8 +109,10 @@ class Attendance:
             yield from self._lateness(late)
             if absent:
                 first, *others = absent
-                yield doubt("absent", absent[first] + (f"; much the same holds for {listed(others)}" if others else ""))
+                yield run_warning(
+                    "absent", absent[first] + (f"; much the same holds for {listed(others)}" if others else "")
+                )
         if missed := {name: len(node.missed) for name, node in self._all.items() if node.missed}:
-            yield doubt(
+            yield run_warning(
                 "missed", f"{listed(missed)} missed up to {max(missed.values())} of the {self._config.rounds} rounds"
             )

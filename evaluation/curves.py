@@ -17,13 +17,13 @@ SOUNDS_LOWER = re.compile(r"(^|_)(loss|error|mae|mse|rmse|mape|lpips|perplexity)
 
 
 def declared_direction(start: StartEvent, metric: str) -> bool | None:
-    """Whether higher is better, by a node's `start` event or for a built-in score. None if neither says."""
+    """Return whether higher is better, by a node's `start` event or for a built-in score. None if neither says."""
     built_in = True if BUILT_IN_HIGHER.fullmatch(metric) else False if BUILT_IN_LOWER.fullmatch(metric) else None
     return start.get("higher_is_better", {}).get(metric, built_in)
 
 
 def guessed_direction(metric: str) -> bool:
-    """Whether higher is better, by the name alone. Whoever ranks by it must say that it is a guess."""
+    """Guess whether higher is better, by the name alone. Whoever ranks by it must say that it is a guess."""
     return not SOUNDS_LOWER.search(metric)
 
 
@@ -62,7 +62,7 @@ class NodeLog:
 
 
 def mean_curve(logs: Sequence[NodeLog], metric: str) -> dict[int, float]:
-    """By round, the mean over the nodes whose score in it was a number."""
+    """Return, by round, the mean over the nodes whose score in it was a number."""
     values: dict[int, list[float]] = {}
     for log in logs:
         for round, event in log.rounds.items():
@@ -72,7 +72,7 @@ def mean_curve(logs: Sequence[NodeLog], metric: str) -> dict[int, float]:
 
 
 def converged_at(curve: dict[int, float], metric: str, higher_is_better: bool) -> int | None:
-    """The first round within a point of the run's best, or within 1% for a score that is not a share."""
+    """Return the first round within a point of the run's best, or within 1% for a score that is not a share."""
     if not curve:
         return None
     best = (max if higher_is_better else min)(curve.values())

@@ -45,24 +45,27 @@ Kind = Literal[
 FAILURES = ("no-steps", "all-dropped")
 
 
-class Doubt(TypedDict):
+class RunWarning(TypedDict):
     """An entry of `warnings`. A task may add kinds of its own."""
 
     kind: str
     text: str
 
 
-def doubt(kind: Kind, text: str) -> Doubt:
+def run_warning(kind: Kind, text: str) -> RunWarning:
     return {"kind": kind, "text": text}
 
 
-def failure_in(warnings: Iterable[Doubt]) -> str | None:
-    """Why the run learned nothing at all, if it did not."""
+Doubt, doubt = RunWarning, run_warning
+
+
+def failure_in(warnings: Iterable[RunWarning]) -> str | None:
+    """Return why the run learned nothing at all, or None if it learned something."""
     return next((warning["text"] for warning in warnings if warning["kind"] in FAILURES), None)
 
 
-def left_out(scores: Mapping[str, Mapping[str, float | None]]) -> Iterator[Doubt]:
-    """A note for each metric whose mean over these nodes leaves some of them out."""
+def left_out(scores: Mapping[str, Mapping[str, float | None]]) -> Iterator[RunWarning]:
+    """Yield a warning for each metric whose mean over these nodes leaves some of them out."""
     blanks: dict[str, list[str]] = {}
     for name, metrics in scores.items():
         for metric in (metric for metric, value in metrics.items() if value is None):
@@ -70,7 +73,7 @@ def left_out(scores: Mapping[str, Mapping[str, float | None]]) -> Iterator[Doubt
     for metric, names in blanks.items():
         others = len(scores) - len(names)
         where = f"{listed(names)}, so its mean is that of the {counted(others, 'other node')}" if others else "any node"
-        yield doubt("not-a-number", f"{metric} is not a number at {where}")
+        yield run_warning("not-a-number", f"{metric} is not a number at {where}")
 
 
 def _has_absurd_loss(node: Tally) -> bool:
@@ -144,7 +147,7 @@ class Diagnosis:
             return f" ({self._reason(names)})"
         return f" ({self._reason(names)}); check the data and the loss for NaN or, if training diverged, {self._remedy}"
 
-    def _failure(self, idle: Sequence[str]) -> Doubt | None:
+    def _failure(self, idle: Sequence[str]) -> RunWarning | None:
         wasted = [name for name, lost in self._lost.items() if lost == self._trained[name].trained]
         # A site has only its own log, but its scores show whether the others' training reached it.
         sees_all = all(node.rounds for node in self._all.values())
@@ -153,8 +156,8 @@ class Diagnosis:
         if not sees_all and not all(map(_never_changed, self._honest.values())):
             return None
         if wasted:
-            return doubt("all-dropped", f"every update was dropped as unusable{self._dropping(wasted)}")
-        return doubt("no-steps", f"no training step was taken{self._why_idle(idle)}")
+            return run_warning("all-dropped", f"every update was dropped as unusable{self._dropping(wasted)}")
+        return run_warning("no-steps", f"no training step was taken{self._why_idle(idle)}")
 
     def _why_idle(self, idle: Sequence[str]) -> str:
         size, most = self._config.batch_size, max(self._all[name].start["samples"]["train"] for name in idle)
@@ -165,13 +168,13 @@ class Diagnosis:
             )
         return ": the task's `batches` gave none that could be trained on, or the method's `train` reported 0 steps"
 
-    def _training(self) -> Iterator[Doubt]:
+    def _training(self) -> Iterator[RunWarning]:
         idle = [name for name, node in self._trained.items() if not node.stepped and self._config.epochs]
         if failure := self._failure(idle):
             yield failure
             return
         if idle:
-            yield doubt("idle", f"{listed(idle)} took no training step{self._why_idle(idle)}")
+            yield run_warning("idle", f"{listed(idle)} took no training step{self._why_idle(idle)}")
         absurd = [name for name, node in self._honest.items() if _has_absurd_loss(node)]
         if self._scored and all(node.losses and node.losses[-1] is None for node in self._scored.values()):
             absurd = list({*absurd, *self._scored})
@@ -182,33 +185,35 @@ class Diagnosis:
         if absurd and self._config.epochs:
             losses = [loss for name in absurd for loss in self._all[name].losses + self._all[name].training_losses]
             worst = "was not finite" if None in losses else f"reached {format_score(max(filter(None, losses)))}"
-            yield doubt("diverged", f"training diverged at {listed(absurd)}: the loss {worst}; {self._remedy}")
+            yield run_warning("diverged", f"training diverged at {listed(absurd)}: the loss {worst}; {self._remedy}")
         elif since:
             late = f"every update from round {max(since.values())} on was dropped ({self._reason(since)})"
-            yield doubt("diverged", f"training diverged at {listed(since)}: {late}; {self._remedy}")
+            yield run_warning("diverged", f"training diverged at {listed(since)}: {late}; {self._remedy}")
         refused = {sender for node in self._honest.values() for sender, _ in node.drops if not node.void}
         dropped = [name for name in self._honest if self._lost.get(name) or name in refused]
         if dropped := [name for name in dropped if name not in (absurd or since)]:
-            yield doubt("dropped", f"updates from {listed(dropped)} were dropped as unusable{self._dropping(dropped)}")
+            yield run_warning(
+                "dropped", f"updates from {listed(dropped)} were dropped as unusable{self._dropping(dropped)}"
+            )
         yield from guessing
         if not (absurd or since or idle) and self._config.epochs:
             yield from self._no_better_than_the_mean()
             yield from self._standing_still()
 
-    def _no_better_than_the_mean(self) -> Iterator[Doubt]:
+    def _no_better_than_the_mean(self) -> Iterator[RunWarning]:
         pairs = [(node.losses[-1], node.baseline.get("mean_loss")) for node in self._scored.values() if node.losses]
         known = [(loss, usual) for loss, usual in pairs if loss is not None and usual is not None]
         if known and (loss := fmean(loss for loss, _ in known)) >= (usual := fmean(usual for _, usual in known)):
-            yield doubt(
+            yield run_warning(
                 "guessing",
                 f"the model does no better than always guessing the mean target: "
                 f"its held-out loss is {format_score(loss)}, and guessing gives {format_score(usual)}",
             )
 
-    def _standing_still(self) -> Iterator[Doubt]:
+    def _standing_still(self) -> Iterator[RunWarning]:
         recent = [node.losses[-STILL_ROUNDS:] for node in self._scored.values()]
         if recent and all(len(losses) == STILL_ROUNDS and losses[0] and len(set(losses)) == 1 for losses in recent):
-            yield doubt(
+            yield run_warning(
                 "unchanged",
                 f"no node's held-out loss has changed in the last {STILL_ROUNDS} rounds, so training has no effect; "
                 "check the gradients, the optimiser and --lr",
@@ -223,7 +228,7 @@ class Diagnosis:
         last_sound = max((round for round in trained if round not in lost), default=None)
         return next((round for round in trained if last_sound and round > last_sound), None)
 
-    def _guessing(self) -> Iterator[Doubt]:
+    def _guessing(self) -> Iterator[RunWarning]:
         """Under label skew a good shared model can lose to each node's own commonest class, so recall is asked too."""
         nodes = [node for node in self._scored.values() if "classes" in node.baseline]
         if not nodes or not self._config.epochs:
@@ -235,15 +240,15 @@ class Diagnosis:
         chance = 1 / max(2, *(each["classes"] for each in baselines))
         error = math.sqrt(commonest * (1 - commonest) / sum(node.start["samples"]["test"] for node in nodes))
         if accuracy <= commonest + error and recall - chance < SOME_SKILL * (1 - chance):
-            yield doubt(
+            yield run_warning(
                 "guessing",
                 f"the model does no better than always guessing the commonest class: "
                 f"its held-out accuracy is {accuracy:.4f}, and guessing gives {commonest:.4f} ± {error:.4f}",
             )
 
-    def warnings(self) -> list[Doubt]:
+    def warnings(self) -> list[RunWarning]:
         found = list(self._training())
         if not failure_in(found):
             found += left_out({name: node.last["metrics"] for name, node in self._scored.items()})
         of_task = dict.fromkeys((w["kind"], w["text"]) for node in self._all.values() for w in node.warnings)
-        return [*(Doubt(kind=kind, text=text) for kind, text in of_task), *found]
+        return [*(RunWarning(kind=kind, text=text) for kind, text in of_task), *found]

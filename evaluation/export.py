@@ -44,7 +44,7 @@ def check_tensorboard() -> None:
 
 
 def tensorboard_files(record: Record) -> Iterator[tuple[Path, bytes]]:
-    """A log for each node, and one of the honest nodes' mean scores, each after its place in the folder."""
+    """Yield the path and content of a log for each node, and of one with the honest nodes' mean scores."""
     folder, times = Path(file_name(record.label)), dict[int, float]()
     for name, log in record.logs.items():
         times |= {round: event["time"] for round, event in log.rounds.items()}

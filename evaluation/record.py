@@ -41,7 +41,7 @@ class Record:
         return NodeState(self.summary["nodes"][name]["state"]) if name in self.summary["nodes"] else NodeState.REMOVED
 
     def mean(self, metric: str) -> dict[int, float]:
-        """By round, over the honest nodes."""
+        """Return the metric's mean over the honest nodes, by round."""
         return mean_curve([log for name, log in self.logs.items() if name not in self.faulty], metric)
 
     @property

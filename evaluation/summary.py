@@ -16,7 +16,7 @@ from ..text import counted, printable
 from ..topology.graph import listed
 from .attendance import LEFT_OUT, Attendance
 from .curves import NodeLog
-from .diagnosis import Diagnosis, Doubt, doubt, failure_in
+from .diagnosis import Diagnosis, RunWarning, failure_in, run_warning
 from .tally import tally
 
 FORMAT = 2
@@ -25,22 +25,22 @@ Summary = dict[str, Any]
 
 
 def over_nodes(scores: Collection[dict[str, float | None]]) -> Summary:
-    """The `metrics` and `spread` of a summary: each score's mean and population standard deviation."""
+    """Return the `metrics` and `spread` of a summary: each score's mean and population standard deviation."""
     metrics = mean_metrics(scores)
     found: dict[str, list[Any]] = {key: [own[key] for own in scores if own.get(key) is not None] for key in metrics}
     return {"metrics": metrics, "spread": {key: pstdev(found[key]) for key in metrics if metrics[key] is not None}}
 
 
-def _unfinished(run: RunFolder, nodes: Mapping[str, Mapping[str, Any]]) -> Iterator[Doubt]:
+def _unfinished(run: RunFolder, nodes: Mapping[str, Mapping[str, Any]]) -> Iterator[RunWarning]:
     for state in (NodeState.FAILED, NodeState.DEAD, NodeState.NOT_STARTED, NodeState.STOPPED):
         if names := [name for name, node in nodes.items() if node["state"] == state]:
-            yield doubt("unfinished", f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
+            yield run_warning("unfinished", f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
     if names := [name for name, node in nodes.items() if node["state"] == NodeState.UNKNOWN]:
-        yield doubt("unfinished", by_hand.advice(run, names))
+        yield run_warning("unfinished", by_hand.advice(run, names))
 
 
 def summarise(run: RunFolder) -> Summary:
-    """`metrics` is the mean over the honest nodes that finished or, until one has, over all the honest nodes."""
+    """Return the run's summary. `metrics` is the mean over the honest nodes that finished or, until one has, all."""
     roster = run.roster().roster
     histories = {name: History(EventReader(run.node(name).events)) for name in roster.names}
     tallies = {name: tally(name, NodeLog.of(history.refresh())) for name, history in histories.items()}
@@ -83,12 +83,12 @@ def write_summary(run: RunFolder) -> Summary:
 
 
 def has_finished(summary: Summary) -> bool:
-    """Whether every node did all its rounds, whatever came of them."""
+    """Return whether every node did all its rounds, whatever came of them."""
     return all(node["state"] == NodeState.FINISHED for node in summary["nodes"].values())
 
 
 def verdict(summary: Summary) -> int:
-    """The exit status that the rounds themselves earn: 1 if nothing was learned, 3 if a node was left out, or 0."""
+    """Return the exit status of a finished run: 1 if nothing was learned, 3 if a node was left out, or 0."""
     warnings = summary.get("warnings", ())
     return 1 if failure_in(warnings) else 3 if any(warning["kind"] in LEFT_OUT for warning in warnings) else 0
 
@@ -103,7 +103,7 @@ def exit_status(summary: Summary, interrupted: bool) -> int:
 
 
 def describe_warnings(summary: Summary) -> list[str]:
-    """A line for each warning but the cause of a failure, which is shown as an error."""
+    """Return a line for each warning but the cause of a failure, which is shown as an error."""
     failure = failure_in(summary["warnings"])
     return [f"warning: {warning['text']}" for warning in summary["warnings"] if warning["text"] != failure]
 

@@ -87,12 +87,12 @@ class AsyncGossip(Gossip):
         status = super().status_for(peer)
         return replace(status, has=self._has(peer)) if self.rules.sends_changes else status
 
-    def news(self) -> Hashable:
-        return super().news(), self.rules.sends_changes and tuple(self._fetched.values())
+    def state_key(self) -> Hashable:
+        return super().state_key(), self.rules.sends_changes and tuple(self._fetched.values())
 
-    def _holding_back(self) -> dict[str, Reason]:
+    def _blocking_peers(self) -> dict[str, Reason]:
         if not self._under_way:
-            return super()._holding_back()
+            return super()._blocking_peers()
         return self._yet_to_fetch() if self._offer.queued else {}
 
     def _others_round(self) -> int:
@@ -128,13 +128,13 @@ class AsyncGossip(Gossip):
         has_failed = any(self.transfers.has_failed(peer.name, offer) for offer in peer.status.offers)
         return Reason(Cause.WORKING, round=peer.status.round) if is_coming and not has_failed else None
 
-    def _lacking(self) -> dict[str, Reason]:
+    def _missing_models(self) -> dict[str, Reason]:
         usable = (blob for name, (blob, arrived) in self._newest.items() if self._is_usable(name, blob, arrived))
         if not self.rules.size or any(self._is_recent(blob.offer.round) for blob in usable):
             return {}
         wanted = [] if self._is_overdue else filter(self._wants, self._neighbours(self._mixing))
         coming = {peer.name: reason for peer in wanted if (reason := self._recent_model_from(peer))}
-        return coming or super()._lacking()
+        return coming or super()._missing_models()
 
     def _open(self) -> None:
         self._newest = {name: entry for name, entry in self._newest.items() if self._is_usable(name, *entry)}

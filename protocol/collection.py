@@ -9,7 +9,7 @@ from .peers import Peers
 from .reasons import Reason
 from .transfer import Transfers
 
-Prospect = Offer | Reason | None
+Availability = Offer | Reason | None
 """A node's update: on offer, worth waiting for (with the reason), or not coming."""
 
 
@@ -45,32 +45,32 @@ class Collection:
     def consumed(self) -> None:
         self._unconsumed -= 1
 
-    def assured(self, prospect: Callable[[str], Prospect]) -> int:
-        """How many updates the round would have if it waited for nobody."""
-        return self.fed + sum(name in self._arrived or isinstance(prospect(name), Offer) for name in self._pending)
+    def count_available(self, availability: Callable[[str], Availability]) -> int:
+        """Return how many updates the round would have if it waited for nobody."""
+        return self.fed + sum(name in self._arrived or isinstance(availability(name), Offer) for name in self._pending)
 
-    def advance(self, prospect: Callable[[str], Prospect], patient: bool) -> None:
-        while self._pending and self._settle(self._pending[0], prospect, patient):
+    def advance(self, availability: Callable[[str], Availability], wait_for_stragglers: bool) -> None:
+        while self._pending and self._feed_or_skip(self._pending[0], availability, wait_for_stragglers):
             self._pending.popleft()
         if not self._pending:
             return
         fetches, buffered = self._transfers.fetches, self._peers.rules.buffered
         first, *later = self._pending
         if self._unconsumed == 0 or self._unconsumed + len(fetches) < buffered:
-            self._fetch(first, prospect)
+            self._fetch(first, availability)
         for name in later:
             if self._unconsumed + len(fetches) + (first not in fetches) >= buffered:
                 break  # a place is always kept for the update that is next in line
-            self._fetch(name, prospect)
+            self._fetch(name, availability)
 
-    def _fetch(self, name: str, prospect: Callable[[str], Prospect]) -> None:
+    def _fetch(self, name: str, availability: Callable[[str], Availability]) -> None:
         if name not in self._arrived and name not in self._transfers.fetches:
-            offer = prospect(name)
+            offer = availability(name)
             if isinstance(offer, Offer) and not self._transfers.has_failed(name, offer):
                 self._transfers.start(name, offer)
 
-    def _settle(self, name: str, prospect: Callable[[str], Prospect], patient: bool) -> bool:
-        """Feed the update, or do without it. False if it is still to come."""
+    def _feed_or_skip(self, name: str, availability: Callable[[str], Availability], wait_for_stragglers: bool) -> bool:
+        """Feed the update or skip it. Return False if it is still to come."""
         if name not in self._arrived and (blob := self._transfers.take(name)):
             self._arrived[name] = blob
         if name in self._arrived:
@@ -80,15 +80,15 @@ class Collection:
             self.has_others |= name != self._peers.name
             self._unconsumed += holds_room
             return True
-        found = prospect(name)
+        found = availability(name)
         if isinstance(found, Offer) and not self._transfers.has_failed(name, found):
             if name in self._transfers.fetches:
                 self._transfers.start(name, found)  # a peer that restarted offers a new one
             return False
         self._transfers.cancel(name)
-        if isinstance(found, Reason) and not patient:
+        if isinstance(found, Reason) and not wait_for_stragglers:
             self._peers.log(StragglerSkipped(name, self._round, found))
-        return not (isinstance(found, Reason) and patient)
+        return not (isinstance(found, Reason) and wait_for_stragglers)
 
     def close(self, wanted: bool = True) -> None:
         self.closed = True
@@ -98,12 +98,12 @@ class Collection:
         self._arrived.clear()
         self._peers.effects.append(Close(wanted))
 
-    def waiting(self, prospect: Callable[[str], Prospect]) -> dict[str, Reason]:
+    def waiting(self, availability: Callable[[str], Availability]) -> dict[str, Reason]:
         reasons = {}
         for name in self._pending:
             if name in self._transfers.fetches:
                 if not self._transfers.fetches[name].complete:
                     reasons[name] = self._transfers.progress(name)
-            elif name not in self._arrived and isinstance(found := prospect(name), Reason):
+            elif name not in self._arrived and isinstance(found := availability(name), Reason):
                 reasons[name] = found
         return reasons

@@ -35,9 +35,9 @@ class Core:
             self.rounds = (AsyncGossip if rules.mode == "async" else Gossip)(peers, self._transfers, plan, saved)
         self._members = frozenset(plan.members)
         self._next_tick = 0.0
-        self._news: Hashable = None
+        self._state_key: Hashable = None
         self._to_answer: dict[str, Peer] = {}
-        self._decreed_at: dict[str, float] = {}
+        self._roster_sent_at: dict[str, float] = {}
         self.pause = FIRST_RETRY
 
     def _set_time(self, now: float) -> None:
@@ -46,65 +46,66 @@ class Core:
         self._clock = now
 
     def receive(self, envelope: Envelope, data: bytes | memoryview, now: float) -> None:
-        """The driver has checked that the envelope comes from its sender."""
+        """Take in a message. The driver must have checked that it comes from its stated sender."""
         self._set_time(now)
         peers, message = self._peers, envelope.message
         if envelope.sender not in self._members or envelope.sender == peers.name or self.rounds.exited:
             return
         peer = peers[envelope.sender]
         if isinstance(message, Hello):
-            peers.hear_hello(peer, envelope, message)
+            peers.on_hello(peer, envelope, message)
             self._to_answer[peer.name] = peer
             return
         if envelope.boot != peer.boot:
             if peers.now - peer.greeted_at >= FIRST_RETRY:
                 peers.greet(peer, answer=True)
             return
-        if isinstance(message, Status) and not self.rounds.believes(message):
+        if isinstance(message, Status) and not self.rounds.is_plausible(message):
             return
-        peers.hear(peer, envelope)
+        peers.on_envelope(peer, envelope)
         match message:
-            case Status() if peers.hear_status(peer, envelope, message):
-                self.rounds.hear_status(peer, message)
-                if message.ballot or peer.told is None:
+            case Status() if peers.on_status(peer, envelope, message):
+                self.rounds.on_status(peer, message)
+                if message.ballot or peer.sent_status is None:
                     self._to_answer[peer.name] = peer
-                self._pass_on_plan(peer, message)
+                self._forward_roster(peer, message)
             case Want():
                 self._transfers.serve(peer, message, self.rounds.offered_to(peer))
             case Chunk():
-                self._transfers.hear_chunk(peer, message, data)
+                self._transfers.on_chunk(peer, message, data)
             case Gone():
-                self._transfers.hear_gone(peer, message)
+                self._transfers.on_gone(peer, message)
             case RosterUpdate():
                 peers.effects.append(VerifyRoster(peer.name, bytes(data)))
 
     def unreachable(self, name: str) -> None:
-        """The link to this peer is down. Say so for a failed send, and a few times a second while it stays down."""
+        """Note that the link to this peer is down. Call it after a failed send, and often while it stays down."""
         self._peers.unreachable(self._peers[name])
 
     def absences(self) -> dict[str, Reason]:
-        """The peers that this node has dealings with but does without, and why."""
+        """Return the contacts that are absent or stuck, each with the reason."""
         return {peer.name: reason for peer in self._peers.contacts if (reason := peer.why_inactive)}
 
     def peers_longest_step(self, job: Job) -> int | None:
-        """The longest step of this job at any peer, in seconds, or None if no peer has completed the job."""
+        """Return the longest step of this job at any peer, in seconds, or None if no peer has completed the job."""
         reports = [peer.status.longest_steps for peer in self._peers.contacts if peer.status]
         return max((report[job] for report in reports if job in report), default=None)
 
     def replan(self, plan: Plan) -> None:
         self.rounds.plan, self._members = plan, frozenset(plan.members)
-        self._peers.expel(plan.members)
+        self._peers.remove_all_but(plan.members)
 
-    def _pass_on_plan(self, peer: Peer, status: Status) -> None:
+    def _forward_roster(self, peer: Peer, status: Status) -> None:
         plan, now = self.rounds.plan, self._peers.now
         if (
             status.plan < plan.version
-            and now >= self._decreed_at.get(peer.name, float("-inf")) + self._peers.rules.timeout / 5
+            and now >= self._roster_sent_at.get(peer.name, float("-inf")) + self._peers.rules.timeout / 5
         ):
-            self._decreed_at[peer.name] = now
+            self._roster_sent_at[peer.name] = now
             self._peers.send(peer, RosterUpdate(), plan.signed)
 
     def poll(self, now: float) -> list[Effect]:
+        """Take every step that is due, and return the effects for the driver to carry out."""
         self._set_time(now)
         peers = self._peers
         if self.rounds.exited:
@@ -116,36 +117,36 @@ class Core:
         watched = peers.watched
         self.rounds.advance()
         self.rounds.leave_if_stuck()
-        news = self.rounds.news(), self.rounds.exited, self.rounds.stuck
-        if ticks or news != self._news or watched != peers.watched:
-            self._speak_to_all(news != self._news)
-            self._news = news
-            # News may bring the tick forward but never puts it off, or a node in quick rounds would notice no death.
+        state_key = self.rounds.state_key(), self.rounds.exited, self.rounds.stuck
+        if ticks or state_key != self._state_key or watched != peers.watched:
+            self._send_to_contacts(state_key != self._state_key)
+            self._state_key = state_key
+            # A change may bring the tick forward but never delays it, or a node in quick rounds would miss a crash.
             self._next_tick = min(float("inf") if ticks else self._next_tick, peers.now + self.pause * 0.9)
         for peer in self._to_answer.values():
             if peer.boot is not None and (peer.name in peers.watched or peer.watches_until > peers.now):
-                self._tell(peer)
+                self._send_status(peer)
         self._to_answer.clear()
         if self.rounds.exited:
             peers.effects.append(Exit(self.rounds.failure))
         effects, peers.effects = peers.effects, []
         return effects
 
-    def _speak_to_all(self, has_news: bool) -> None:
+    def _send_to_contacts(self, has_changed: bool) -> None:
         peers = self._peers
         self.pause = TICK
         for peer in peers.contacts:
             if peer.boot is None:
                 if peers.now - peer.greeted_at >= peer.retry:
                     peers.greet(peer, answer=True)
-                    peer.retry = min(peers.beat(peer), peer.retry * 1.5)
+                    peer.retry = min(peers.heartbeat_interval(peer), peer.retry * 1.5)
                 self.pause = min(self.pause, peer.retry)
-            elif peers.now - peer.sent_at >= peers.beat(peer):
-                self._tell(peer, repeat=True)
-            elif has_news or peer.told is None:
-                self._tell(peer)
+            elif peers.now - peer.sent_at >= peers.heartbeat_interval(peer):
+                self._send_status(peer, repeat=True)
+            elif has_changed or peer.sent_status is None:
+                self._send_status(peer)
 
-    def _tell(self, peer: Peer, repeat: bool = False) -> None:
+    def _send_status(self, peer: Peer, repeat: bool = False) -> None:
         rounds = self.rounds
         status = replace(
             rounds.status_for(peer),
@@ -155,6 +156,6 @@ class Core:
             stuck=rounds.stuck,
             longest_steps=rounds.longest_steps,
         )
-        if repeat or status != peer.told:
-            peer.told, peer.sent_at = status, self._peers.now
+        if repeat or status != peer.sent_status:
+            peer.sent_status, peer.sent_at = status, self._peers.now
             self._peers.send(peer, status)

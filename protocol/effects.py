@@ -21,13 +21,13 @@ class Blob:
     """There is one exactly if the offer has a packing."""
 
     def form(self, id: int) -> memoryview | None:
-        """The bytes that are fetched under this id, if they are this model's."""
+        """Return the bytes that are fetched under this id, or None if it is not one of this model's."""
         if id == self.offer.id:
             return self.data
         return self.packed if self.offer.packing and id == self.offer.packing.id else None
 
     def whole(self) -> "Blob":
-        """The same model without its packed form."""
+        """Return the same model without its packed form."""
         return Blob(replace(self.offer, packing=None), self.data, self.metadata) if self.offer.packing else self
 
 
@@ -44,7 +44,7 @@ class Payload:
 
 @dataclass(frozen=True)
 class Send:
-    """May be dropped."""
+    """Send a message. Delivery need not be reliable."""
 
     to: str
     envelope: Envelope
@@ -55,7 +55,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Train:
-    """Answer with `trained`. In a compressed run, the update is packed against `base`."""
+    """Train, and answer with `trained`. In a compressed run, the update is packed against `base`."""
 
     round: int
     base: memoryview | None = None
@@ -63,7 +63,7 @@ class Train:
 
 @dataclass(frozen=True)
 class Combine:
-    """Feeds follow, and then one `Close`. `previous` holds the metadata of the outcome that the round began with."""
+    """Begin to combine. Feeds follow, and then one `Close`. `previous` is the metadata of the last outcome."""
 
     round: int
     previous: dict[str, Any]
@@ -73,25 +73,25 @@ class Combine:
 
 @dataclass(frozen=True)
 class Feed:
-    """There is no blob for the own model when catching up."""
+    """Pass one update to the worker. The node's own has no blob while it catches up."""
 
     name: str
     blob: Blob | None
     mixing: float
     holds_room: bool
-    """If so, other updates wait for its room: answer with `consumed` once it is no longer needed."""
+    """Whether other updates wait for its memory. If so, answer with `consumed` once it is no longer needed."""
 
 
 @dataclass(frozen=True)
 class Close:
-    """Answer with `combined`, or with `abandoned` if the result is not wanted."""
+    """End the feeds. Answer with `combined`, or with `abandoned` if the result is not wanted."""
 
     wanted: bool = True
 
 
 @dataclass(frozen=True)
 class Adopt:
-    """Answer with `adopted`. `update` is the id of the own update whose fate this outcome settles."""
+    """Load the outcome, and answer with `adopted`. `update` is the id of the node's own update for that round."""
 
     outcome: Blob
     update: int | None
@@ -100,7 +100,7 @@ class Adopt:
 
 @dataclass(frozen=True)
 class RecordVote:
-    """Must be on disk before any later effect is carried out."""
+    """Store the vote. It must be on disk before any later effect is carried out."""
 
     term: int
     voted_for: str | None

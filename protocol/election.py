@@ -19,7 +19,7 @@ GOLDEN = (5**0.5 - 1) / 2
 
 
 def turn_of(place: int, voters: int) -> int:
-    """Voters that are next to each other get distant turns, as they often share a host and fail together."""
+    """Return a voter's turn. Neighbours get distant turns, as they often share a host and fail together."""
     return sum(other * GOLDEN % 1 < place * GOLDEN % 1 for other in range(voters))
 
 
@@ -55,7 +55,7 @@ class Election:
     def _may_support(self, peer: Peer, ballot: Ballot) -> bool:
         return self._name in self.voters and peer.name in self.voters and ballot.stamp >= self._stamp()
 
-    def hear(self, peer: Peer, ballot: Ballot) -> None:
+    def on_ballot(self, peer: Peer, ballot: Ballot) -> None:
         if ballot.term > self.term:
             self._record(ballot.term, None)
         if ballot.term == self.term and ballot.role == Role.LEADER and peer.alive and peer.name in self.voters:
@@ -63,7 +63,7 @@ class Election:
         elif ballot.term == self.term and ballot.role == Role.CANDIDATE:
             if self.voted_for is None and self._may_support(peer, ballot):
                 self._record(self.term, peer.name)
-        elif not self._has_yielded and self._backs(peer):
+        elif not self._has_yielded and self._grants_pre_vote(peer):
             self._has_yielded = True  # only once, as that peer may never find a majority
             self._turn_at += self._peers.rules.timeout / 5
 
@@ -74,23 +74,25 @@ class Election:
 
     @property
     def seeks_voters(self) -> bool:
-        """A follower waits to be called. If no leader calls, the voters may have a roster that explains it."""
+        """Whether to contact the voters. A follower does so if no leader calls, as they may have a newer roster."""
         is_uncalled = self.leader is None and self._peers.now >= self._turn_at + self._peers.rules.timeout
         return is_uncalled or self.role in (Role.PROBING, Role.CANDIDATE)
 
-    def _backs(self, peer: Peer) -> bool:
+    def _grants_pre_vote(self, peer: Peer) -> bool:
         ballot = ballot_of(peer)
         return self.is_free and ballot is not None and ballot.role == Role.PROBING and self._may_support(peer, ballot)
 
     def ballot_for(self, peer: Peer, stored: bool) -> Ballot:
-        return Ballot(self.term, self.role, self._stamp(), stored, self._backs(peer), self.voted_for == peer.name)
+        return Ballot(
+            self.term, self.role, self._stamp(), stored, self._grants_pre_vote(peer), self.voted_for == peer.name
+        )
 
     def stand(self) -> None:
         self._record(self.term + 1, self._name)
         self.role = Role.CANDIDATE
 
-    def _backs_me(self, peer: Peer) -> bool:
-        return peer.alive and (ballot := ballot_of(peer)) is not None and ballot.backs
+    def _pre_voted_for_me(self, peer: Peer) -> bool:
+        return peer.alive and (ballot := ballot_of(peer)) is not None and ballot.pre_voted
 
     def _voted_for_me(self, peer: Peer) -> bool:
         return (ballot := ballot_of(peer)) is not None and ballot.term == self.term and ballot.voted
@@ -114,7 +116,7 @@ class Election:
             return
         if self._peers.now >= self._turn_at:
             self.role = Role.PROBING
-        if self.role == Role.PROBING and self.is_majority(self._backs_me):
+        if self.role == Role.PROBING and self.is_majority(self._pre_voted_for_me):
             self.stand()
         if self.role == Role.CANDIDATE and self.is_majority(self._voted_for_me):
             self.role, self.leader = Role.LEADER, self._name

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
 from statistics import median_high, median_low
 
-from .collection import Collection, Prospect
+from .collection import Availability, Collection
 from .effects import Blob, CatchingUp
 from .messages import Status
 from .peers import Peer, Peers
@@ -19,7 +19,7 @@ from .rounds import Rounds
 from .rules import Plan, Saved
 from .transfer import Transfers
 
-MOST_AHEAD = 2
+MAX_AHEAD = 2
 """By how many rounds a node can lead a neighbour that it waits for."""
 
 
@@ -33,10 +33,10 @@ class Gossip(Rounds):
         self._catching_up = False
         self._empty_catch_ups = self._rounds_done = 0
         self._was_alone = self.rules.was_alone(saved.adopted.metadata)
-        self._accompanied = False
+        self._has_met_a_peer = False
         self._collecting_since: float | None = None
-        self._helping = plan.members if self.finished else ()
-        """A node that is started though it has finished is there for whoever has not."""
+        self._served_after_finishing = plan.members if self.finished else ()
+        """A node that is restarted after it has finished serves any member that has not."""
         self._look_ahead()
 
     @property
@@ -47,7 +47,7 @@ class Gossip(Rounds):
         return [self.peers[name] for name in names if name != self.name]
 
     def _partners(self) -> Iterable[Peer]:
-        """Also those that wait for this node in a later round of a changing graph, which it must not hold up."""
+        """The neighbours, and any peer that waits for this node in a later round of a changing graph."""
         for peer in self.peers.contacts:
             is_waiting = peer.active and peer.status and peer.status.watching and peer.status.round > self.round
             if is_waiting or peer.name in self._mixing:
@@ -58,7 +58,7 @@ class Gossip(Rounds):
         self._graphs = {round: self._graphs[round] for round in self.updates}
         self._graphs.setdefault(current, self.plan.mixing(current))
         self._planned = self.plan.version
-        linked = chain(self._helping, *self._graphs.values())
+        linked = chain(self._served_after_finishing, *self._graphs.values())
         self.peers.watch(set(linked).intersection(self.plan.members))
         self.bases.keep_only(self._mixing)
 
@@ -77,14 +77,14 @@ class Gossip(Rounds):
             self._begin()
         if self.busy and (self.collection is None or self.collection.closed):
             return
-        if self._collecting_since is None or self._awaited_back():
+        if self._collecting_since is None or self._awaited_lost_peers():
             self._collecting_since = self.peers.now  # the deadline does not run while there is nobody to miss it
-        if self._lacking():
+        if self._missing_models():
             return
         if not self.busy:
             self._open()
         assert self.collection
-        self.collection.advance(self._prospect, patient=not self._is_overdue)
+        self.collection.advance(self._availability, wait_for_stragglers=not self._is_overdue)
         if self.collection.complete and self._catching_up and not self.collection.has_others:
             self._catch_up_later(self.collection)
         elif self.collection.complete:
@@ -109,17 +109,17 @@ class Gossip(Rounds):
 
     @property
     def _is_overdue(self) -> bool:
-        if self._catching_up and not (self.collection and self.collection.assured(self._prospect) > 1):
+        if self._catching_up and not (self.collection and self.collection.count_available(self._availability) > 1):
             return False  # it has no update of its own to close the round with
         return self._collecting_since is not None and self._may_drop_stragglers(self._collecting_since)
 
-    def _lacking(self) -> dict[str, Reason]:
-        """The peers for which the round is held, as it would otherwise have no model but this node's."""
-        return self._awaited_back()
+    def _missing_models(self) -> dict[str, Reason]:
+        """The peers that the round waits for, as it would otherwise have no model but this node's."""
+        return self._awaited_lost_peers()
 
     def _behind(self, round: int) -> list[Peer]:
         """The active neighbours of a round that are not past it."""
-        neighbours = self._neighbours(self._helping or self._graphs.get(round, {}))
+        neighbours = self._neighbours(self._served_after_finishing or self._graphs.get(round, {}))
         return [peer for peer in neighbours if peer.active and (peer.status is None or peer.status.round <= round)]
 
     def _release(self) -> None:
@@ -128,12 +128,12 @@ class Gossip(Rounds):
             if too_old or not self._behind(round):
                 del self.updates[round]
 
-    def _holding_back(self) -> dict[str, Reason]:
+    def _blocking_peers(self) -> dict[str, Reason]:
         neighbours = self._neighbours(self._mixing)
-        if not self._accompanied:
+        if not self._has_met_a_peer:
             # Training alone from the start would pass off a broken set-up as a finished run.
-            self._accompanied = not neighbours or any(peer.alive and peer.status for peer in self.peers.contacts)
-            if not self._accompanied:
+            self._has_met_a_peer = not neighbours or any(peer.alive and peer.status for peer in self.peers.contacts)
+            if not self._has_met_a_peer:
                 return {peer.name: peer.why_silent for peer in neighbours}
         reasons = {peer.name: peer.why_silent for peer in neighbours if peer.active and not peer.status}
         for round in self.updates:
@@ -142,11 +142,11 @@ class Gossip(Rounds):
         return reasons
 
     def _may_begin(self) -> bool:
-        held_back = self._holding_back()
-        refused = all(reason.cause in REFUSALS for reason in held_back.values())
-        problem = None if self._accompanied else Reason(Cause.NO_NEIGHBOUR)
+        blocking = self._blocking_peers()
+        refused = all(reason.cause in REFUSALS for reason in blocking.values())
+        problem = None if self._has_met_a_peer else Reason(Cause.NO_NEIGHBOUR)
         self._give_up_on(problem, self.rules.timeout if refused else None)
-        return not held_back
+        return not blocking
 
     def _others_round(self) -> int:
         """The round that most neighbours could still serve. One neighbour far ahead does not drag this node along.
@@ -161,7 +161,7 @@ class Gossip(Rounds):
             target = max([self.plan.first_round, *oldest])
         elif oldest and self._rounds_done < len(self.plan.members):
             half = median_high(0 if status.alone else round for status, round in zip(statuses, oldest, strict=True))
-            target = max(target, half) if half > self.round + MOST_AHEAD else target
+            target = max(target, half) if half > self.round + MAX_AHEAD else target
         return min(target, self.rules.rounds)
 
     def _skip_to(self, round: int) -> None:
@@ -183,7 +183,7 @@ class Gossip(Rounds):
         mixing = {name: weight for name, weight in self._mixing.items() if name == self.name or name not in self._skip}
         self._collect(mixing, {self.name: self.updates.get(self.round)})
 
-    def _prospect_in(self, status: Status) -> Prospect:
+    def _availability_in(self, status: Status) -> Availability:
         for offer in status.offers:
             if offer.round == self.round:
                 return offer
@@ -214,17 +214,17 @@ class Gossip(Rounds):
         offers = tuple(update.offer for update in self.offered_to(peer))
         return Status(self.round, self._trains, offers, alone=self._was_alone)
 
-    def news(self) -> Hashable:
+    def state_key(self) -> Hashable:
         return self._trains, self._begun
 
     def waiting(self) -> dict[str, Reason]:
         if self.finished:
             return {peer.name: Reason(Cause.UNFINISHED) for peer in self._behind(self.rules.rounds)}
         if self.collection:
-            return self._awaited_back() or self.collection.waiting(self._prospect)
+            return self._awaited_lost_peers() or self.collection.waiting(self._availability)
         if not self._begun:
-            return self._holding_back()
-        return {} if self.busy else self._lacking()
+            return self._blocking_peers()
+        return {} if self.busy else self._missing_models()
 
     def save(self) -> Saved:
         return Saved(self.outcome, tuple(self.updates.values()), self._skip, base=self.bases.to_save)

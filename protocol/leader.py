@@ -11,7 +11,7 @@ A voter whose trainer is stuck gives up the lead, but goes on voting and holding
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from .collection import Prospect
+from .collection import Availability
 from .effects import Blob, LeaderElected, RecordVote
 from .election import MAX_LEAP, Election, ballot_of
 from .held import HeldOutcome
@@ -46,19 +46,19 @@ class LeaderRounds(Rounds):
     def stored(self, token: int) -> None:
         self._held.stored(token)
 
-    def believes(self, status: Status) -> bool:
+    def is_plausible(self, status: Status) -> bool:
         return status.ballot is not None and status.ballot.term <= self.election.term + MAX_LEAP
 
-    def hear_status(self, peer: Peer, status: Status) -> None:
+    def on_status(self, peer: Peer, status: Status) -> None:
         if status.ballot:
-            self.election.hear(peer, status.ballot)
+            self.election.on_ballot(peer, status.ballot)
         if status.orders:
-            self.transfers.forgive(peer.name)  # a follower needs the outcome, so it retries at each heartbeat
+            self.transfers.allow_retry(peer.name)  # a follower needs the outcome, so it retries at each heartbeat
         if status.aborted and peer.name == self.election.leader:
             self.abort(status.aborted)
 
     def abort(self, error: str) -> None:
-        """A leader stays until its followers have heard why and left, or they would elect the next to fail."""
+        """End the run. A leader stays until its followers have heard why, or they would elect another, in vain."""
         self._aborted, self._aborted_at = error[:MAX_REASON], self.peers.now
 
     def advance(self) -> None:
@@ -178,7 +178,7 @@ class LeaderRounds(Rounds):
             self._due = self._held.blob, self.name
         if leadership.phase not in (Phase.SAMPLING, Phase.HANDING_OVER) or leadership.try_hand_over():
             return
-        if not leadership.why_no_quorum() and not self._awaited_back():
+        if not leadership.why_no_quorum() and not self._awaited_lost_peers():
             leadership.draw_sample()
 
     def _collect_sample(self, leadership: Leadership) -> None:
@@ -188,21 +188,23 @@ class LeaderRounds(Rounds):
         collection = self.collection
         if collection is None or collection.closed:
             return
-        if self._awaited_back():
+        if self._awaited_lost_peers():
             leadership.since = self.peers.now  # the deadline does not run while there is nobody to miss it
             return
         overdue = self._may_drop_stragglers(leadership.since)
-        collection.advance(self._prospect, not overdue or collection.assured(self._prospect) < self.rules.quorum)
+        collection.advance(
+            self._availability, not overdue or collection.count_available(self._availability) < self.rules.quorum
+        )
         if collection.complete and collection.fed < self.rules.quorum:
             collection.close(wanted=False)
             for name in leadership.sample:
-                self.transfers.forgive(name)
+                self.transfers.allow_retry(name)
             leadership.enter(Phase.SAMPLING)
         elif collection.complete and (overdue or not leadership.lagging()):
             self._close(collection)
             leadership.enter(Phase.COMBINING)
 
-    def _prospect_in(self, status: Status) -> Prospect:
+    def _availability_in(self, status: Status) -> Availability:
         fitting = (offer for offer in status.offers if offer.base == self._held.blob.offer.id)
         return next(fitting, None) or Reason(Cause.WORKING, round=status.round)
 
@@ -236,11 +238,11 @@ class LeaderRounds(Rounds):
             return Status(self.round, ballot=ballot, orders=orders, aborted=self._aborted)
         return Status(self.round, offers=tuple(update.offer for update in self.offered_to(peer)), ballot=ballot)
 
-    def news(self) -> Hashable:
+    def state_key(self) -> Hashable:
         election = self.election
         common = election.term, election.role, election.voted_for, election.leader, self._held.stamp()
         if self.leadership:
-            return common, self.leadership.news(), self._aborted
+            return common, self.leadership.state_key(), self._aborted
         return common, election.is_free, self._held.is_stored, self.round, len(self.updates)
 
     def role(self) -> dict[str, Any]:
@@ -256,11 +258,11 @@ class LeaderRounds(Rounds):
             return {} if self.busy else {leader: Reason(Cause.LEADING)}
         if leadership.why_no_quorum():
             return {peer.name: peer.why_silent for peer in leadership.followers() if not peer.active}
-        if awaited := self._awaited_back():
+        if awaited := self._awaited_lost_peers():
             return awaited
         fetching = Reason(Cause.FETCHING_OUTCOME)
         lagging = {peer.name: fetching if peer.status else peer.why_silent for peer in leadership.lagging()}
-        return lagging | (self.collection.waiting(self._prospect) if self.collection else {})
+        return lagging | (self.collection.waiting(self._availability) if self.collection else {})
 
     def save(self) -> Saved:
         return Saved(self.outcome, tuple(self.updates.values()), held=self._held.blob, held_term=self._held.term)

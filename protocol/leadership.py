@@ -112,6 +112,6 @@ class Leadership:
     def orders_for(self, name: str) -> Orders:
         return Orders(self._held.blob.offer, self.is_committed, name in self.sample, name == self._successor)
 
-    def news(self) -> Hashable:
+    def state_key(self) -> Hashable:
         """Return a value that changes whenever some node's orders do, apart from the outcome."""
         return self.is_committed, self.sample, self._successor

@@ -47,7 +47,7 @@ class Offer(Record, frozen=True):
 
 class Role(IntEnum):
     FOLLOWER = 0
-    PROBING = 1  # asks whether it would win, before it disturbs anyone with a new term
+    PROBING = 1  # pre-vote: asks whether it would win, before it disturbs anyone with a new term
     CANDIDATE = 2
     LEADER = 3
 
@@ -58,14 +58,14 @@ class Ballot(Record, frozen=True):
     stamp: Stamp
     stored: bool
     """Whether the stamped outcome is on disk."""
-    backs: bool
+    pre_voted: bool
     """Whether the sender would vote for the probing recipient."""
     voted: bool
     """Whether the sender voted for the recipient in this term."""
 
 
 class Orders(Record, frozen=True):
-    """From the leader."""
+    """What the leader asks of a follower."""
 
     outcome: Offer
     committed: bool
@@ -108,7 +108,7 @@ class Status(Record, frozen=True, tag=1):
     """Whether the sender wants heartbeats from the recipient."""
     leaving: bool = False
     has: Count | None = None
-    """Where changes cross in async mode: the id of the recipient's model that the sender last dealt with, or 0.
+    """Where async gossip sends changes: the id of the recipient's model that the sender last dealt with, or 0.
     None if it wants none."""
     stuck: bool = False
     """Whether the sender's trainer has stopped making progress. It still serves its models, and votes."""
@@ -129,7 +129,7 @@ class Want(Record, frozen=True, tag=2):
 
 
 class Chunk(Record, frozen=True, tag=3):
-    """Its bytes follow in a frame of their own. The first one carries the model's metadata."""
+    """A piece of a model, whose bytes follow in a frame of their own. The first carries the model's metadata."""
 
     id: Count
     offset: Count
@@ -137,15 +137,17 @@ class Chunk(Record, frozen=True, tag=3):
 
 
 class Gone(Record, frozen=True, tag=4):
+    """The answer to a `Want` for a model that is not on offer."""
+
     id: Count
 
 
 class RosterUpdate(Record, frozen=True, tag=5):
-    """A plan signed by the operator follows in a frame of its own. Any member may pass it on."""
+    """A roster signed by the operator follows in a frame of its own. Any member may pass it on."""
 
 
 class Query(Record, frozen=True, tag=6):
-    """From the operator: how are you?"""
+    """From the operator: send a `Report`."""
 
 
 class Stop(Record, frozen=True, tag=7):

@@ -20,10 +20,10 @@ from .rules import Rules
 
 TICK = 0.1
 FIRST_RETRY = 0.02
-BEAT = 1.0
-EAGER_BEAT = 0.25
-"""For a peer that is not in touch."""
-CUT_GRACE = 0.3
+HEARTBEAT = 1.0
+FAST_HEARTBEAT = 0.25
+"""The heartbeat interval for a peer that is not in touch, in seconds."""
+RECONNECT_GRACE = 0.3
 """How long a broken connection may take to come back before its peer counts as dead."""
 MAX_LISTED_TENSORS = 4000
 """In a greeting that explains a mismatch, which must fit in one header."""
@@ -39,11 +39,12 @@ class Peer:
     acknowledged: int
     confirmed_at: float
     boot: int | None = None
-    """Of the daemon that we have greeted."""
+    """The boot id from its greeting; None until it has greeted us."""
     heard: int = 0
+    """The highest sequence number received from it."""
     status: Status | None = None
     status_sequence: int = 0
-    told: Status | None = None
+    sent_status: Status | None = None
     met: bool = False
     """Whether it has ever answered this daemon."""
     absence: Reason | None = None
@@ -52,7 +53,8 @@ class Peer:
     expected_until: float = float("-inf")
     """Once it is absent or stuck: until when a node that has no other peer waits for it to come back."""
     missed: bool = False
-    cut_at: float | None = None
+    """Whether this node has gone on without it, or seen it restart."""
+    disconnected_at: float | None = None
     watches_until: float = float("-inf")
     sent_at: float = float("-inf")
     greeted_at: float = float("-inf")
@@ -84,14 +86,14 @@ def _digest(setup: Setup) -> str:
 
 
 class Peers:
-    """Everyone that this node has had to do with, and the effects that have piled up since the last poll."""
+    """The state of every known peer, and the effects that have been queued since the last poll."""
 
     def __init__(self, name: str, boot: int, rules: Rules, now: float) -> None:
         self.name, self.boot, self.rules, self.now = name, boot, rules, now
         self.effects: list[Effect] = []
         self.watched: frozenset[str] = frozenset()
         self.joining = True
-        """While so, peers that were never heard may simply not have been started yet."""
+        """While this is true, a peer that was never heard may simply not have been started yet."""
         self.rejoined = False
         self.any_finished = False
         self._all: dict[str, Peer] = {}
@@ -119,9 +121,9 @@ class Peers:
         """Those who get our heartbeats: the peers that we watch, and the peers that watch us."""
         return self._contacts.values()
 
-    def beat(self, peer: Peer) -> float:
-        in_touch = peer.alive and peer.status is not None and peer.cut_at is None
-        return min(self.rules.timeout / 5, BEAT if in_touch else EAGER_BEAT)
+    def heartbeat_interval(self, peer: Peer) -> float:
+        in_touch = peer.alive and peer.status is not None and peer.disconnected_at is None
+        return min(self.rules.timeout / 5, HEARTBEAT if in_touch else FAST_HEARTBEAT)
 
     def watch(self, names: Iterable[str]) -> None:
         watched = frozenset(names) - {self.name}
@@ -133,10 +135,10 @@ class Peers:
     def _add_contact(self, peer: Peer) -> None:
         if peer.name not in self._contacts:
             self._contacts[peer.name] = peer
-            peer.cut_at = None
+            peer.disconnected_at = None
 
-    def expel(self, members: Iterable[str]) -> None:
-        """Forget all but these."""
+    def remove_all_but(self, members: Iterable[str]) -> None:
+        """Treat every peer but these as removed from the run."""
         for name in self._all.keys() - set(members):
             self._contacts.pop(name, None)
             self._all[name].absence = Reason(Cause.REMOVED)
@@ -147,7 +149,7 @@ class Peers:
         is_late = peer.missed or not (self.joining or peer.met)
         self.send(peer, Hello(self._digest, answer, is_late, self._setup if explain else None))
 
-    def hear_hello(self, peer: Peer, envelope: Envelope, hello: Hello) -> None:
+    def on_hello(self, peer: Peer, envelope: Envelope, hello: Hello) -> None:
         if hello.digest != self._digest:
             peer.boot = peer.status = None
             if hello.setup is not None:
@@ -160,22 +162,22 @@ class Peers:
             peer.boot, peer.status = envelope.boot, None
             self._note_stuck(peer, False)
             peer.heard = peer.status_sequence = 0
-        peer.told = None
-        self.hear(peer, envelope)
+        peer.sent_status = None
+        self.on_envelope(peer, envelope)
         if hello.again:
             self.rejoined = True
             self.end_joining()
         if hello.answer:
             self.greet(peer, answer=False)
 
-    def hear(self, peer: Peer, envelope: Envelope) -> None:
+    def on_envelope(self, peer: Peer, envelope: Envelope) -> None:
         peer.heard = max(peer.heard, envelope.sequence)
         if peer.acknowledged < envelope.heard <= peer.sequence:
             peer.acknowledged = envelope.heard
             self.confirm(peer)
 
-    def hear_status(self, peer: Peer, envelope: Envelope, status: Status) -> bool:
-        """Whether it is news."""
+    def on_status(self, peer: Peer, envelope: Envelope, status: Status) -> bool:
+        """Record the status and return True, unless a newer one has arrived already."""
         if envelope.sequence <= peer.status_sequence:
             return False
         peer.status, peer.status_sequence = status, envelope.sequence
@@ -199,7 +201,7 @@ class Peers:
             return
         if not peer.alive and not peer.stuck:
             self.log(PeerChanged(peer.name, True, Reason(Cause.RECONNECTED)))
-        peer.confirmed_at, peer.cut_at, peer.met, peer.absence = self.now, None, True, None
+        peer.confirmed_at, peer.disconnected_at, peer.met, peer.absence = self.now, None, True, None
 
     def _mark_absent(self, peer: Peer, reason: Reason) -> None:
         if peer.absence != reason:
@@ -210,9 +212,9 @@ class Peers:
         peer.absence, peer.missed = reason, True
 
     def unreachable(self, peer: Peer) -> None:
-        peer.told = None
-        if peer.met and peer.cut_at is None:
-            peer.cut_at = self.now
+        peer.sent_status = None
+        if peer.met and peer.disconnected_at is None:
+            peer.disconnected_at = self.now
 
     def end_joining(self) -> None:
         if self.joining:
@@ -226,10 +228,10 @@ class Peers:
         for peer in list(self.contacts):
             if peer.name not in self.watched and now > peer.watches_until:
                 del self._contacts[peer.name]
-                peer.status = peer.told = None
+                peer.status = peer.sent_status = None
             elif not peer.alive:
                 continue
-            elif peer.cut_at is not None and now - peer.cut_at >= CUT_GRACE:
+            elif peer.disconnected_at is not None and now - peer.disconnected_at >= RECONNECT_GRACE:
                 self._mark_absent(peer, Reason(Cause.DISCONNECTED))
             elif peer.name not in self.watched:
                 continue  # it owes this node no answer, and falls silent when it loses interest

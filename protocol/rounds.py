@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from .collection import Collection, Prospect
+from .collection import Availability, Collection
 from .effects import Adopt, Blob, Combine, GoingOnAlone, Payload, Train
 from .messages import Job, Offer, Status
 from .peers import Peer, Peers
@@ -54,12 +54,12 @@ class Rounds(ABC):
     def status_for(self, peer: Peer) -> Status: ...
 
     @abstractmethod
-    def news(self) -> Hashable:
-        """Changes whenever the peers should be told at once, rather than with the next heartbeat."""
+    def state_key(self) -> Hashable:
+        """Return a value that changes whenever the peers need a new status before the next heartbeat."""
 
     @abstractmethod
     def waiting(self) -> dict[str, Reason]:
-        """Whom this node waits for, and why."""
+        """Return the peers that this node waits for, each with the reason."""
 
     @abstractmethod
     def save(self) -> Saved: ...
@@ -69,15 +69,15 @@ class Rounds(ABC):
         """Take the result of this node's own combining."""
 
     @abstractmethod
-    def _prospect_in(self, status: Status) -> Prospect:
+    def _availability_in(self, status: Status) -> Availability:
         """What a live peer's status says of its update for this round."""
 
-    def _prospect(self, name: str) -> Prospect:
+    def _availability(self, name: str) -> Availability:
         peer = self.peers[name]
         if not peer.alive:
             return None
-        prospect = self._prospect_in(peer.status) if peer.status else peer.why_silent
-        return None if peer.stuck and isinstance(prospect, Reason) else prospect
+        availability = self._availability_in(peer.status) if peer.status else peer.why_silent
+        return None if peer.stuck and isinstance(availability, Reason) else availability
 
     def _partners(self) -> Iterable[Peer]:
         """The peers whose updates this round could have."""
@@ -87,7 +87,7 @@ class Rounds(ABC):
         """All the partners if none of them is active, and if there is anything to share."""
         return [] if not self.rules.size or any(peer.active for peer in self._partners()) else list(self._partners())
 
-    def _awaited_back(self) -> dict[str, Reason]:
+    def _awaited_lost_peers(self) -> dict[str, Reason]:
         """The lost partners that may yet come back. This node does not finish a round without them."""
         if self.collection and (self.collection.has_others or self.collection.closed):
             return {}
@@ -97,7 +97,7 @@ class Rounds(ABC):
             if self.peers.now < peer.expected_until and not (peer.status and peer.status.round > self.rules.rounds)
         }
 
-    def _note_company(self, has_others: bool) -> None:
+    def _log_if_alone(self, has_others: bool) -> None:
         """Log the first of a series of rounds that this node finishes with all its partners lost."""
         lost = [] if has_others else self._lost_partners()
         if lost and not self._goes_alone:
@@ -105,7 +105,7 @@ class Rounds(ABC):
         self._was_alone, self._goes_alone = not has_others, bool(lost)
 
     def leave_if_stuck(self) -> None:
-        """A stuck node stays while its peers go on, as it may recover and they may need its vote."""
+        """Exit if stuck and no longer needed. While its peers go on, a node may recover and they may need its vote."""
         peers = self.peers
         if not self.stuck or any(peer.active and peer.status for peer in peers.contacts):
             self._needed_at = peers.now
@@ -114,17 +114,18 @@ class Rounds(ABC):
         elif peers.now - self._needed_at > self.rules.give_up:
             self._exit(Reason(Cause.STUCK_TOO_LONG, seconds=self.rules.give_up))
 
-    def believes(self, status: Status) -> bool:
+    def is_plausible(self, status: Status) -> bool:
+        """Return False for a status that no honest peer would send, which is then ignored."""
         return True
 
-    def hear_status(self, peer: Peer, status: Status) -> None:  # noqa: B027
+    def on_status(self, peer: Peer, status: Status) -> None:  # noqa: B027
         """Called for each new status, before `advance`."""
 
     def stored(self, token: int) -> None:  # noqa: B027
-        """The outcome of that `Store` is on disk."""
+        """Note that the outcome of that `Store` is on disk."""
 
     def owes(self, round: int) -> bool:
-        """Whether a peer is still expected to fetch this node's model of a round that it has finished."""
+        """Return whether a peer is still expected to fetch this node's model of a round that it has finished."""
         return False
 
     def role(self) -> dict[str, Any]:
@@ -154,7 +155,7 @@ class Rounds(ABC):
         self.collection = Collection(self.peers, self.transfers, combine, mixing, at_hand)
 
     def _close(self, collection: Collection) -> None:
-        self._note_company(collection.has_others)
+        self._log_if_alone(collection.has_others)
         collection.close()
 
     def consumed(self) -> None:
@@ -189,7 +190,7 @@ class Rounds(ABC):
         return not self._was_alone or any(peer.confirmed_at >= since for peer in self.peers.contacts)
 
     def _blocked_for(self, blocked: bool) -> float:
-        """For how long the node has been unable to go on by any peer's mere slowness."""
+        """Return for how many seconds `blocked` has been true without a break."""
         if not blocked:
             self._blocked_since = None
             return 0.0
@@ -205,7 +206,7 @@ class Rounds(ABC):
             self._exit(problem.after_waiting(patience, self.waiting()))
 
     def abort(self, error: str) -> None:
-        """The worker cannot do its job, and no other node's could."""
+        """End the run, for an error that any other node's worker would meet too."""
         self._exit(Reason(Cause.ABORTED, error=error))
 
     def _exit(self, failure: Reason | None = None) -> None:

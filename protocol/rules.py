@@ -12,12 +12,12 @@ class Unpacker(Protocol):
     """All that the protocol knows of compression."""
 
     size: int
-    """Of every packed model, in bytes."""
+    """The size of every packed model, in bytes."""
     on_changes: bool
     """Whether a packed model is of use only beside the model that it was made against."""
 
     def unpack(self, packed: memoryview, base: memoryview | None) -> memoryview:
-        """The very bytes of the sender's model, or `Malformed` is raised."""
+        """Return exactly the bytes of the sender's model, or raise `Malformed`."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Rules:
     rounds: int
     setup: Setup
     size: int
-    """Of every model, in bytes."""
+    """The size of every model, in bytes."""
     allocate: Callable[[], memoryview]
     seed: int = 0
     timeout: float = 5.0
@@ -82,7 +82,7 @@ class Saved:
     """In compressed gossip, what the next update is packed against."""
 
     def holding(self, outcome: Blob, term: int) -> "Saved":
-        """With an outcome that was stored apart, unless the one in here is as new."""
+        """Return this state with an outcome that was stored separately, unless its own is at least as new."""
         if self.held and (self.held_term, self.held.offer.round) >= (term, outcome.offer.round):
             return self
         return replace(self, held=outcome, held_term=term)

@@ -1,4 +1,4 @@
-"""Models cross in chunks, and only when the receiver asks for them.
+"""Models are sent in chunks, and only when the receiver asks for them.
 
 Each `Want` is credit for a few chunks and at most two are outstanding, so memory on the way is bounded. The chunk size
 follows the link's speed, so that a heartbeat is never more than a fraction of the failure timeout behind a model.
@@ -91,7 +91,7 @@ class Fetch:
 
 
 class Transfers:
-    """At most one fetch from each peer at a time."""
+    """Serves this node's models and fetches its peers', at most one from each peer at a time."""
 
     def __init__(self, peers: Peers, bases: Bases) -> None:
         self._peers, self.bases = peers, bases
@@ -103,7 +103,7 @@ class Transfers:
         self._served: dict[str, int] = {}
 
     def serve(self, peer: Peer, want: Want, offered: Iterable[Blob]) -> None:
-        """A model that a peer has begun to fetch stays there for it, even if it is no longer on offer."""
+        """Send the wanted chunks. A model that a peer has begun to fetch is served even once it is not on offer."""
         begun = self._serving.pop(peer.name, None)
         forms = ((blob, data) for blob in (begun, *offered) if blob and (data := _part(blob, want.id)) is not None)
         blob, data = next(forms, (None, memoryview(b"")))
@@ -127,7 +127,7 @@ class Transfers:
     def has_failed(self, name: str, offer: Offer) -> bool:
         return self._failed.get(name) == offer.id
 
-    def forgive(self, name: str) -> None:
+    def allow_retry(self, name: str) -> None:
         self._failed.pop(name, None)
 
     def start(self, name: str, offer: Offer, is_outcome: bool = False) -> None:
@@ -165,7 +165,7 @@ class Transfers:
         self.fetches.pop(name, None)
 
     def take(self, name: str) -> Blob | None:
-        """The model, if it has all arrived."""
+        """Return the model from this peer if it has all arrived, and otherwise None."""
         fetch = self.fetches.get(name)
         if fetch is None or not fetch.complete:
             return None
@@ -208,14 +208,14 @@ class Transfers:
             fetch.asked_in = peer.sequence
             fetch.credits.append(Credit(fetch.asked, now, fetch.asked - fetch.received))
 
-    def hear_gone(self, peer: Peer, gone: Gone) -> None:
+    def on_gone(self, peer: Peer, gone: Gone) -> None:
         if (fetch := self.fetches.get(peer.name)) and fetch.id == gone.id and not fetch.complete:
             if fetch.packing and fetch.attachment is None:  # a peer that has restarted has only the whole form
                 self._begin_whole(peer.name, fetch.offer, fetch.is_outcome)
             else:
                 self._fail(peer.name, fetch.offer, None)
 
-    def hear_chunk(self, peer: Peer, chunk: Chunk, data: bytes | memoryview) -> None:
+    def on_chunk(self, peer: Peer, chunk: Chunk, data: bytes | memoryview) -> None:
         fetch = self.fetches.get(peer.name)
         if fetch is None or fetch.complete or (chunk.id, chunk.offset) != (fetch.id, fetch.received):
             return
@@ -236,7 +236,7 @@ class Transfers:
             self._begin_attachment(peer.name, fetch, fetch.metadata[ATTACHMENT])
 
     def _adapt(self, name: str, credit: Credit) -> None:
-        """Size the chunks so that a full window crosses in a fifth of the failure timeout."""
+        """Size the chunks so that a full window arrives in a fifth of the failure timeout."""
         chunk = self._chunk.get(name, self._rules.first_chunk)
         elapsed, allowed = self._peers.now - credit.asked_at, self._rules.timeout / 5
         fitting = credit.outstanding * allowed / max(elapsed, 1e-6) / (OPEN_WANTS * CHUNKS_PER_WANT)

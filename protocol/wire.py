@@ -10,14 +10,14 @@ from .messages import Envelope
 VERSION = 2
 MAX_HEADER = 1 << 20
 MAX_ITEMS = 1 << 14
-"""In one array or map."""
+"""The most items in one array or map."""
 MAX_DEPTH = 32
 
 _PREFIX = bytes([VERSION])
 
 
 class Malformed(Exception):
-    """The peer sent something that is no message of ours."""
+    """The peer sent something that is not a valid message."""
 
 
 class OtherVersion(Malformed):

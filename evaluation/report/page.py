@@ -22,8 +22,8 @@ from ..record import Record
 from .drawings import Section, section
 from .run_chapter import Chapter, chapter, progress_of
 
-MOST_CHAPTERS = 12
-MOST_METRICS = 4
+MAX_CHAPTERS = 12
+MAX_METRICS = 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _labelled(paths: Sequence[Path]) -> dict[Path, str]:
 
 
 def _metrics_of(briefs: Sequence[Brief]) -> list[str]:
-    return list(dict.fromkeys(key for brief in briefs for key in brief.curves))[:MOST_METRICS]
+    return list(dict.fromkeys(key for brief in briefs for key in brief.curves))[:MAX_METRICS]
 
 
 def _curves(groups: Mapping[str, Sequence[Brief]]) -> Iterator[Lines]:
@@ -138,7 +138,7 @@ def write_report(
     runs = _labelled([run for folder in folders for run in _runs_in(folder)])
     compared = {folder: sweep.read_comparison(folder) for folder in folders if (folder / sweep.INDEX).exists()}
     later_seeds = {folder / run for folder, rows in compared.items() for row in rows for run in row["runs"][1:]}
-    in_full = set([path for path in runs if path not in later_seeds][:MOST_CHAPTERS])
+    in_full = set([path for path in runs if path not in later_seeds][:MAX_CHAPTERS])
     briefs, chapters, rows = {}, [], list[export.Row]()
     for path, label in runs.items():
         record = Record(RunFolder(path), label)

@@ -24,7 +24,7 @@ from .drawings import Drawing, Folded, Section, Span, Strip, line_plot, section,
 from .timeline import timeline_section
 from .trust import trust_section
 
-MOST_CHARTS = 12
+MAX_CHARTS = 12
 COUNTS = {"model_round": "saved model's round", "rounds_alone": "rounds alone", "missed_rounds": "missed rounds"}
 STEPS = {"train": "training", "combine": "combining", "score": "scoring", "wait": "waiting and sending"}
 
@@ -55,7 +55,7 @@ def _scores(record: Record) -> Section:
         series = {name: values_by_round(log.rounds.values(), *keys) for name, log in record.logs.items()}
         return [line_plot(Lines(title, series), mean, record.faulty)] if any(series.values()) else []
 
-    metrics = record.metrics[:MOST_CHARTS]
+    metrics = record.metrics[:MAX_CHARTS]
     drawings = [each for key in metrics for each in chart(f"Held-out {key}", "metrics", key, mean=record.mean(key))]
     rows: list[list[Any]] = []
     for name, log in record.logs.items():

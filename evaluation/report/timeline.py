@@ -11,9 +11,9 @@ from ..record import Record
 from .axes import Axis, shortened
 from .drawings import WIDE, Drawing, Section, Span, Strip, sheet, strip_plot
 
-MOST_INCIDENTS = 200
+MAX_INCIDENTS = 200
 LONGEST_TEXT = 2000
-MOST_ALIKE = 10
+MAX_ALIKE = 10
 KEY = [("ran", "took part"), ("led", "led"), ("dot failure", "failed or was killed"), ("dot warning", "other trouble")]
 STYLES = {EventKind.EXIT: "failure"} | dict.fromkeys(
     (EventKind.LEADER, EventKind.ROSTER, EventKind.WAITING, EventKind.UNSTUCK), ""
@@ -79,7 +79,7 @@ def _stretches(rounds: Iterable[int], style: str, doing: str) -> Iterator[Span]:
 
 def timeline_section(record: Record) -> Section:
     incidents = _incidents(record)
-    kept = sorted(sorted(incidents, key=lambda incident: incident.style != "failure")[:MOST_INCIDENTS])
+    kept = sorted(sorted(incidents, key=lambda incident: incident.style != "failure")[:MAX_INCIDENTS])
     led: dict[str | None, set[int]] = {}
     for log in record.logs.values():
         for round, event in log.rounds.items():
@@ -96,7 +96,7 @@ def timeline_section(record: Record) -> Section:
         strips.append(Strip(name, spans, record.state(name)))
         if len(spans) == 1 and len(log.rounds) == record.config.rounds and record.state(name) == NodeState.FINISHED:
             uneventful.append(name)
-    if len(uneventful) > MOST_ALIKE:
+    if len(uneventful) > MAX_ALIKE:
         label = f"{'all' if len(uneventful) == len(strips) else 'the other'} {len(uneventful)}"
         together = Strip(
             label, [*_stretches(record.logs[uneventful[0]].rounds, "ran", f"{label} took part")], NodeState.FINISHED

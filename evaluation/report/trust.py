@@ -15,14 +15,14 @@ from .drawings import HALF, WIDE, Drawing, Folded, Mark, Name, Network, Plot, Se
 
 LEVELS = 5
 KEY = [("t0", "0"), *((f"t{level}", f"≤ {level / LEVELS:g}") for level in range(1, LEVELS + 1))]
-MOST_EDGES = 1000
-MOST_NAMED = 100
-MOST_LEVEL_NAMES = 12
+MAX_EDGES = 1000
+MAX_NAMED = 100
+MAX_LEVEL_NAMES = 12
 LONGEST_NAME = 13
-MOST_COLUMNS = 100
-MOST_CELLS = 5000
+MAX_COLUMNS = 100
+MAX_CELLS = 5000
 """In one figure, and in the single nodes' figures together. Past it, a column covers several rounds."""
-FEWEST_COLUMNS = 10
+MIN_COLUMNS = 10
 LARGEST_NODE = 16
 
 
@@ -86,11 +86,11 @@ def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
     radius = min(LARGEST_NODE, max(2.0, 560 / count))
     inside = all(len(name) <= 2 for name in graph.names) and radius > 9
     longest = min(LONGEST_NAME, max(map(len, graph.names)))
-    spots, margin = positions(graph), 22 if inside or count > MOST_NAMED else radius + max(24, 6 * longest)
+    spots, margin = positions(graph), 22 if inside or count > MAX_NAMED else radius + max(24, 6 * longest)
     reach, top = min(HALF / 2 - margin, 70 + 11 * count), max(y for _, y in spots.values())
     places = {name: (HALF / 2 + x * reach, margin + (top - y) * reach) for name, (x, y) in spots.items()}
     halves = []
-    for one, other in edges if len(edges) <= MOST_EDGES else ():
+    for one, other in edges if len(edges) <= MAX_EDGES else ():
         middle = " ".join(f"{(a + b) / 2:.0f}" for a, b in zip(places[one], places[other], strict=True))
         for judge, peer in ((one, other), (other, one)):
             verdict = latest.get((judge, peer))
@@ -105,10 +105,10 @@ def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
         nodes.append((x, y, style + " outlined" * (name in record.faulty), tip))
         if inside:
             labels.append(Name(x, y, name, style))
-        elif count <= MOST_NAMED:
-            labels.append(_name_beside(name, (x, y), spots[name], radius, count > MOST_LEVEL_NAMES))
+        elif count <= MAX_NAMED:
+            labels.append(_name_beside(name, (x, y), spots[name], radius, count > MAX_LEVEL_NAMES))
     title = f"The graph, by latest {word}" if verdicts else "The graph"
-    title += f" (its {len(edges)} edges are too many to draw)" * (len(edges) > MOST_EDGES)
+    title += f" (its {len(edges)} edges are too many to draw)" * (len(edges) > MAX_EDGES)
     key = [*KEY * bool(verdicts), *[("unjudged outlined", "faulty")] * bool(record.faulty)]
     halves.sort(key=lambda half: half.style != "unjudged")
     height, thickness = margin + max(y for _, y in places.values()), min(4.0, 16 / math.sqrt(len(edges) + 1) + 0.3)
@@ -118,7 +118,7 @@ def _network(record: Record, verdicts: Verdicts, word: str) -> Network:
 def _matrix(record: Record, verdicts: Verdicts, word: str) -> Plot:
     names = list(record.logs)
     column = {name: index for index, name in enumerate(names)}
-    has_tips = sum(map(len, verdicts.values())) <= MOST_EDGES
+    has_tips = sum(map(len, verdicts.values())) <= MAX_EDGES
     strips = []
     for judge, peers in verdicts.items():
         means = {peer: fmean(verdict.trust for verdict in given) for peer, given in peers.items()}
@@ -167,15 +167,15 @@ def _strip(label: str, verdicts: Iterable[Verdict], stride: int, last: int) -> S
 
 def _over_time(record: Record, title: str, rows: Mapping[str, Sequence[Verdict]], columns: int) -> Plot:
     last = record.last_round
-    stride = math.ceil(last / min(MOST_COLUMNS, max(FEWEST_COLUMNS, columns)))
+    stride = math.ceil(last / min(MAX_COLUMNS, max(MIN_COLUMNS, columns)))
     strips = [_strip(_label(record, name), given, stride, last) for name, given in rows.items() if given]
     unit = "round" if stride == 1 else f"round, in means of {stride}"
     return strip_plot(title, strips, Axis.of_rounds(1, last), unit, width=WIDE, height=330)
 
 
 def _by_judge(record: Record, verdicts: Verdicts) -> Folded:
-    columns = MOST_CELLS // sum(map(len, verdicts.values()))
-    plots, room = [], MOST_CELLS // min(FEWEST_COLUMNS, record.last_round)
+    columns = MAX_CELLS // sum(map(len, verdicts.values()))
+    plots, room = [], MAX_CELLS // min(MIN_COLUMNS, record.last_round)
     for judge, peers in verdicts.items():
         plots.append(_over_time(record, f"As node {judge} saw the others", peers, columns))
         if (room := room - len(peers)) < 0:
@@ -192,7 +192,7 @@ def trust_section(record: Record) -> Section:
         return Section("Trust", "No node has judged or used another's model.", drawings)
     got = {name: [each for peers in verdicts.values() for each in peers.get(name, ())] for name in record.logs}
     title = f"The mean {word} that each node got, and the latest reason most often given"
-    drawings += [_matrix(record, verdicts, word), _over_time(record, title, got, MOST_CELLS // len(got))]
+    drawings += [_matrix(record, verdicts, word), _over_time(record, title, got, MAX_CELLS // len(got))]
     note = f"The half of an edge that touches a node shows the {word} that it gets from the other end. "
     if not judged:
         note += "This method passes no judgement, so a model's weight is shown, as a share of the heaviest peer's. "

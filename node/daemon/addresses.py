@@ -33,7 +33,7 @@ def _as_ip(host: str) -> IPv4Address | IPv6Address | None:
 
 
 def split_port(text: str) -> tuple[str, int | None]:
-    """`HOST`, `HOST:PORT`, a bare IPv6 address or `[ADDRESS]:PORT`."""
+    """Parse `HOST`, `HOST:PORT`, a bare IPv6 address or `[ADDRESS]:PORT`, or raise `InputError`."""
     match = re.fullmatch(r"(?:\[([\w:.%-]+)\]|(\w[\w.-]*|\*))(?::(\d{1,5}))?", text, re.ASCII)
     if match is None and ":" in text and re.fullmatch(r"[\w:.%-]+", text) and _as_ip(text):
         return text, None
@@ -51,7 +51,7 @@ class Address:
 
     @classmethod
     def of(cls, host: str, port: int) -> "Address":
-        """In one spelling. `localhost` could be either of two addresses, and both ends must mean the same."""
+        """Return the address in canonical form. `localhost` could mean either of two, and both ends must agree."""
         return cls("127.0.0.1" if host.lower() == "localhost" else str(_as_ip(host) or host.lower()), port)
 
     @classmethod
@@ -80,7 +80,7 @@ class Address:
         return self
 
     def fault(self) -> str | None:
-        """Why this machine cannot listen there."""
+        """Return why this machine cannot listen there, or None if it can."""
         try:
             host = "0.0.0.0" if self.is_wildcard else self.host
             family, kind, _, _, place = socket.getaddrinfo(host, self.port, type=socket.SOCK_STREAM)[0]
@@ -98,7 +98,7 @@ def free_ports(host: str = EVERYWHERE) -> Iterator[int]:
 
 
 def _bound(advertised: str, bind: str | None) -> Address:
-    """A name may resolve to something else here than at the peers, and an address may be a router's."""
+    """Return the address to bind. The advertised one may be a router's, or resolve differently here."""
     address = Address.parse(advertised)
     if bind:
         try:
@@ -114,7 +114,7 @@ def check_can_listen(advertised: str, bind: str | None) -> None:
 
 
 def address_of(run: RunFolder, member: Member) -> str | None:
-    """None on `ipc`, and for a node that Slurm has not placed yet."""
+    """Return the member's address, or None on `ipc` and for a node that Slurm has not placed yet."""
     if member.address != ALLOCATED:
         return member.address
     note = run.node(member.name).allocation
@@ -152,7 +152,7 @@ def listening_endpoint(run: RunFolder, member: Member, bind: str | None) -> str:
 
 
 def remove_socket(run: RunFolder, member: Member) -> None:
-    """The last daemon to leave takes the folder with it."""
+    """Remove the member's socket file, and the folder if that was the last in it."""
     with suppress(OSError):
         _socket_file(run, member).unlink(missing_ok=True)
         _socket_folder(run).rmdir()

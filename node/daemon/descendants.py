@@ -17,27 +17,30 @@ import psutil
 
 GRACE = 1.0
 """Seconds from SIGTERM to SIGKILL, in which multiprocessing's resource tracker removes shared memory."""
-LOOKS = 25
-_LEAST_CHOICE = 1 << 24
+CHECKS_PER_GRACE = 25
+_MIN_RANGE = 1 << 24
 
 
 def new_mark() -> int:
-    """A number that no other process has as its limit, or 0 where processes cannot be marked."""
+    """Return a number that no other process has as its limit, or 0 where processes cannot be marked."""
     hard = resource.getrlimit(resource.RLIMIT_RSS)[1]
     half = 1 << 61 if hard == resource.RLIM_INFINITY else hard // 2
-    if sys.platform != "linux" or half < _LEAST_CHOICE:
+    if sys.platform != "linux" or half < _MIN_RANGE:
         return 0
     return (half + secrets.randbelow(half - 1)) | 1  # limits that people set are even
 
 
-def wear(mark: int) -> None:
+def set_mark(mark: int) -> None:
     """Mark this process, and so all that it starts from here on."""
     if mark:
         resource.setrlimit(resource.RLIMIT_RSS, (mark, resource.getrlimit(resource.RLIMIT_RSS)[1]))
 
 
+wear = set_mark
+
+
 def is_alive(process: psutil.Process) -> bool:
-    """A process shows as a zombie once its first thread has ended, but holds its files until the last has."""
+    """Return whether any thread is left. A process is a zombie once its first has ended, but still holds its files."""
     with suppress(psutil.NoSuchProcess):
         return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     return False
@@ -55,14 +58,14 @@ def _marked(marks: Collection[int]) -> list[psutil.Process]:
 def end_marked(marks: Collection[int]) -> None:
     """End every process with one of these marks. One that not even SIGKILL ends, as on a dead disk, is left."""
     marks, asked = set(marks) - {0}, set[psutil.Process]()
-    for look in range(3 * LOOKS):
+    for check in range(3 * CHECKS_PER_GRACE):
         if not marks or not (left := _marked(marks)):
             return
         for process in left:
             with suppress(psutil.Error):
-                if look >= LOOKS:
+                if check >= CHECKS_PER_GRACE:
                     process.kill()
                 elif process not in asked:
                     process.terminate()
         asked.update(left)
-        time.sleep(GRACE / LOOKS)
+        time.sleep(GRACE / CHECKS_PER_GRACE)

@@ -57,20 +57,20 @@ def require_spare(who: str, least: int) -> int:
 
 
 def has_fast_lanes(encrypted: bool, model_size: int) -> bool:
-    """Whether a daemon keeps a second connection to each peer, for its requests."""
+    """Return whether a daemon keeps a second connection to each peer, for its requests."""
     return encrypted and model_size > MAX_CHUNK
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A daemon's descriptors."""
+    """A daemon's limit on file descriptors, and how many each peer takes."""
 
     limit: int
     per_peer: int
 
     @classmethod
     def of_this_process(cls, fast_lanes: bool) -> "Budget":
-        """A peer takes a socket, its connection, and the peer's connection back."""
+        """Raise the limit and return the budget. A peer takes a socket, its connection, and its connection back."""
         return cls(raise_limit(), (PER_SOCKET + 2) * (2 if fast_lanes else 1))
 
     def check(self, who: str, peers: int, inherited: int = 0) -> None:
@@ -80,7 +80,7 @@ class Budget:
 
 
 def peer_count(config: Config, graphs: Sequence[Graph], name: str) -> int:
-    """The most peers that this node has connections to while these graphs hold, one after another."""
+    """Return the most peers that this node has connections to while these graphs hold, one after another."""
     members, voters = graphs[-1].names, config.leader.voters
     if config.mode == "leader":  # any voter may come to lead
         return len(voters) if voters and name not in voters else len(members) - 1

@@ -40,7 +40,7 @@ class Journal:
         self._writer.restore_model(checkpoint.round, partial(model_in, checkpoint.learner), self._rounds)
 
     def refuse(self, sender: str, reason: str) -> None:
-        """Logs each refusal once a minute, so that a flood cannot fill the disk."""
+        """Log a refusal, but each at most once a minute, so that a flood cannot fill the disk."""
         if time.monotonic() - self._refusals_since > 60:
             self._refusals, self._refusals_since = set(), time.monotonic()
         if (sender, reason) not in self._refusals and len(self._refusals) < MAX_REFUSALS_A_MINUTE:
@@ -58,7 +58,7 @@ class Journal:
         return sum(self._sent_by_round.pop(round) for round in list(self._sent_by_round) if round <= last_round)
 
     def end_round(self, record: RoundRecord, checkpoint: Checkpoint) -> None:
-        """The event is held back until the peers have fetched that round's model, so that its bytes are all in."""
+        """Record a finished round. Its event waits until the peers have fetched its model, to count those bytes."""
         is_last = record["round"] == self._rounds
         if not is_last:
             self._writer.set_model(record["round"], partial(model_in, checkpoint.learner))

@@ -37,7 +37,7 @@ EXIT_STATUS = {NodeState.FINISHED: 0, NodeState.FAILED: 1, NodeState.STOPPED: 13
 
 @dataclass(frozen=True)
 class Placement:
-    """How a daemon sits on its machine."""
+    """A daemon's share of its machine, its supervisor and its address."""
 
     threads: int
     supervision: Supervision
@@ -50,30 +50,33 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _stop_order(launcher: int | None) -> asyncio.Future[None]:
-    """Done after a signal, or the launcher's death. Call this before any thread starts, as those inherit the mask."""
-    loop = asyncio.get_running_loop()
-    order: asyncio.Future[None] = loop.create_future()
+def _stop_requested(launcher: int | None) -> asyncio.Future[None]:
+    """Return a future that a stop signal or the launcher's death completes.
 
-    def give() -> None:
+    Call this before any thread starts, as threads inherit the signal mask.
+    """
+    loop = asyncio.get_running_loop()
+    request: asyncio.Future[None] = loop.create_future()
+
+    def on_stop() -> None:
         if launcher is not None:
             loop.remove_reader(launcher)
-        if not order.done():
-            order.set_result(None)
+        if not request.done():
+            request.set_result(None)
 
     for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, give)
+        loop.add_signal_handler(number, on_stop)
     if launcher is not None:
-        loop.add_reader(launcher, give)
+        loop.add_reader(launcher, on_stop)
     reset_signals_in_forks()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    return order
+    return request
 
 
 async def _serve(
     run: RunFolder, experiment: Experiment, name: str, placement: Placement, log: EventLog
 ) -> tuple[NodeState, Journal]:
-    stop_order, beat = _stop_order(placement.launcher), placement.supervision.beat
+    stop_requested, beat = _stop_requested(placement.launcher), placement.supervision.beat
     loop, signed = asyncio.get_running_loop(), run.roster(name)
     member = signed.roster.member(name)
     journal = Journal(run.node(name), experiment, log)
@@ -89,7 +92,7 @@ async def _serve(
     listen = listening_endpoint(run, member, placement.bind)
     daemon = Daemon(run, experiment, learner, signed, rules, journal, listen, partial(read_process, cores()), beat)
     loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))
-    stop_order.add_done_callback(lambda _: daemon.stop())
+    stop_requested.add_done_callback(lambda _: daemon.stop())
     try:
         return await daemon.ended, journal
     finally:
@@ -113,7 +116,7 @@ def _start_event(experiment: Experiment, name: str) -> StartEvent:
 
 
 def _explain(error: Exception) -> str:
-    """A traceback starts at the user's own line, if it passes through one."""
+    """Return the message or the traceback, which starts at the user's own line if it passes through one."""
     if isinstance(error, CoveyError):
         return str(error)
     lines, own = traceback.format_exception(error), users_lines(error)

@@ -17,7 +17,7 @@ from ...protocol.rules import Rules
 from ..files import write_file
 from ..forks import withholding_sockets
 from ..learning.experiment import Experiment
-from ..learning.learner import Learner, Snapshot
+from ..learning.learner import Learner
 from ..learning.metadata import UnsendableError
 from ..learning.worker import Adopted, Worker
 from ..storage.checkpoints import Checkpoint
@@ -25,6 +25,7 @@ from ..storage.events import EventKind, NodeState, round_zero
 from ..storage.keys import SecretKey
 from ..storage.run_folder import RunFolder
 from ..storage.signed_roster import SignedRoster
+from ..storage.snapshots import Snapshot
 from .addresses import endpoint
 from .journal import Journal
 from .log_entries import event_for
@@ -86,16 +87,18 @@ class Daemon:
         self._rounds = self._core.rounds
         with withholding_sockets():
             self._transport = Transport(listen, key, rules.timeout, rules.size, self._on_messages, journal.refuse)
-        self._follow(signed)
+        self._use_roster(signed)
         self._poll_is_due = False
         self._announced_at = self._checked_at = time.monotonic()
         self._tick()
 
-    def _follow(self, signed: SignedRoster) -> None:
+    def _use_roster(self, signed: SignedRoster) -> None:
         self._signed, roster = signed, signed.roster
         self._worker.learner.site.members = roster.names
         is_led = self._config.mode == "leader"
-        self._adopters = {member.name: member.key for member in roster.members if is_led or member.name == self._name}
+        self._recipient_keys = {
+            member.name: member.key for member in roster.members if is_led or member.name == self._name
+        }
         self._transport.admit(roster, partial(endpoint, self._run))
 
     def _tick(self) -> None:
@@ -114,7 +117,7 @@ class Daemon:
 
     def _watch_trainer(self) -> None:
         peers_step = self._core.peers_longest_step(self._watchdog.job)
-        self._watchdog.look(self._read_process(), self._rounds.awaits_worker and not self._ending, peers_step)
+        self._watchdog.check(self._read_process(), self._rounds.awaits_worker and not self._ending, peers_step)
         self._tell_supervisor(peers_step)
         self._report_progress()
 
@@ -182,7 +185,7 @@ class Daemon:
                     self._thread.submit(journal.wait_for_room, lambda _: None)
                 self._submit("train", lambda: worker.train(effect), self._on_trained)
             case fx.Combine():
-                self._submit("combine", lambda: worker.combine(effect, self._adopters), self._on_combined)
+                self._submit("combine", lambda: worker.combine(effect, self._recipient_keys), self._on_combined)
             case fx.Adopt():
                 self._submit("score", lambda: worker.adopt(effect), self._on_adopted)
             case fx.RecordVote():
@@ -279,7 +282,7 @@ class Daemon:
         if self._name not in roster.names:
             self.stop()
             return
-        self._follow(signed)
+        self._use_roster(signed)
         self._core.replan(plan_for(self._config, signed, self._name))
 
     def _waiting(self) -> dict[str, str]:
@@ -327,7 +330,7 @@ class Daemon:
         self._journal.save(self._checkpoint(), report)
 
     def crash(self, error: BaseException) -> None:
-        """No checkpoint is written: the state may be what is wrong, or the disk."""
+        """End the daemon with this error. No checkpoint is written, as the state or the disk may be at fault."""
         if isinstance(error, UnsendableError) and not self._ending:
             self._rounds.abort(str(error))
             self._poll()

@@ -1,4 +1,4 @@
-"""Says where a trainer is stuck, and what to do if it is not."""
+"""Says where a trainer is stuck, and what to do if it was only slow."""
 
 import math
 import sysconfig
@@ -22,7 +22,7 @@ def _is_users(file: Path) -> bool:
 
 
 def describe_stack(frames: Sequence[FrameSummary]) -> tuple[str, str]:
-    """The user's innermost line in a few words, and the stack from the user's outermost line on.
+    """Return the user's innermost line in a few words, and the stack from the user's outermost line on.
 
     If the stack passes through no file of the user's, they are its innermost line and the whole of it.
     """
@@ -32,6 +32,6 @@ def describe_stack(frames: Sequence[FrameSummary]) -> tuple[str, str]:
 
 
 def pause_advice(seconds: float) -> str:
-    """It names a timeout that allows a pause several times as long as the one seen, in whole minutes."""
+    """Suggest a timeout that allows a pause several times as long as the one seen, in whole minutes."""
     minutes = math.ceil(seconds / 30) * 3
     return f"if it was only slow, a new run with --set network.timeout={minutes * 20} allows {minutes} minutes a step"

@@ -127,7 +127,7 @@ class OwnSupervision(Supervision):
         command = [sys.executable, "-P", "-m", __name__, folder.name, *map(str, (folder.path, os.getpid(), self.mark))]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # it must outlive a Ctrl-C, and sees one pending
         self._process = subprocess.Popen(command, stdin=beats, stdout=subprocess.DEVNULL)
-        descendants.wear(self.mark)
+        descendants.set_mark(self.mark)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(beats)
 

@@ -34,7 +34,7 @@ class JobThread:
         return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)][::-1]
 
     def submit(self, job: Callable[[], Value], then: Callable[[Value], object]) -> None:
-        """`then` runs on the loop. So does `on_error`, if the job raises."""
+        """Queue a job. `then` gets its result on the event loop, or `on_error` its exception."""
         self._jobs.put((job, then))
 
     def report(self, error: BaseException) -> None:

@@ -23,7 +23,7 @@ from ..storage.events import NodeState
 from ..storage.keys import SecretKey
 from . import descriptors
 from .answers import Answers, Silence, read_answer
-from .rate_limit import Allowance
+from .rate_limit import RateLimiter
 
 CURVE_OVERHEAD = 64
 SEND_QUEUE = 64
@@ -33,8 +33,8 @@ CURVE_THREADS = 4
 """ZeroMQ encrypts in its I/O threads, so with one a leader would have a single core for all its links."""
 READ_BATCH = 64
 BATCH_HEADER_BYTES = 1 << 16
-GOODBYE_MS = 500
-REDIAL_TIMEOUTS = 2
+LINGER_MS = 500
+RECONNECT_TIMEOUTS = 2
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 GROUP_SIZE = 64
 HOUR_MS = 3_600_000
@@ -115,18 +115,18 @@ class Transport:
         self._needs_fast_lanes = descriptors.has_fast_lanes(self._encrypted, model_size)
         self._budget = descriptors.Budget.of_this_process(self._needs_fast_lanes)
         self._blocked_since: dict[str, float] = {}
-        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
+        self._limiters: defaultdict[str, RateLimiter] = defaultdict(RateLimiter)
         self._context = _context(CURVE_THREADS if self._encrypted else 1)
         self._loop = asyncio.get_running_loop()
         self._router = router = _socket(self._context, zmq.ROUTER, timeout)
         router.backlog = 1024
         self._watched: list[Socket] = []
         if self._encrypted:
-            self._gate = self._context.socket(zmq.REP)
-            self._gate.bind(ZAP_ENDPOINT)
-            self._watch(self._gate, self._check_keys)
+            self._authenticator = self._context.socket(zmq.REP)
+            self._authenticator.bind(ZAP_ENDPOINT)
+            self._watch(self._authenticator, self._check_keys)
             router.curve_secretkey, router.curve_server = key.secret.encode(), True
-            router.zap_domain, router.zap_enforce_domain = b"covey", True  # with no gate, nobody gets in
+            router.zap_domain, router.zap_enforce_domain = b"covey", True  # without the authenticator, deny all
         try:
             router.bind(listen)
         except zmq.ZMQError as error:
@@ -139,21 +139,21 @@ class Transport:
         self._loop.call_soon(read)  # the descriptor signals only changes
 
     def admit(self, roster: Roster, locate: Callable[[Member], str]) -> None:
-        """From now on, talk to its members and to nobody else. Most are never dialled, so they are located late."""
+        """Talk only to this roster's members from now on. `locate` is called only when one is first connected to."""
         members = {member.name: member for member in roster.members}
         for name in [name for name in self._dealers if members.get(name) != self._members[name]]:
-            self._hang_up(name)
+            self._disconnect(name)
         self._members, self._locate = members, locate
         self._names = {member.key: member.name for member in roster.members} | {roster.operator: OPERATOR}
 
     def _check_keys(self) -> None:
-        while not self._gate.closed and self._gate.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
-            version, request, _, address, _, mechanism, *credentials = self._gate.recv_multipart()
+        while not self._authenticator.closed and self._authenticator.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+            version, request, _, address, _, mechanism, *credentials = self._authenticator.recv_multipart()
             key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
             listed = key.decode() in self._names
             if not listed:
                 self._refuse(address.decode(), f"its key {key.decode()} is not on the roster")
-            self._gate.send_multipart([version, request, b"200" if listed else b"400", b"", key, b""])
+            self._authenticator.send_multipart([version, request, b"200" if listed else b"400", b"", key, b""])
 
     def _read(self) -> None:
         router, batch, header_bytes = self._router, [], 0
@@ -179,67 +179,68 @@ class Transport:
             self._deliver(batch)
 
     def _open(self, route: bytes, frames: list[zmq.Frame]) -> Incoming | None:
-        proven = None
+        authenticated = None
         if self._encrypted:
             key = str(frames[0].get("User-Id"))
-            if (proven := self._names.get(key)) is None:
+            if (authenticated := self._names.get(key)) is None:
                 self._refuse(key, "its key was revoked")
                 return None
         try:
-            envelope = self._decode(frames, proven)
+            envelope = self._decode(frames, authenticated)
         except wire.Malformed as error:
-            self._refuse("a local process" if proven is None else proven or "the operator", str(error))
+            self._refuse("a local process" if authenticated is None else authenticated or "the operator", str(error))
             if isinstance(error, wire.OtherVersion):
                 self.reply(route, Report({}))  # its first byte tells the sender our version
             return None
         return Incoming(envelope, frames[1].buffer if len(frames) > 1 else b"", sum(map(len, frames)), route)
 
-    def _decode(self, frames: list[zmq.Frame], proven: str | None) -> Envelope:
+    def _decode(self, frames: list[zmq.Frame], authenticated: str | None) -> Envelope:
         if len(frames) > 2:
             raise wire.Malformed("a message of more than two frames")
-        if proven is None:
+        if authenticated is None:
             return wire.decode(frames[0].buffer)
-        allowance = self._allowances[proven]
-        if allowance.is_spent():
-            raise wire.Malformed("it floods this node, so what is over its allowance is dropped unread")
-        with allowance.charging(len(frames[0])):
+        limiter = self._limiters[authenticated]
+        if limiter.is_exceeded():
+            raise wire.Malformed("it floods this node, so what is over its rate limit is dropped unread")
+        with limiter.charging(len(frames[0])):
             envelope = wire.decode(frames[0].buffer)
-        if envelope.sender != proven:
+        if envelope.sender != authenticated:
             raise wire.Malformed(f"it claims to be {envelope.sender or 'the operator'}")
         if isinstance(envelope.message, RosterUpdate):
-            allowance.charge_for_signature(len(frames[-1]))
+            limiter.charge_for_signature(len(frames[-1]))
         return envelope
 
     def send(self, to: str, envelope: Envelope, data: bytes | memoryview | None) -> int:
-        """The bytes queued; 0 if the peer is not connected or has stopped reading."""
+        """Send a message, and return the bytes queued: 0 if the peer is not connected or has stopped reading."""
         if to not in self._members:
             return 0
-        dealer, header = self._dealers.get(to) or self._dial(to, self._dealers), wire.encode(envelope)
-        if self._needs_fast_lanes and isinstance(envelope.message, Want) and self._overtake(to, header):
+        dealer, header = self._dealers.get(to) or self._connect_to(to, self._dealers), wire.encode(envelope)
+        if self._needs_fast_lanes and isinstance(envelope.message, Want) and self._send_on_fast_lane(to, header):
             return len(header)
         try:
             dealer.send(header, _NOW if data is None else _NOW_AND_MORE)
             if data is not None:
                 dealer.send(data, _NOW, copy=False)
         except zmq.Again:
-            self._redial_if_stuck(to)
+            self._reconnect_if_blocked(to)
             return 0
         self._blocked_since.pop(to, None)
         return len(header) + len(data or b"")
 
-    def _overtake(self, to: str, header: bytes) -> bool:
-        """Behind this node's own chunks, a request would leave the link idle in the other direction.
+    def _send_on_fast_lane(self, to: str, header: bytes) -> bool:
+        """Send a request on a second connection, and return whether that worked.
 
-        So it takes a second connection. That one queues while it connects, as requests must not overtake each other.
+        Behind this node's own chunks, it would leave the link idle in the other direction. The second connection
+        queues while it connects, as requests must not overtake each other.
         """
         try:
-            (self._fast_lanes.get(to) or self._dial(to, self._fast_lanes, queues=True)).send(header, _NOW)
+            (self._fast_lanes.get(to) or self._connect_to(to, self._fast_lanes, queues=True)).send(header, _NOW)
         except zmq.Again:
-            self._fast_lanes.pop(to).close()  # refused or full, so the next request dials afresh
+            self._fast_lanes.pop(to).close()  # refused or full, so the next request connects afresh
             return False
         return True
 
-    def _dial(self, name: str, sockets: dict[str, Socket], queues: bool = False) -> Socket:
+    def _connect_to(self, name: str, sockets: dict[str, Socket], queues: bool = False) -> Socket:
         member = self._members[name]
         contact = Contact(self._locate(member), member.key)
         if name not in self._dealers:  # a new roster may ask for more than was checked at the start
@@ -250,20 +251,20 @@ class Transport:
         _connect(dealer, contact)
         return dealer
 
-    def _redial_if_stuck(self, to: str) -> None:
+    def _reconnect_if_blocked(self, to: str) -> None:
         """ZeroMQ never tries again once its key was refused, as a new member's is until the peer has the roster."""
         now = time.monotonic()
-        if now - self._blocked_since.setdefault(to, now) > REDIAL_TIMEOUTS * self._timeout:
+        if now - self._blocked_since.setdefault(to, now) > RECONNECT_TIMEOUTS * self._timeout:
             del self._blocked_since[to]
-            self._hang_up(to)
+            self._disconnect(to)
 
-    def _hang_up(self, name: str) -> None:
+    def _disconnect(self, name: str) -> None:
         self._dealers.pop(name).close()
         if lane := self._fast_lanes.pop(name, None):
             lane.close()
 
     def broken_links(self) -> list[str]:
-        """The peers that a send would not reach now."""
+        """Return the peers that a send would not reach now."""
         ready = {socket for socket, _ in zmq.zmq_poll([(dealer, zmq.POLLOUT) for dealer in self._dealers.values()], 0)}
         return [name for name, dealer in self._dealers.items() if dealer not in ready]
 
@@ -274,10 +275,10 @@ class Transport:
         self._loop.call_soon(self._read)  # sending may have swallowed the descriptor's signal
 
     def close(self) -> None:
-        """Gives the last messages a moment to leave."""
+        """Close all sockets, giving the last messages a moment to leave."""
         for socket in self._watched:
             self._loop.remove_reader(socket.fileno())
-        self._context.destroy(GOODBYE_MS)
+        self._context.destroy(LINGER_MS)
 
 
 _WRONG_KEY = Silence(NodeState.OTHER_RUN, "what listens there does not have this node's key")
@@ -325,7 +326,7 @@ class _Group:
                 self._socket.send_multipart([route, *frames], _NOW)
 
     def collect(self) -> Answers:
-        """The answers and verdicts that are new."""
+        """Return the answers and verdicts that are new."""
         found: Answers = {}
         while self._monitor.poll(0):
             event = recv_monitor_message(self._monitor)
@@ -371,7 +372,7 @@ class OperatorLink:
             group.close()
 
     def _connect_to(self, batch: tuple[str, ...]) -> _Group | None:
-        """None while every place is taken by a group that waits for answers."""
+        """Open a group, or return None while the most that may be open all wait for answers."""
         if len(self._open) == self._most_open:
             if (idle := next((names for names, group in self._open.items() if not group.waiting), None)) is None:
                 return None

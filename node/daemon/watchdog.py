@@ -25,10 +25,10 @@ SHORT_LIMIT = 20.0
 """Seconds without progress that any trainer is allowed."""
 LONG_LIMIT = 100.0
 """The same for one that computes, or does a job for the first time and so may be compiling or filling a cache."""
-BLIND_LIMIT = 3600.0
+UNKNOWN_STEP_LIMIT = 3600.0
 """The same for one long call of a library in a job that no node has completed, and for moving through torch."""
-LONGEST_LOOK = 1.0
-"""A longer time between two looks means that the process was frozen or starved, which is not the trainer's fault."""
+MAX_CHECK_GAP = 1.0
+"""A longer time between two checks means that the process was frozen or starved, which is not the trainer's fault."""
 COMPUTING_SHARE = 0.1
 """A trainer computes if it uses this much of the processor time that the machine's load would leave it."""
 
@@ -45,19 +45,19 @@ class Reading:
 
 
 def read_process(cores: int) -> Reading:
-    """Call this on the event loop."""
+    """Measure this process's progress. Call it on the event loop, whose own CPU time is left out."""
     cpu = time.process_time() - time.thread_time()
     return Reading(time.monotonic(), activity.steps, cpu, os.getloadavg()[0] / cores, activity.optimiser_steps)
 
 
 def count_optimiser_steps() -> None:
-    """A user's own loop then shows its progress without calling `note_step`."""
+    """Count each optimiser step as progress, so that a user's own loop need not call `note_step`."""
     register_optimizer_step_post_hook(lambda *_: activity.note_optimiser_step())
 
 
 def setup_limits(timeout: float) -> tuple[float, float]:
-    """`Watchdog.silence_limits` for a daemon that is still setting up, in which the user's code runs too."""
-    return max(BLIND_LIMIT, 3 * timeout), max(LONG_LIMIT, 3 * timeout)
+    """Return `Watchdog.silence_limits` for a daemon that is still setting up, in which the user's code runs too."""
+    return max(UNKNOWN_STEP_LIMIT, 3 * timeout), max(LONG_LIMIT, 3 * timeout)
 
 
 def _place_in_torch(stack: Stack) -> Hashable:
@@ -106,16 +106,16 @@ class Watchdog:
         return max(self._longest_now, peers_step or 0, *self._longest_in.values())
 
     def silence_limits(self, peers_step: float | None) -> tuple[float, float]:
-        """For how long the trainer may hold the interpreter lock, and for how long once the node is to stop."""
+        """Return for how long the trainer may hold the interpreter lock: normally, and once the node is to stop."""
         return max(self._long, 5 * self._usual(peers_step)), max(self._short, 2 * self._usual(None))
 
     def _limit(self, peers_step: float | None, computing: bool) -> float:
         """Seconds without progress after which the trainer is stuck. `peers_step` is their longest in this job."""
         is_new, usual = self.job not in self._longest_in, self._usual(peers_step)
         if computing and not self._knows_job(peers_step) and self._is_in_one_call():
-            return max(BLIND_LIMIT, self._long, 5 * usual)
-        allowance = self._long if is_new or computing else min(self._long, 10 * self._longest_ever)
-        return max(self._short, allowance, 5 * usual)
+            return max(UNKNOWN_STEP_LIMIT, self._long, 5 * usual)
+        base_limit = self._long if is_new or computing else min(self._long, 10 * self._longest_ever)
+        return max(self._short, base_limit, 5 * usual)
 
     def _knows_job(self, peers_step: float | None) -> bool:
         """Whether this node or a peer has shown how long the steps of this job take."""
@@ -127,19 +127,19 @@ class Watchdog:
         innermost = (Path(code.co_filename) for code, _ in self._sampled[-1:])
         return self._has_stood_still and any(map(is_installed, innermost))
 
-    def look(self, reading: Reading, is_at_work: bool, peers_step: float | None) -> None:
+    def check(self, reading: Reading, is_at_work: bool, peers_step: float | None) -> None:
         """Update `stuck`. Call this a few times a second."""
         last, self._last = self._last, reading
         if not is_at_work or reading.steps != last.steps:
             self.step()
             return
         cpu = reading.cpu - last.cpu
-        elapsed = min(reading.time - last.time, max(LONGEST_LOOK, cpu))
+        elapsed = min(reading.time - last.time, max(MAX_CHECK_GAP, cpu))
         self._step_seconds += elapsed
         self.quiet_seconds += elapsed
         self._quiet_cpu += cpu * max(1.0, reading.load)
         computing = self._quiet_cpu > COMPUTING_SHARE * self.quiet_seconds
-        if computing and self._step_seconds > LONGEST_LOOK and self._has_moved(peers_step):
+        if computing and self._step_seconds > MAX_CHECK_GAP and self._has_moved(peers_step):
             self._note_progress()
         self.stuck = self.quiet_seconds > self._limit(peers_step, computing)
 
@@ -153,7 +153,7 @@ class Watchdog:
         self._functions_seen |= functions
         if self._knows_job(peers_step) and run_epochs.__code__ in functions:
             return is_new  # this loop reports each batch, and it is known how long those take
-        if self._step_seconds > max(BLIND_LIMIT, 5 * self._usual(peers_step)):
+        if self._step_seconds > max(UNKNOWN_STEP_LIMIT, 5 * self._usual(peers_step)):
             return is_new  # an endless loop may call torch too
         last, self._place = self._place, _place_in_torch(stack) or self._place
         return is_new or self._place != last

@@ -238,9 +238,6 @@ class EventLog:
         except OSError as error:
             raise CoveyError(f"cannot write {self._path}: {error.strerror}") from None
 
-    def write(self, event: str, **fields: Any) -> None:
-        self.append(cast(Event, {"event": event, **fields}))
-
 
 class EventReader:
     """Reads a log that may still be growing."""

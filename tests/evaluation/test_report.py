@@ -7,7 +7,7 @@ import pytest
 
 from covey.errors import InputError
 from covey.evaluation.report.axes import Axis
-from covey.evaluation.report.page import MOST_CHAPTERS, write_report
+from covey.evaluation.report.page import MAX_CHAPTERS, write_report
 from support.logged_runs import LoggedRun
 from support.pages import Page
 
@@ -154,10 +154,10 @@ def test_several_runs_are_drawn_together_and_namesakes_are_told_apart(tmp_path):
 
 def test_a_folder_of_many_runs_lists_them_all_and_shows_the_first_in_full(tmp_path):
     first = finished(tmp_path / "runs" / "first")
-    for number in range(MOST_CHAPTERS):
+    for number in range(MAX_CHAPTERS):
         shutil.copytree(first.path, first.path.with_name(f"copy{number}"))
     page = page_of(tmp_path / "runs")
-    assert len(page.find("h2")) == MOST_CHAPTERS and "first" in page.texts
+    assert len(page.find("h2")) == MAX_CHAPTERS and "first" in page.texts
 
 
 def test_a_comparison_averages_its_seeds_even_while_it_is_unfinished(tmp_path):

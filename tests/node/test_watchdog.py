@@ -34,14 +34,14 @@ class Trainer:
         """Returns after how long it was taken for stuck, or None."""
         for looks in range(1, int(seconds / LOOK) + 1):
             self.reading = replace(self.reading, time=self.reading.time + LOOK, cpu=self.reading.cpu + share * LOOK)
-            self.watchdog.look(self.reading, is_at_work, self.peers_step)
+            self.watchdog.check(self.reading, is_at_work, self.peers_step)
             if self.watchdog.stuck:
                 return looks * LOOK - LOOK
         return None
 
     def step(self):
         self.reading = replace(self.reading, steps=self.reading.steps + 1)
-        self.watchdog.look(self.reading, True, self.peers_step)
+        self.watchdog.check(self.reading, True, self.peers_step)
 
     def train(self, *steps, share=0.0):
         """Complete a training with steps of these lengths, and begin the next."""

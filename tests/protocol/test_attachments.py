@@ -83,7 +83,7 @@ def fetching_outcome(offer):
 
 def test_a_claimed_length_takes_no_memory(peak_memory):
     peers, transfers = fetching_outcome(Offer(1, 1, 4))
-    transfers.hear_chunk(peers["leader"], Chunk(1, 0, {ATTACHMENT: 1 << 60}), b"abcd")
+    transfers.on_chunk(peers["leader"], Chunk(1, 0, {ATTACHMENT: 1 << 60}), b"abcd")
     assert transfers.fetches["leader"].size == 1 << 60
     assert peak_memory() < MAX_CHUNK
 
@@ -98,6 +98,6 @@ def test_a_large_attachment_is_received_without_a_second_copy(request):
         serving.serve(leader["follower"], peers.effects.pop(0).envelope.message, [sent])
         while leader.effects:
             send = leader.effects.pop(0)
-            transfers.hear_chunk(peers["leader"], send.envelope.message, send.data)
+            transfers.on_chunk(peers["leader"], send.envelope.message, send.data)
     assert transfers.take("leader").metadata == sent.metadata
     assert peak_memory() < 1.2 * len(sent.metadata[ATTACHMENT])

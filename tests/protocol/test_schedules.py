@@ -35,7 +35,7 @@ def take_any_model_for_the_base(monkeypatch):
 
 
 def go_on_without_anyone(monkeypatch):
-    monkeypatch.setattr(Rounds, "_awaited_back", lambda self: {})
+    monkeypatch.setattr(Rounds, "_awaited_lost_peers", lambda self: {})
 
 
 def wait_for_stuck_peers(monkeypatch):
