@@ -17,8 +17,9 @@ from .baseline import Baseline
 from .batches import Batch as Batch
 from .batches import Samples as Samples
 from .batches import stack_samples, take
-from .collation import batches_at, require_indexable
+from .collation import INDEXABLE, batches_at, require_indexable
 from .holdout import FORMAT_1, divide_rows
+from .hooks import describe
 from .logits import class_rows
 from .own_loop import Training
 from .plugins import load_object
@@ -27,7 +28,7 @@ from .predicting import prediction_columns
 from .predictions import write_columns
 from .scoring import RunningMetric, gather_outputs, score_part
 from .steps import Step as Step
-from .steps import counted_batches, default_step, run_step, settle_collation
+from .steps import default_step, first_batches, run_step
 
 Json = dict[str, Any]
 
@@ -42,6 +43,11 @@ class Parts:
     train: Samples
     validation: Samples
     test: Samples
+
+    def __post_init__(self) -> None:
+        for part in (self.train, self.test):
+            if not hasattr(part, "__len__"):
+                raise InputError(f"Parts was given {describe(part)}, which has no length; {INDEXABLE}")
 
 
 @dataclass(frozen=True)
@@ -105,11 +111,11 @@ class Task:
             self.notices.append(f"warning: {text}")
 
     def survey(self, node: str) -> Json:
-        """What the others must know of this node's data to encode theirs alike. It leaves the node."""
+        """Return what the others must know of this node's data to encode theirs alike. It leaves the node."""
         return {}
 
     def agree(self, surveys: Mapping[str, Json]) -> Json:
-        """The one encoding that all nodes use. It is stored in the run folder."""
+        """Return the one encoding that all nodes use. It is stored in the run folder."""
         return {}
 
     def data(self, node: str) -> Parts:
@@ -122,11 +128,11 @@ class Task:
         return model
 
     def blank_model(self) -> nn.Module:
-        """The model with any weights, to load a finished run's into. Override it to spare a download."""
+        """Return the model with any weights, to load a finished run's into. Override it to spare a download."""
         return self.model()
 
     def head(self, model: nn.Module, parts: Parts) -> nn.Module | None:
-        """A node's own training loss with weights, called like `loss` and in its place. It never leaves the node."""
+        """Return a module that is called like `loss`, trains in its place and never leaves the node, or None."""
         return None
 
     def collate(self, samples: list[Any]) -> Batch:
@@ -150,7 +156,7 @@ class Task:
         raise NotImplementedError
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        """The mean loss of a batch."""
+        """Return the mean loss of a batch."""
         raise InputError(f"{type(self).__name__} needs a method loss(self, outputs, targets)")
 
     def metrics(self, outputs: Any, targets: Any) -> dict[str, float]:
@@ -158,21 +164,20 @@ class Task:
         return {}
 
     def running_metrics(self) -> Mapping[str, RunningMetric]:
-        """Return metrics by name that are updated batch by batch, so that no outputs are kept. torchmetrics' fit."""
+        """Return metrics by name that are updated batch by batch, as torchmetrics' are, and keep no outputs."""
         return {}
 
     def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer | None:
-        """An optimiser of the task's own, or None for the one in the run's settings."""
+        """Return an optimiser of the task's own, or None for the one in the run's settings."""
         return None
 
     def check(self, model: nn.Module, parts: Parts) -> None:
         """Raise if the model does not fit the data. Runs before any daemon starts."""
-        settle_collation(self, model, parts.train, torch.device("cpu"))
-        for batch, _ in counted_batches(self, parts.train, 2, torch.arange(min(2, len(parts.train)))):
+        for batch in first_batches(self, model, parts.train):
             run_step(self, model, batch)
 
     def unused_settings(self) -> dict[str, str]:
-        """Why each of these settings, by dotted key, has no effect on this data. A new run refuses those given."""
+        """Return the settings that have no effect on this data, each with the reason. A new run refuses them."""
         return {}
 
     def check_batch_size(self, size: int) -> None:
@@ -193,7 +198,7 @@ class Task:
         return scores
 
     def read(self, path: str) -> Samples:
-        """New samples, for `evaluate` and `predict`. Where targets are not known, `predict` is content with zeros."""
+        """Return new samples, for `evaluate` and `predict`. For `predict`, unknown targets may be zeros."""
         raise InputError(
             f"{type(self).__name__} needs a method read(self, path) that returns samples like those of its data, "
             "to evaluate or predict on new data"
@@ -205,11 +210,11 @@ class Task:
         return write_columns(out, prediction_columns(self, model.eval(), self.read(source), device, explain, classes))
 
     def panels(self, run: RunView) -> Iterable[Panel]:
-        """The task's own part of `covey report`. `encoding` is set from the run folder."""
+        """Return the task's own part of `covey report`. `encoding` is set from the run folder."""
         return ()
 
     def divide(self, samples: Samples, node: str) -> Parts:
-        """A seeded 70/10/20 division, for samples that are independent of one another."""
+        """Divide independent samples 70/10/20, by the run's seed. Copies in a list or in tensors stay in one part."""
         require_indexable(self, samples)
         pieces = divide_rows(samples, derive_seed(self.setup.seed, node, "parts"), FORMAT_1 in self.encoding)
         if isinstance(samples, TensorDataset):

@@ -23,6 +23,7 @@ from .hooks import Hooks, describe, is_overridden, where, wrong_return
 from .indexed_batches import IndexedBatches
 from .randomness import generator_states, generators_kept
 
+INDEXABLE = "give a Dataset with __len__ and __getitem__, or list(samples) if they fit in memory"
 TRIED_SAMPLES = 8
 CHOICE = "_covey_collation"
 """The attribute of a task that holds the decision, so that a copy of the task shares it."""
@@ -45,17 +46,20 @@ class Collation:
 
 def require_indexable(task: Hooks, samples: Samples) -> None:
     """Raise an InputError unless the samples have a length and can be read by index."""
-    is_stream = isinstance(samples, DataLoader | IterableDataset)
-    if is_stream or not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
+    if isinstance(samples, DataLoader):
         advice = (
             "give its `.dataset`, and return the DataLoader from the task's batches(self, samples, size, generator)"
-            if isinstance(samples, DataLoader)
-            else "give a Dataset with __len__ and __getitem__, or list(samples) if they fit in memory"
         )
-        raise InputError(
-            f"{where(task.data)}, or the task's read, gives {describe(samples)} as samples, "
-            f"but they must be readable by index; {advice}"
-        )
+    elif isinstance(samples, Mapping) and 0 not in samples:
+        advice = "give a list with a dict for each sample, or torch's StackDataset(**columns)"
+    elif isinstance(samples, IterableDataset) or not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
+        advice = INDEXABLE
+    else:
+        return
+    raise InputError(
+        f"{where(task.data)}, or the task's read, gives {describe(samples)} as samples, "
+        f"but they must be readable by index; {advice}"
+    )
 
 
 def collate_with(collate: Callable[[list[Any]], Batch], samples: Samples, indices: Tensor) -> Batch:

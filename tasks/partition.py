@@ -1,4 +1,4 @@
-"""Which data is whose: each node has a source of its own, or one source is dealt among them all."""
+"""Assigns data to nodes: each has a source of its own, or one source is partitioned among them all."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,29 +15,29 @@ NOT_HELD_OUT = "overlaps the data that the run was trained on, so these are not 
 
 
 def overlap(trained_on: str, path: str) -> bool:
-    """Whether the first is still there, and the second is it, lies within it or holds it."""
+    """Return whether the training data still exists, and `path` is that data, lies within it or contains it."""
     first, second = (Path(each).expanduser().resolve() for each in (trained_on, path))
     return first.exists() and (first.is_relative_to(second) or second.is_relative_to(first))
 
 
 @dataclass(frozen=True)
-class Dealer(Generic[Share]):
-    """Called with a node, it gives that node's share. Each source is dealt once."""
+class Partitioner(Generic[Share]):
+    """Returns a node's share of the data when it is called with the node's name. Each source is partitioned once."""
 
     setup: Setup
-    deal: Callable[[str, str, int, int], Sequence[Share]]
-    """From a source, the split, a number of nodes and a seed to each node's share."""
-    usual_split: str
-    needs: str
+    partition: Callable[[str, str, int, int], Sequence[Share]]
+    """Takes a source, the split, a number of nodes and a seed, and returns each node's share."""
+    default_split: str
+    no_data_message: str
     """What to tell a user who gave no data."""
     _shares: dict[str, Share] = field(default_factory=dict)
 
     def __call__(self, node: str) -> Share:
         setup = self.setup
         if setup.data == Setup.data:
-            raise SettingError("data", f"{self.needs}, or 'sites/{NODE}'")
+            raise SettingError("data", f"{self.no_data_message}, or 'sites/{NODE}'")
         if node not in self._shares:
             nodes = (node,) if NODE in setup.data else setup.nodes
-            split, seed = (setup.split or self.usual_split).strip().lower(), derive_seed(setup.seed, *nodes, "parts")
-            self._shares.update(zip(nodes, self.deal(setup.source(node), split, len(nodes), seed), strict=True))
+            split, seed = (setup.split or self.default_split).strip().lower(), derive_seed(setup.seed, *nodes, "parts")
+            self._shares.update(zip(nodes, self.partition(setup.source(node), split, len(nodes), seed), strict=True))
         return self._shares[node]

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import InputError
 from .batches import Samples
-from .gathering import detached
+from .gathering import detached, has_item_per_sample
 from .hooks import Hooks, describe, is_overridden, where
 from .logits import classes_last, logits_in, two_columns
 from .nests import children, zip_nests
@@ -76,7 +76,7 @@ def _named_leaves(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, 
 
 def _output_columns(model: nn.Module, outputs: Any, rows: int) -> Columns:
     """Return a column for each number of a sample. Outputs of varying size are written as JSON, in one column."""
-    if type(outputs) is list and len(outputs) == rows and not any(isinstance(item, Tensor) for item in outputs):
+    if type(outputs) is list and has_item_per_sample([outputs], [rows]):
         outputs = zip_nests(outputs, _join_samples)
     columns: Columns = {}
     for name, leaf in _named_leaves(outputs):

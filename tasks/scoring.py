@@ -1,7 +1,7 @@
 """Scores a model on a part, batch by batch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from .baseline import Baseline, class_baseline, loss_baseline
-from .batches import IGNORED, Batch, Samples, to_device
-from .gathering import detached, gather
+from .batches import IGNORED, Batch, Samples, targets_in, to_device
+from .collation import NotOneBatchError
+from .gathering import added_value, detached, gather
 from .hooks import Hooks, checked_loss, checked_numbers, describe, is_overridden, where, wrong_return
 from .logits import class_rows
 from .steps import (
+    batch_of,
     class_logits_of,
     counted_batches,
     missing_outputs,
@@ -51,24 +53,42 @@ def device_batches(
 
 
 class _Kept:
-    """The outputs and targets of the batches so far, on the CPU."""
+    """The outputs and targets of a part's batches so far, on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: Hooks, samples: Samples) -> None:
+        self._task, self._samples = task, samples
         self._batches: list[tuple[Any, Any, int]] = []
 
     def add(self, outputs: Any, targets: Any, count: int) -> None:
         self._batches.append((detached(outputs), detached(targets), count))
 
+    def _target_padding(self, targets: Sequence[Any], counts: Sequence[int]) -> float | None:
+        """Return the value with which the task pads targets, as a metric leaves out that value and no other.
+
+        It shows when the task makes one batch of the samples of the narrowest batch and the widest.
+        """
+        if not all(isinstance(each, Tensor) and each.ndim > 1 for each in targets):
+            return None
+        widths = [each.numel() / count for each, count in zip(targets, counts, strict=True)]
+        if min(widths) == max(widths):
+            return None
+        chosen, pieces = (widths.index(min(widths)), widths.index(max(widths))), torch.arange(sum(counts)).split(counts)
+        with suppress(NotOneBatchError):
+            joined = targets_in(batch_of(self._task, self._samples, torch.cat([pieces[index] for index in chosen])))
+            if isinstance(joined, Tensor) and (joined.dtype, joined.ndim) == (targets[0].dtype, targets[0].ndim):
+                return added_value(joined, [targets[index] for index in chosen])
+        return None
+
     def joined(self) -> tuple[Any, Any]:
         outputs, targets, counts = zip(*self._batches, strict=True)
         self._batches.clear()
-        return gather(outputs, counts), gather(targets, counts)
+        return gather(outputs, counts), gather(targets, counts, self._target_padding(targets, counts))
 
 
 @torch.no_grad()
 def gather_outputs(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Any, Any]:
     """Return a model's outputs on all the samples, and their targets, on the CPU."""
-    kept = _Kept()
+    kept = _Kept(task, samples)
     for batch, count in device_batches(task, model, samples, device):
         kept.add(*required_outputs(task, model, batch, "the task's outputs()"), count)
     return kept.joined()
@@ -87,7 +107,7 @@ def _weighted_mean(terms: list[tuple[float, int]]) -> float:
 
 
 def _new_running_metrics(task: Hooks) -> dict[str, RunningMetric]:
-    metrics: Any = task.running_metrics()
+    metrics: Any = task.running_metrics() if is_overridden(task.running_metrics) else {}
     expected = "a dict of objects by name that each have the methods update(outputs, targets) and compute()"
     if not hasattr(metrics, "items"):  # torchmetrics' collection is no Mapping
         raise wrong_return(task.running_metrics, metrics, expected)
@@ -172,7 +192,7 @@ def score_part(
     running, has_metrics = _new_running_metrics(task), is_overridden(task.metrics)
     if is_overridden(task.outputs) and is_overridden(task.loss) and not running:
         return _score_at_once(task, *task.outputs(model, samples, device), device)
-    kept, totals, at_once = _Kept(), _Totals(task), None
+    kept, totals, at_once = _Kept(task, samples), _Totals(task), None
     for batch, count in device_batches(task, model, samples, device):
         if at_once is not False and runs_plainly(task) and isinstance(batch, list | tuple):
             outputs, targets = required_outputs(task, model, batch, "scoring")

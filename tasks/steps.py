@@ -152,6 +152,12 @@ def counted_batches(
             yield batch, len(piece)
 
 
+def first_batches(task: Hooks, model: nn.Module, samples: Samples) -> Iterator[Batch]:
+    """Yield the first two samples in the task's batches, to try a model that is on the CPU."""
+    settle_collation(task, model, samples, torch.device("cpu"))
+    return (batch for batch, _ in counted_batches(task, samples, 2, torch.arange(min(2, len(samples)))))
+
+
 def scoring_batches(task: Hooks, model: nn.Module, samples: Samples, indices: Tensor | None = None) -> Iterator[Batch]:
     """Yield these samples, or all, once each and in order, in batches on the CPU that follow the run's batch size."""
     return (batch for batch, _ in counted_batches(task, samples, scoring_size(task, model, samples), indices))

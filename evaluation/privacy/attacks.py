@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from ...node.learning.experiment import Experiment
 from ...node.storage.checkpoints import load_model
 from ...node.storage.run_folder import RunFolder
 from ...seeds import derive_seed
 from ...tasks.base import Samples
-from ...tasks.batches import take
 from . import scores as scores
+from .margins import Records
 from .scores import Array
 
 RECORDS = 100
@@ -49,9 +48,10 @@ class Examiner:
         # Tensors that a node keeps to itself are known to an attacker only as they were at first.
         self._first = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
 
-        def draw(name: str, samples: Samples) -> TensorDataset:
+        def draw(name: str, samples: Samples) -> Records:
             generator = torch.Generator().manual_seed(derive_seed(experiment.config.seed, name, "audit"))
-            return TensorDataset(*take(samples, torch.randperm(len(samples), generator=generator)[:RECORDS]))
+            indices = torch.randperm(len(samples), generator=generator)[:RECORDS]
+            return Records(self._task, self._model, samples, indices)
 
         self._members = {name: draw(name, experiment.data[name].train) for name in names}
         self._outsiders = {name: draw(name, experiment.data[name].test) for name in names}
@@ -59,21 +59,14 @@ class Examiner:
     def _load(self, stored: Mapping[str, Tensor], kind: str) -> None:
         self._model.load_state_dict({name: stored.get(f"{kind}/{name}", first) for name, first in self._first.items()})
 
-    def _margins(self, records: Samples) -> tuple[Array, float]:
-        """And the accuracy."""
-        logits, targets = self._task.outputs(self._model, records, torch.device("cpu"))
-        logits, targets = logits.double(), targets.long()[:, None]
-        margins = logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -torch.inf).logsumexp(1)
-        return margins.numpy(), float((logits.argmax(1, keepdim=True) == targets).double().mean())
-
     def examine(self, owner: str, stored: Mapping[str, Tensor]) -> Upload | None:
-        """None if the model gives numbers that are not finite."""
+        """Return the margins of a node's upload, or None if the model gives numbers that are not finite."""
         pairs = min(len(self._members[owner]), len(self._outsiders[owner]))
         self._load(stored, "start")
-        before = [self._margins(records[owner])[0][:pairs] for records in (self._members, self._outsiders)]
+        before = [records[owner].margins()[0][:pairs] for records in (self._members, self._outsiders)]
         self._load(stored, "sent")
-        members = {name: self._margins(records)[0] for name, records in self._members.items()}
-        outsiders, accuracy = self._margins(self._outsiders[owner])
+        members = {name: records.margins()[0] for name, records in self._members.items()}
+        outsiders, accuracy = self._outsiders[owner].margins()
         after = np.concatenate([members[owner][:pairs], outsiders[:pairs]])
         candidates = np.stack([after, after - np.concatenate(before)], axis=1)
         is_finite = all(np.isfinite(margins).all() for margins in (candidates, *members.values()))
@@ -93,7 +86,7 @@ def _prefixed(prefix: str, figures: Figures, *keys: str) -> Figures:
 
 
 def _attack(uploads: Mapping[str, Upload]) -> tuple[Figures, dict[str, Figures]]:
-    """One round's figures, for the whole and by node."""
+    """Return one round's figures, for the whole run and by node."""
     memberships = scores.membership_scores([upload.candidates for upload in uploads.values()])
     nodes, attributed, losses, sizes = {}, [], [], []
     for index, (name, membership) in enumerate(zip(uploads, memberships, strict=True)):
@@ -142,7 +135,7 @@ class Tracker:
 
 
 def attack_run(run: RunFolder, experiment: Experiment) -> dict[str, Any]:
-    """Every figure is taken in each round that has two uploads or more, and then averaged over those rounds."""
+    """Return the audit's figures, each averaged over the rounds that have two uploads or more."""
     honest = [name for name in experiment.data if name not in experiment.faulty]
     drawn = random.Random(derive_seed(experiment.config.seed, "audit")).sample(honest, min(MOST_NODES, len(honest)))
     names, senders = [name for name in honest if name in drawn], defaultdict(list)

@@ -19,12 +19,14 @@ UCI = "https://archive.ics.uci.edu/static/public"
 MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 QMNIST = "https://raw.githubusercontent.com/facebookresearch/qmnist/master"
 
-DAMAGE = (ValueError, TypeError, IndexError, EOFError, OSError)
-DAMAGED_PACKING = (tarfile.TarError, zipfile.BadZipFile, zlib.error, pickle.UnpicklingError)
+PARSING_ERRORS = (ValueError, TypeError, IndexError, EOFError, OSError)
+ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, pickle.UnpicklingError)
 
 
 @dataclass(frozen=True, eq=False)
-class KnownSet:
+class NamedDataset:
+    """A public data set: where to get it, how to parse it, and the split and model that it is usually run with."""
+
     name: str
     parse: Callable[[Path], dict[str, Array]]
     classes: list[str]
@@ -34,9 +36,9 @@ class KnownSet:
     standardise: bool = False
     embedded: Path | None = None
     checksums: dict[str, str] = field(default_factory=dict)
-    """By URL."""
+    """The checksum of each file to download, by its URL."""
     without_repeats: Callable[[dict[str, Array]], dict[str, Array]] = dict
-    """For a set whose files may hold a sample twice."""
+    """Removes repeated samples, for a data set whose files may hold one twice."""
 
     def _arrays(self, path: Path | None) -> dict[str, Array]:
         if path is None and self.embedded:
@@ -50,7 +52,7 @@ class KnownSet:
             return cached(self.name, path, self._parse_and_check)
         except KeyError as error:
             problem = f"{error} is missing"
-        except (*DAMAGE, *DAMAGED_PACKING) as error:
+        except (*PARSING_ERRORS, *ARCHIVE_ERRORS) as error:
             problem = "it is not a whole zip or tar file" if isinstance(error, tarfile.TarError) else str(error)
         raise InputError(f"{path}: cannot be read as {self.name}: {problem}; give the set's own archive or folder")
 
@@ -63,6 +65,7 @@ class KnownSet:
         return arrays
 
     def read(self, path: Path | None, request: Request) -> Pool:
+        """Return the data set from `path`, or download it. Raises an InputError if its files are damaged."""
         groups, source = self._arrays(path), str(path or self.name)
         if not request.encoding.get(FORMAT_1):  # a run that began with the repeats must go on with them
             groups = self.without_repeats(groups)
@@ -72,9 +75,9 @@ class KnownSet:
         return Pool(source, inputs, y, self.classes, groups=groups, overlap=overlap, recordings=recordings)
 
 
-_SETS = [
-    KnownSet("watch", wearables.parse_watch, wearables.WATCH_CLASSES, "by:subject", embedded=wearables.WATCH_FILE),
-    KnownSet(
+_DATASETS = [
+    NamedDataset("watch", wearables.parse_watch, wearables.WATCH_CLASSES, "by:subject", embedded=wearables.WATCH_FILE),
+    NamedDataset(
         "uci-har",
         wearables.parse_uci_har,
         wearables.HAR_CLASSES,
@@ -86,7 +89,7 @@ _SETS = [
             )
         },
     ),
-    KnownSet(
+    NamedDataset(
         "hapt",
         wearables.parse_hapt,
         wearables.HAPT_CLASSES,
@@ -97,7 +100,7 @@ _SETS = [
             )
         },
     ),
-    KnownSet(
+    NamedDataset(
         "pamap2",
         wearables.parse_pamap2,
         list(wearables.PAMAP2_ACTIVITIES.values()),
@@ -110,7 +113,7 @@ _SETS = [
             )
         },
     ),
-    KnownSet(
+    NamedDataset(
         "ppg-dalia",
         wearables.parse_ppg_dalia,
         wearables.DALIA_CLASSES,
@@ -121,7 +124,7 @@ _SETS = [
             f"{UCI}/495/ppg+dalia.zip": "sha256:5772387956e34e2e2dc4c2ddbeb98cb70569d5112fa4c13ee98a17680b84a1f3"
         },
     ),
-    KnownSet(
+    NamedDataset(
         "mnist",
         pictures.parse_mnist,
         list("0123456789"),
@@ -135,10 +138,10 @@ _SETS = [
             f"{QMNIST}/qmnist-test-labels-idx2-int.gz": "md5:5b5b05890a5e13444e108efe57b788aa",
         },
     ),
-    KnownSet(
+    NamedDataset(
         "femnist", pictures.parse_femnist, pictures.FEMNIST_CLASSES, "by:writer", without_repeats=leaf.without_repeats
     ),
-    KnownSet(
+    NamedDataset(
         "cifar10",
         pictures.parse_cifar10,
         pictures.CIFAR_CLASSES,
@@ -146,4 +149,4 @@ _SETS = [
         checksums={"https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz": "md5:c58f30108f718f92721af3b95e74349a"},
     ),
 ]
-KNOWN_SETS = {known.name: known for known in _SETS}
+DATASETS = {dataset.name: dataset for dataset in _DATASETS}

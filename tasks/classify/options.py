@@ -26,7 +26,7 @@ class ClassifyOptions(Settings):
     test_samples: int | None = Field(None, ge=1)
     """The most test samples that a node keeps, in place of their share of `samples`."""
     groups_per_node: int | None = Field(None, ge=1)
-    """With `by:COLUMN`, deal each node only this many groups, drawn at random."""
+    """With `by:COLUMN`, give each node only this many groups, drawn at random."""
     label_groups: int = Field(1, ge=1)
     """For experiments: the node at position i has its labels shifted by i modulo this."""
     overlap: int = Field(0, ge=0, le=10_000)

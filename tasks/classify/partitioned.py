@@ -1,4 +1,4 @@
-"""A source that has been read and dealt: which rows are whose, what is wrong with them, and its survey."""
+"""A source that has been read and partitioned: each node's rows, their outliers, and the source's survey."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ MOST_SITES_COMPARED = 100
 
 
 @dataclass(frozen=True)
-class Dealt:
+class PartitionedSource:
     pool: Pool
     rows: dict[str, Rows]
     originals: Array | None
@@ -31,16 +31,17 @@ class Dealt:
     """Whether each node's rows were gathered at a place of their own, and so may have faults of their own."""
     options: ClassifyOptions
     is_public: bool
-    """Whether it is a known set. That is standardised exactly and never repaired, as in published work."""
+    """Whether it is a named data set, which is standardised exactly and never repaired, as in published work."""
     repaired: set[str] = field(default_factory=set)
     """The nodes whose rows have been repaired in the pool."""
 
     def rows_of(self, nodes: Iterable[str], parts: slice = slice(None)) -> Array:
+        """Return the sorted rows of these nodes, from a slice of their training, validation and test parts."""
         return np.sort(np.concatenate([part for node in nodes for part in self.rows[node][parts]]))
 
     @cached_property
     def _sites(self) -> dict[str, list[str]]:
-        """The nodes whose rows are examined together, by the first of them."""
+        """The groups of nodes whose rows are examined together, each under the name of its first node."""
         large_enough = np.median([len(rows.train) for rows in self.rows.values()]) >= 2 * FEWEST_ROWS
         if self.by_site and large_enough and len(self.rows) <= MOST_SITES_COMPARED:
             return {node: [node] for node in self.rows}
@@ -48,7 +49,7 @@ class Dealt:
 
     @cached_property
     def outliers(self) -> dict[str, dict[str, Outliers]]:
-        """By node and column, for the columns that have any. All three parts are searched."""
+        """The outliers in all three parts, by node and column. Columns without any are left out."""
         found: dict[str, dict[str, Outliers]] = {}
         for nodes in self._sites.values():
             rows, own = self.rows_of(nodes), {}
@@ -61,7 +62,7 @@ class Dealt:
         return found
 
     def categories(self, nodes: Iterable[str]) -> dict[str, Counter[str]]:
-        """By text column, how many of the nodes' training rows have each value."""
+        """Return how many of the nodes' training rows have each value, by text column."""
         inputs = self.pool.inputs
         return inputs.categories(self.rows_of(nodes, slice(1))) if isinstance(inputs, Features) else {}
 
@@ -78,6 +79,7 @@ class Dealt:
 
     @cached_property
     def survey(self) -> Json:
+        """The statistics of the training rows, from which the nodes agree on an encoding."""
         training = {site: self.rows_of(nodes, slice(1)) for site, nodes in self._sites.items()}
         classes = {site: common_classes(self.pool, rows) for site, rows in training.items()}
 

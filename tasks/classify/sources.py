@@ -10,7 +10,7 @@ from ..base import NODE
 from ..image_files import is_image
 from ..partition import overlap
 from .arrays import read_npz
-from .datasets import KNOWN_SETS, KnownSet
+from .datasets import DATASETS, NamedDataset
 from .images import read_images
 from .pool import Pool, Request
 
@@ -20,14 +20,14 @@ OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 @dataclass(frozen=True)
 class Source:
-    known: KnownSet | None
+    dataset: NamedDataset | None
     path: str
 
     @classmethod
     def parse(cls, data: str) -> Self:
         name, _, path = data.partition(":")
-        known = KNOWN_SETS.get(name.strip().lower().replace("_", "-"))
-        return cls(known, path if known else data)
+        dataset = DATASETS.get(name.strip().lower().replace("_", "-"))
+        return cls(dataset, path if dataset else data)
 
     @property
     def per_node(self) -> bool:
@@ -35,21 +35,21 @@ class Source:
 
     def overlaps(self, other: "Source") -> bool:
         """A known set that has no path is the whole of that set."""
-        return self.known is other.known and (not self.path or not other.path or overlap(self.path, other.path))
+        return self.dataset is other.dataset and (not self.path or not other.path or overlap(self.path, other.path))
 
     def of(self, node: str) -> Self:
         return replace(self, path=self.path.replace(NODE, node))
 
     def read(self, request: Request) -> Pool:
-        if self.known and not self.path:
-            return self.known.read(None, request)
+        if self.dataset and not self.path:
+            return self.dataset.read(None, request)
         path = Path(self.path).expanduser()
         try:
             if not self.path or not path.exists():
-                sets = "" if self.known or path.suffix else f", or use a known set: {', '.join(KNOWN_SETS)}"
+                sets = "" if self.dataset or path.suffix else f", or use a known set: {', '.join(DATASETS)}"
                 raise InputError(f"{self.path}: no such file or folder; check the path{sets}")
-            if self.known:
-                return self.known.read(path, request)
+            if self.dataset:
+                return self.dataset.read(path, request)
             pool = _read_own(path, request)
         except OSError as error:
             raise InputError(f"{error.filename or path}: cannot be read: {error.strerror or error}") from None
@@ -69,5 +69,5 @@ def _read_own(path: Path, request: Request) -> Pool:
         return read_table(path, request)
     raise InputError(
         f"{path}: unknown kind of data; give a table with --label COLUMN, an .npz file, a folder of images, "
-        f"or NAME:{path} for a known set ({', '.join(KNOWN_SETS)})"
+        f"or NAME:{path} for a known set ({', '.join(DATASETS)})"
     )

@@ -1,7 +1,7 @@
-"""Deals a pool's rows to nodes, and to each node's training, validation and test part.
+"""Partitions a pool's rows among nodes, and among each node's training, validation and test part.
 
 Independent rows go to nodes first, and each node's are then divided. Rows that overlap their neighbours are divided
-first, in blocks, and those that touch another part are dropped. No way of dealing the rest can then put one
+first, in blocks, and those that touch another part are dropped. No partition of the rest can then put one
 reading into two parts, even at two nodes. Copies of a row likewise get their part once, whichever nodes hold them.
 """
 
@@ -124,8 +124,8 @@ def _by_group(pool: Pool, column: str, nodes: Sequence[str], each: int | None, r
     return [np.concatenate(groups[position :: len(nodes)]) for position in range(len(nodes))]
 
 
-def describe_groups(groups: Array, dealt: Mapping[str, Rows], most: int = 10) -> str:
-    held = [f"node {node} has {listing(number_labels(groups[rows.train])[1], 3)}" for node, rows in dealt.items()]
+def describe_groups(groups: Array, by_node: Mapping[str, Rows], most: int = 10) -> str:
+    held = [f"node {node} has {listing(number_labels(groups[rows.train])[1], 3)}" for node, rows in by_node.items()]
     return "; ".join(held[:most]) + "; and so on" * (len(held) > most)
 
 
@@ -146,7 +146,7 @@ def _parts_of_copies(pool: Pool, originals: Array, shares: Sequence[Array], rand
     return parts_in_order(originals, _shuffle_evenly(np.unique(originals[has_copy(originals)]), strata, random))
 
 
-def deal(
+def partition(
     pool: Pool, split: Split, nodes: Sequence[str], seed: int, options: ClassifyOptions, originals: Array | None = None
 ) -> dict[str, Rows]:
     """Each node's rows. Those with the same number in `originals` are copies, and get the same part at every node."""
@@ -166,7 +166,7 @@ def deal(
     else:
         shares = np.array_split(_shuffle_evenly(np.flatnonzero(parts != DROPPED), parts, random), len(nodes))
 
-    dealt, copied = {}, np.zeros(len(parts), bool)
+    by_node, copied = {}, np.zeros(len(parts), bool)
     if originals is not None and not pool.overlap:
         copied, parts = has_copy(originals), _parts_of_copies(pool, originals, shares, stream("copies", *nodes[:1]))
     for node, rows in zip(nodes, shares, strict=True):
@@ -180,5 +180,5 @@ def deal(
                 pieces = [
                     random.permutation(np.append(own, copies[parts[copies] == part])) for part, own in enumerate(pieces)
                 ]
-        dealt[node] = _capped(Rows(*pieces), options)
-    return dealt
+        by_node[node] = _capped(Rows(*pieces), options)
+    return by_node

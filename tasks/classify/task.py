@@ -28,12 +28,12 @@ from .models import build_model, suited_to
 from .moments import FEWEST_ROWS
 from .old_encoding import old_encoding
 from .options import ClassifyOptions
-from .partitioned import Dealt
+from .partitioned import PartitionedSource
 from .pool import Array, Pool, Request, is_as_is, listing, never_repeats
 from .repairs import columns_named, name_outliers, ranges_in, repair_new, repair_site, site_warnings
 from .scaling import ROBUST
 from .sources import Source
-from .splits import Rows, Split, deal, describe_groups
+from .splits import Rows, Split, describe_groups, partition
 
 FEWEST_IDS = 100
 """Fewer whole numbers may all differ by chance."""
@@ -53,9 +53,9 @@ class Classify(Task):
     def __init__(self, setup: Setup, options: ClassifyOptions) -> None:
         super().__init__(setup, options)
         self._source = Source.parse(setup.data)
-        known = self._source.known
-        self._split = Split.parse(setup.split or (known.split if known else "iid"))
-        self._read: dict[Source, Dealt] = {}
+        dataset = self._source.dataset
+        self._split = Split.parse(setup.split or (dataset.split if dataset else "iid"))
+        self._read: dict[Source, PartitionedSource] = {}
         self._waiting: set[str] = set()
         """The nodes that were surveyed here and have yet to get their data."""
         self._kept_back: set[str] = set()
@@ -73,41 +73,41 @@ class Classify(Task):
         """Whether the run began under Covey 0.1.0, and must get the tensors that it had then."""
         return FORMAT_1 in self.encoding
 
-    def _dealt(self, node: str) -> Dealt:
+    def _partitioned(self, node: str) -> PartitionedSource:
         source = self._source.of(node)
         if source not in self._read:
             pool = source.read(self._request(self._split.column))
             split, nodes = (Split(), (node,)) if self._source.per_node else (self._split, self.setup.nodes)
-            originals = None if self._is_old or source.known else pool.inputs.originals(pool.labels)
-            rows = deal(pool, split, nodes, self.setup.seed, self.options, originals)
+            originals = None if self._is_old or source.dataset else pool.inputs.originals(pool.labels)
+            rows = partition(pool, split, nodes, self.setup.seed, self.options, originals)
             if originals is not None and any(len(own.train) < 2 or not len(own.test) for own in rows.values()):
-                rows = deal(pool, split, nodes, self.setup.seed, self.options)
+                rows = partition(pool, split, nodes, self.setup.seed, self.options)
                 self.warn(
                     "copies",
                     f"{pool.source}: it has too few distinct rows to keep the copies of each in one part, so test "
                     "rows may have been trained on; use fewer nodes or more data",
                 )
-            is_public = bool(source.known) and not self._source.per_node
-            by_site = bool(split.column and not source.known)
+            is_public = bool(source.dataset) and not self._source.per_node
+            by_site = bool(split.column and not source.dataset)
             if split.column and by_site:
                 self.notices.append(f"by {split.column}: {describe_groups(pool.groups[split.column], rows)}")
-            self._read[source] = Dealt(pool, rows, originals, by_site, self.options, is_public)
+            self._read[source] = PartitionedSource(pool, rows, originals, by_site, self.options, is_public)
             if not self._is_old:
                 self._examine(self._read[source])
         return self._read[source]
 
-    def _examine(self, dealt: Dealt) -> None:
-        pool, found = dealt.pool, []
-        if dealt.originals is not None:
-            copies = int((dealt.originals != np.arange(len(pool.labels))).sum())
+    def _examine(self, partitioned: PartitionedSource) -> None:
+        pool, found = partitioned.pool, []
+        if partitioned.originals is not None:
+            copies = int((partitioned.originals != np.arange(len(pool.labels))).sum())
             self.notices.append(f"{pool.source}: found {counted(copies, 'copied row')}; copies stay in one part")
-        for node, outliers in dealt.outliers.items():
+        for node, outliers in partitioned.outliers.items():
             if outliers:
-                found += name_outliers(pool, node, dealt.rows_of([node]), outliers, self.warn)
+                found += name_outliers(pool, node, partitioned.rows_of([node]), outliers, self.warn)
         self.notices += found[:10]
-        if not self._source.known:
+        if not self._source.dataset:
             self._tell_of_ids(pool)
-            for kind, text in find_leaks(pool, dealt.originals, bool(self.options.classes)):
+            for kind, text in find_leaks(pool, partitioned.originals, bool(self.options.classes)):
                 self.warn(kind, f"{pool.source}: {text}")
 
     def _tell_of_ids(self, pool: Pool) -> None:
@@ -122,16 +122,16 @@ class Classify(Task):
 
     def survey(self, node: str) -> Json:
         """Nodes that split one source all give the survey of the whole, so each can reach the encoding alone."""
-        dealt = self._dealt(node)
+        partitioned = self._partitioned(node)
         self._waiting.add(node)
-        survey = dealt.survey | {"numbered": dealt.pool.numbered}
+        survey = partitioned.survey | {"numbered": partitioned.pool.numbered}
         if self.options.classes:
             return survey
-        named = dealt.pool.classes if self._source.known else common_classes(dealt.pool)
-        held = [dealt.pool.classes[number] for number in np.unique(dealt.pool.labels)]
+        named = partitioned.pool.classes if self._source.dataset else common_classes(partitioned.pool)
+        held = [partitioned.pool.classes[number] for number in np.unique(partitioned.pool.labels)]
         if self._source.per_node and (rare := sorted(set(held) - set(named))):
             notice = (
-                f"{dealt.pool.source}: the survey keeps back the classes with under {FEWEST_ROWS} rows: "
+                f"{partitioned.pool.source}: the survey keeps back the classes with under {FEWEST_ROWS} rows: "
                 f"{listing(rare)}; their rows are left out unless another site or classify.classes names them"
             )
             self._kept_back.add(notice)
@@ -148,7 +148,7 @@ class Classify(Task):
         named, unnamed = [site["classes"] for site in sites], True
         if self._has_read(surveys):
             self.notices[:] = [notice for notice in self.notices if notice not in self._kept_back]
-            pools = [self._dealt(node).pool for node in surveys]
+            pools = [self._partitioned(node).pool for node in surveys]
             named = classes_at_hand(pools)
             unnamed = named != [pool.classes for pool in pools]
         classes = agree_on_classes(named, self.setup.data, numbered, unnamed)
@@ -160,8 +160,10 @@ class Classify(Task):
             surveys = dict(list(surveys.items())[:1])
         (node, first), encoding = next(iter(surveys.items())), self._agree_on_classes(surveys)
         if self._is_old:
-            dealt = self._dealt(node)
-            return encoding | old_encoding(dealt.pool, dealt.rows_of(dealt.rows, slice(1)), shared, self.notices)
+            partitioned = self._partitioned(node)
+            return encoding | old_encoding(
+                partitioned.pool, partitioned.rows_of(partitioned.rows, slice(1)), shared, self.notices
+            )
         classes = {node: survey.get("classes", ()) for node, survey in surveys.items()}
         if shared:
             encoding |= {"codings": first["codings"]} if "codings" in first else {}
@@ -173,7 +175,9 @@ class Classify(Task):
             encoding |= compare_codings(classes, categories, self.options)
         if "columns" in first:
             if not shared and self._has_read(surveys):
-                surveys = with_categories_at_hand(surveys, (self._dealt(node).categories([node]) for node in surveys))
+                surveys = with_categories_at_hand(
+                    surveys, (self._partitioned(node).categories([node]) for node in surveys)
+                )
             # A model of the user's may have been written for one input to a column.
             encoding |= agree_on_table(surveys, classes, shared, self.notices, not self._request().own_model)
         else:
@@ -204,46 +208,48 @@ class Classify(Task):
         targets = torch.from_numpy((targets_of(pool, rows, classes) + shift) % len(classes))
         return _paired(pool.inputs.encode(rows, self.encoding), targets)
 
-    def _tell_of_rare_categories(self, dealt: Dealt) -> None:
-        categories = dealt.categories(dealt.rows)
+    def _tell_of_rare_categories(self, partitioned: PartitionedSource) -> None:
+        categories = partitioned.categories(partitioned.rows)
         for agreed in self.encoding.get("columns", ()):
             if "values" in agreed and (counts := categories.get(agreed["name"])):
                 lost = counts.total() - sum(counts[value] for value in agreed["values"])
                 if lost >= max(FEWEST_ROWS, NOTABLE_SHARE * counts.total()):
                     self.notices.append(
-                        f"{dealt.pool.source}: {lost:,} of {counts.total():,} training cells in "
+                        f"{partitioned.pool.source}: {lost:,} of {counts.total():,} training cells in "
                         f"{listing([agreed['name']])} are read as no category, as their values have under "
                         f"{FEWEST_ROWS} rows each; merge such values into larger groups"
                     )
 
-    def _repair(self, dealt: Dealt, node: str) -> None:
-        if not dealt.repaired:
+    def _repair(self, partitioned: PartitionedSource, node: str) -> None:
+        if not partitioned.repaired:
             self._warn_of_sites(self.encoding)
-            self._tell_of_rare_categories(dealt)
-        dealt.repaired.add(node)
-        repair_site(dealt.pool, node, dealt.rows_of([node]), dealt.outliers[node], self.encoding, self.warn)
+            self._tell_of_rare_categories(partitioned)
+        partitioned.repaired.add(node)
+        repair_site(
+            partitioned.pool, node, partitioned.rows_of([node]), partitioned.outliers[node], self.encoding, self.warn
+        )
 
     def _check_size(self, node: str) -> None:
         """For all the nodes that are yet to be encoded here, so that a refusal comes before the first."""
         nodes = self._waiting | {node}
         self._waiting.clear()
-        rows = sum(len(part) for each in nodes for part in self._dealt(each).rows[each])
-        self._dealt(node).pool.inputs.check_size(rows, self.encoding)
+        rows = sum(len(part) for each in nodes for part in self._partitioned(each).rows[each])
+        self._partitioned(node).pool.inputs.check_size(rows, self.encoding)
 
     def _rows(self, node: str) -> Rows:
-        dealt = self._dealt(node)
-        return Rows(*(self._with_named_class(dealt.pool, rows) for rows in dealt.rows[node]))
+        partitioned = self._partitioned(node)
+        return Rows(*(self._with_named_class(partitioned.pool, rows) for rows in partitioned.rows[node]))
 
     def data(self, node: str) -> Parts:
-        dealt, shift = self._dealt(node), self.setup.nodes.index(node) % self.options.label_groups
+        partitioned, shift = self._partitioned(node), self.setup.nodes.index(node) % self.options.label_groups
         self._check_size(node)
-        if ROBUST in self.encoding and node not in dealt.repaired:
-            self._repair(dealt, node)
-        return Parts(*(self._samples(dealt.pool, rows, shift) for rows in self._rows(node)))
+        if ROBUST in self.encoding and node not in partitioned.repaired:
+            self._repair(partitioned, node)
+        return Parts(*(self._samples(partitioned.pool, rows, shift) for rows in self._rows(node)))
 
     def origins(self, node: str) -> Rows:
         """Where each of a node's samples came from: its image file, or its row of the source, counted from 1."""
-        return Rows(*map(self._dealt(node).pool.origins_of, self._rows(node)))
+        return Rows(*map(self._partitioned(node).pool.origins_of, self._rows(node)))
 
     def _new_pool(self, path: str, labelled: bool) -> tuple[Pool, Array, Array | None]:
         """With its rows and, if the run knows its training range, whether each lies far outside it."""
@@ -281,8 +287,8 @@ class Classify(Task):
 
     @property
     def _model_name(self) -> str:
-        known = self._source.known
-        return self.setup.model or (known and known.model) or suited_to(self.encoding["shape"])
+        dataset = self._source.dataset
+        return self.setup.model or (dataset and dataset.model) or suited_to(self.encoding["shape"])
 
     def model(self) -> nn.Module:
         return build_model(self._model_name, self.encoding["shape"], len(self.encoding["classes"]))

@@ -1,4 +1,4 @@
-"""Puts a model to work: scores it on a site's queries, or lists the nearest gallery images for each."""
+"""Scores a model on a site's queries, or lists the nearest gallery images for each."""
 
 from pathlib import Path
 
@@ -14,15 +14,18 @@ from .people import People
 from .ranking import Seen, nearest, retrieval_scores
 
 PIXELS_AT_ONCE = {"cpu": 2**18, "cuda": 2**22}
+BATCHES_AT_ONCE = {"cpu": 1, "cuda": 16}
+"""How many of the run's batches are embedded at once. A GPU needs large ones, and scoring keeps no activations."""
 
 
 @torch.no_grad()
-def embed(model: nn.Module, people: People, device: torch.device, normalise: bool) -> Tensor:
-    """The features of each image, on the device. An image that is listed twice is embedded once."""
+def embed(model: nn.Module, people: People, device: torch.device, normalise: bool, batch_size: int) -> Tensor:
+    """Return the features of each image, on the device. An image that is listed twice is embedded once."""
     first_rows: dict[str, int] = {}
     sources = torch.tensor([first_rows.setdefault(shot.name, row) for row, shot in enumerate(people.shots)])
     rows, places = sources.unique(return_inverse=True)
     size = max(1, PIXELS_AT_ONCE[device.type] // (people.shape[1] * people.shape[2]))
+    size = min(size, batch_size * BATCHES_AT_ONCE[device.type])
     features = torch.cat([model(images.to(device)).float() for images in people.in_order(rows, size)])
     features = features if len(rows) == len(people) else features[places]
     return nn.functional.normalize(features, out=features) if normalise else features
@@ -43,8 +46,11 @@ def check_answerable(people: People) -> People:
     return people
 
 
-def score(model: nn.Module, people: People, device: torch.device, options: ReidOptions) -> dict[str, float]:
-    features = embed(model, people, device, options.normalise)
+def score(
+    model: nn.Module, people: People, device: torch.device, options: ReidOptions, batch_size: int
+) -> dict[str, float]:
+    """Return the mean average precision and the rank accuracies of the queries among the gallery."""
+    features = embed(model, people, device, options.normalise, batch_size)
     queries, gallery = (
         Seen(features[rows], people.identities[rows], people.cameras[rows])
         for rows in (people.is_query, ~people.is_query)
@@ -61,11 +67,13 @@ def _unlabelled(path: Path, part: str | None, options: ReidOptions) -> People:
     return People(folder, shots, options.shape)
 
 
-def write_rankings(model: nn.Module, source: Path, out: Path, device: torch.device, options: ReidOptions) -> int:
-    """Needs no labels, and so leaves out nothing, not even the query's own camera. Returns the number of queries."""
+def write_rankings(
+    model: nn.Module, source: Path, out: Path, device: torch.device, options: ReidOptions, batch_size: int
+) -> int:
+    """Write each query's nearest gallery images, from any camera, and return the number of queries."""
     queries = _unlabelled(source, None if options.gallery else "query", options)
     gallery = _unlabelled(Path(options.gallery or source).expanduser(), None if options.gallery else "gallery", options)
-    wanted, known = (embed(model, people, device, options.normalise) for people in (queries, gallery))
+    wanted, known = (embed(model, people, device, options.normalise, batch_size) for people in (queries, gallery))
     distances, rows = nearest(wanted, known, options.top)
     count = rows.shape[1]
     columns = {

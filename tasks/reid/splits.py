@@ -1,4 +1,4 @@
-"""Deals a site's identities to nodes and to their three parts. Nobody is in two parts."""
+"""Partitions a site's identities among nodes and their three parts. Nobody is in two parts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -59,7 +59,7 @@ def _divide(shots: Sequence[Shot], nodes: int, seed: int) -> tuple[People, Peopl
     return *_hold(kept, spare if spare >= least else 0), test
 
 
-def deal(folder: Path, shots: Sequence[Shot], split: str, nodes: int, seed: int) -> list[Shots]:
+def partition(folder: Path, shots: Sequence[Shot], split: str, nodes: int, seed: int) -> list[Shots]:
     """A site's own test folders are kept to. Without them, a fifth of the people are held out."""
     if split not in SPLITS:
         raise SettingError("split", f"people are split by {' or '.join(SPLITS)}, not {split!r}")

@@ -13,7 +13,7 @@ from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import NODE, Batch, Explain, Json, Parts, Samples, Setup, Task
 from ..holdout import FORMAT_1
-from ..partition import Dealer, overlap
+from ..partition import Partitioner, overlap
 from .batches import training_batches
 from .layouts import Shot, read_site
 from .losses import IdentityLoss, triplet_loss
@@ -23,7 +23,7 @@ from .people import People
 from .ranking import RANKS
 from .regions import find_regions
 from .searching import check_answerable, score, write_rankings
-from .splits import SPLITS, Shots, deal, sample, with_queries
+from .splits import SPLITS, Shots, partition, sample, with_queries
 
 
 class Reid(Task):
@@ -44,12 +44,14 @@ class Reid(Task):
     def __init__(self, setup: Setup, options: ReidOptions) -> None:
         super().__init__(setup, options)
         self._backbone = setup.model or "resnet18"
-        self.shots = Dealer(setup, self._deal, SPLITS[0], "reid needs images of people; give a folder of them")
+        self.shots = Partitioner(
+            setup, self._partition, SPLITS[0], "reid needs images of people; give a folder of them"
+        )
         """Which images are in each of a node's parts."""
 
-    def _deal(self, source: str, split: str, nodes: int, seed: int) -> list[Shots]:
+    def _partition(self, source: str, split: str, nodes: int, seed: int) -> list[Shots]:
         is_old = FORMAT_1 in self.encoding  # a run of Covey 0.1.0, which trained on those images too
-        return deal(Path(source), read_site(Path(source), self.notices, with_list_val=is_old), split, nodes, seed)
+        return partition(Path(source), read_site(Path(source), self.notices, with_list_val=is_old), split, nodes, seed)
 
     def _folder(self, node: str) -> Path:
         return Path(self.setup.source(node))
@@ -103,7 +105,7 @@ class Reid(Task):
             raise SettingError("batch_size", f"should hold two or more people with {shots} images each (reid.shots)")
 
     def score(self, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
-        return score(model, samples, device, self.options)
+        return score(model, samples, device, self.options, self.setup.batch_size)
 
     def read(self, path: str) -> Samples:
         """A site's query and gallery or, where it has none, all of its people that the run did not train on."""
@@ -121,7 +123,7 @@ class Reid(Task):
         return check_answerable(People(folder, shots, self.options.shape))
 
     def predict(self, model: nn.Module, source: str, out: Path, device: torch.device, explain: Explain) -> int:
-        return write_rankings(model.eval(), Path(source), out, device, self.options)
+        return write_rankings(model.eval(), Path(source), out, device, self.options, self.setup.batch_size)
 
     def panels(self, run: RunView) -> Iterable[Panel]:
         from .attention import MAX_IMAGES, MAX_NODES, attention_panel

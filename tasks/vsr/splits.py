@@ -1,4 +1,4 @@
-"""Deals footage to nodes and to their three parts: by whole clips where there are enough, and otherwise by time."""
+"""Partitions footage among nodes and their three parts: by whole clips if there are enough, or else by time."""
 
 import random
 from collections.abc import Sequence
@@ -86,7 +86,7 @@ def _divide(own: Sequence[Footage], frames: int, chance: random.Random) -> Spans
 
 
 def _groups(library: list[Footage], split: str, nodes: int, chance: random.Random) -> list[list[Footage]]:
-    """What stays together, in the order in which it is dealt."""
+    """What stays together, in the order in which it is assigned."""
     if split not in SPLITS:
         raise SettingError("split", f"video is split by {', '.join(SPLITS)}, not {split!r}")
     if split != "by:folder":
@@ -99,7 +99,7 @@ def _groups(library: list[Footage], split: str, nodes: int, chance: random.Rando
     return list(folders.values())
 
 
-def deal(library: list[Footage], split: str, nodes: int, frames: int, seed: int) -> list[Spans]:
+def partition(library: list[Footage], split: str, nodes: int, frames: int, seed: int) -> list[Spans]:
     """Each node's parts, for samples of `frames` frames."""
     for footage in library:
         if footage.high.length < frames:

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import Batch, Explain, Parts, Samples, Setup, Task
-from ..partition import NOT_HELD_OUT, Dealer, overlap
+from ..partition import NOT_HELD_OUT, Partitioner, overlap
 from ..plugins import blame_user_code
 from .assessment import Clips, HeldOut
 from .library import find_footage
@@ -19,7 +19,7 @@ from .models import build_model
 from .options import VsrOptions
 from .samples import TrainingSet, fixed_crops
 from .scores import charbonnier
-from .splits import SPLITS, Spans, deal
+from .splits import SPLITS, Spans, partition
 
 
 class Vsr(Task):
@@ -44,11 +44,11 @@ class Vsr(Task):
     def __init__(self, setup: Setup, options: VsrOptions) -> None:
         super().__init__(setup, options)
         needs = "vsr needs video; give a video, a folder of videos or frames"
-        self.spans = Dealer(setup, self._deal, SPLITS[0], needs)
+        self.spans = Partitioner(setup, self._partition, SPLITS[0], needs)
         """Which frames of which clips are in each of a node's parts."""
 
-    def _deal(self, source: str, split: str, nodes: int, seed: int) -> list[Spans]:
-        return deal(find_footage(source, self.notices), split, nodes, self.options.frames, seed)
+    def _partition(self, source: str, split: str, nodes: int, seed: int) -> list[Spans]:
+        return partition(find_footage(source, self.notices), split, nodes, self.options.frames, seed)
 
     def data(self, node: str) -> Parts:
         options, spans = self.options, self.spans(node)

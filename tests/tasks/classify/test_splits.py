@@ -5,25 +5,25 @@ from covey.errors import InputError
 from covey.tasks.classify.arrays import Arrays
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Pool
-from covey.tasks.classify.splits import Split, deal
+from covey.tasks.classify.splits import Split, partition
 
 SPLITS = ["iid", "dirichlet:0.1", "dirichlet:1", "by:subject"]
 ROWS = np.arange(6000)
 LABELS, SUBJECTS = ROWS // 50 % 5, ROWS // 500
 
 
-def dealt(split, nodes=4, overlap=0, seed=0, **options):
+def partitioned(split, nodes=4, overlap=0, seed=0, **options):
     groups = {"subject": SUBJECTS}
     pool = Pool(
         "made", Arrays("made", ROWS), LABELS, list("abcde"), groups=groups, overlap=overlap, recordings=SUBJECTS
     )
     names = [str(number) for number in range(nodes)] if isinstance(nodes, int) else nodes
-    return list(deal(pool, Split.parse(split), names, seed, ClassifyOptions(**options)).values())
+    return list(partition(pool, Split.parse(split), names, seed, ClassifyOptions(**options)).values())
 
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_each_independent_row_is_in_one_part_of_one_node(split):
-    nodes = dealt(split)
+    nodes = partitioned(split)
     assert sorted(np.concatenate([part for rows in nodes for part in rows])) == list(ROWS)
     assert all(len(rows.train) == sum(map(len, rows)) * 7 // 10 for rows in nodes)
 
@@ -31,7 +31,7 @@ def test_each_independent_row_is_in_one_part_of_one_node(split):
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("overlap", [1, 2])
 def test_no_window_touches_another_part_at_any_node(split, overlap):
-    parts = [np.concatenate(pieces) for pieces in zip(*dealt(split, overlap=overlap), strict=True)]
+    parts = [np.concatenate(pieces) for pieces in zip(*partitioned(split, overlap=overlap), strict=True)]
     part_of = {row: number for number, rows in enumerate(parts) for row in rows}
     assert len(part_of) == sum(map(len, parts)) > 0.8 * len(ROWS)
     for row, part in part_of.items():
@@ -42,30 +42,30 @@ def test_no_window_touches_another_part_at_any_node(split, overlap):
 
 def test_a_smaller_alpha_skews_the_classes_more():
     def commonest_share(split):
-        return np.mean([np.bincount(LABELS[rows.train]).max() / len(rows.train) for rows in dealt(split, 8)])
+        return np.mean([np.bincount(LABELS[rows.train]).max() / len(rows.train) for rows in partitioned(split, 8)])
 
     assert commonest_share("dirichlet:0.1") > 0.6 > commonest_share("dirichlet:1") > 0.3 > commonest_share("iid")
 
 
 def test_nodes_get_whole_groups_and_by_name_where_names_match():
-    assert [set(SUBJECTS[np.concatenate(rows)]) for rows in dealt("by:Subject", 5)][:3] == [
+    assert [set(SUBJECTS[np.concatenate(rows)]) for rows in partitioned("by:Subject", 5)][:3] == [
         {0, 5, 10},
         {1, 6, 11},
         {2, 7},
     ]
     names = [str(number) for number in reversed(range(12))]
-    assert [str(SUBJECTS[rows.test[0]]) for rows in dealt("by:subject", names)] == names
-    assert [len(set(SUBJECTS[rows.train])) for rows in dealt("by:subject", groups_per_node=1)] == [1] * 4
+    assert [str(SUBJECTS[rows.test[0]]) for rows in partitioned("by:subject", names)] == names
+    assert [len(set(SUBJECTS[rows.train])) for rows in partitioned("by:subject", groups_per_node=1)] == [1] * 4
 
 
 @pytest.mark.parametrize("overlap", [0, 1])
 def test_samples_caps_the_three_parts_together(overlap):
-    assert {tuple(map(len, rows)) for rows in dealt("iid", overlap=overlap, samples=150)} == {(105, 15, 30)}
-    assert tuple(map(len, dealt("iid", overlap=overlap, samples=150, test_samples=200)[0])) == (105, 15, 200)
+    assert {tuple(map(len, rows)) for rows in partitioned("iid", overlap=overlap, samples=150)} == {(105, 15, 30)}
+    assert tuple(map(len, partitioned("iid", overlap=overlap, samples=150, test_samples=200)[0])) == (105, 15, 200)
 
 
 def test_the_seed_alone_decides_the_split():
-    first, again, other = (list(dealt("dirichlet:0.5", seed=seed)[0].test) for seed in (1, 1, 2))
+    first, again, other = (list(partitioned("dirichlet:0.5", seed=seed)[0].test) for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -82,4 +82,4 @@ def test_the_seed_alone_decides_the_split():
 )
 def test_a_split_that_cannot_be_made_says_why(split, nodes, message):
     with pytest.raises(InputError, match=message):
-        dealt(split, nodes)
+        partitioned(split, nodes)

@@ -22,7 +22,7 @@ from covey.errors import InputError
 from covey.methods.base import Outcome
 from covey.node.learning.learner import Learner
 from covey.tasks.classify import wearables
-from covey.tasks.classify.datasets import KNOWN_SETS
+from covey.tasks.classify.datasets import DATASETS
 from covey.tasks.classify.files import unpickle_arrays
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Request
@@ -93,8 +93,8 @@ def test_a_known_set_is_standardised_exactly(load, har):
 
 def test_a_set_is_parsed_again_only_when_its_files_change(load, har, monkeypatch):
     calls = []
-    counting = replace(KNOWN_SETS["uci-har"], parse=lambda path: calls.append(path) or wearables.parse_uci_har(path))
-    monkeypatch.setitem(KNOWN_SETS, "uci-har", counting)
+    counting = replace(DATASETS["uci-har"], parse=lambda path: calls.append(path) or wearables.parse_uci_har(path))
+    monkeypatch.setitem(DATASETS, "uci-har", counting)
     for _ in range(2):
         load(f"uci-har:{har}/inner.zip")
     assert len(calls) == 1
@@ -120,7 +120,7 @@ def test_a_download_is_checked_and_fetched_once(load, har, monkeypatch):
 
         def expect(content):
             checksums = {f"http://127.0.0.1:{server.server_port}/outer.zip": hashlib.sha256(content).hexdigest()}
-            monkeypatch.setitem(KNOWN_SETS, "uci-har", replace(KNOWN_SETS["uci-har"], checksums=checksums))
+            monkeypatch.setitem(DATASETS, "uci-har", replace(DATASETS["uci-har"], checksums=checksums))
 
         expect(b"something else")
         with pytest.raises(InputError, match="its checksum is wrong"):
@@ -251,7 +251,7 @@ def test_femnist_keeps_an_image_once_though_leafs_iid_renames_its_writer(tmp_pat
     for folder in folders:
         users = {user: {"x": [[n / 255] * 784 for n in own], "y": list(own)} for user, own in shades[folder].items()}
         write(tmp_path / folder / "all_data_0.json", json.dumps({"users": list(users), "user_data": users}).encode())
-    pool = KNOWN_SETS["femnist"].read(tmp_path, Request(ClassifyOptions(), [], encoding=encoding))
+    pool = DATASETS["femnist"].read(tmp_path, Request(ClassifyOptions(), [], encoding=encoding))
     assert Counter(pool.groups["writer"]) == writers
 
 
@@ -260,7 +260,7 @@ def test_cifar10_is_read_from_batches_or_class_folders(load, tmp_path):
     write(tmp_path / "batches/cifar-10-batches-py/data_batch_1", pickle.dumps(batch, 2))
     for number, digit in enumerate(DIGITS.tolist()):
         Image.new("RGB", (32, 32), (digit,) * 3).save(png := io.BytesIO(), "PNG")
-        write(tmp_path / f"folders/train/{KNOWN_SETS['cifar10'].classes[digit]}/{number}.png", png.getvalue())
+        write(tmp_path / f"folders/train/{DATASETS['cifar10'].classes[digit]}/{number}.png", png.getvalue())
     for name in ("batches", "folders"):
         assert shade_gives_class(load(f"cifar10:{shutil.make_archive(tmp_path / name, 'gztar', tmp_path / name)}"))
 
