@@ -45,7 +45,7 @@ class Tally:
     training_losses: list[float] = field(default_factory=list)
     """Those that were finite."""
     warnings: list[dict[str, str]] = field(default_factory=list)
-    """The task's, from every start."""
+    """The task's, from every start, and those that the node logged as it ran."""
 
     @property
     def reached(self) -> int:
@@ -82,6 +82,8 @@ def tally(name: str, log: NodeLog) -> Tally:
                 found.is_stuck = False
                 caught_up.clear()
                 found.warnings += event.get("warnings", ())
+            case EventKind.WARNING:
+                found.warnings.append({"kind": event["kind"], "text": event["text"]})
             case EventKind.PEER:
                 (absent.discard if event["alive"] else absent.add)(event["peer"])
             case EventKind.STUCK | EventKind.UNSTUCK:

@@ -83,6 +83,8 @@ class Setup(Record, frozen=True):
     model: dict[str, str] = {}
     has_encoding_file: bool = True
     """Not compared. It only helps to explain a difference in `encoding`."""
+    frozen: dict[str, str] = {}
+    """A digest of each frozen tensor, which every node builds for itself."""
 
 
 class Hello(Record, frozen=True, tag=0):

@@ -81,7 +81,7 @@ class Peer:
 
 
 def _digest(setup: Setup) -> str:
-    compared = [setup.run, setup.settings, setup.encoding, setup.model]
+    compared = [setup.run, setup.settings, setup.encoding, setup.model, setup.frozen]
     return hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -98,7 +98,9 @@ class Peers:
         self.any_finished = False
         self._all: dict[str, Peer] = {}
         self._contacts: dict[str, Peer] = {}
-        self._setup = replace(rules.setup, model=dict(islice(rules.setup.model.items(), MAX_LISTED_TENSORS)))
+        model = dict(islice(rules.setup.model.items(), MAX_LISTED_TENSORS))
+        frozen = dict(islice(rules.setup.frozen.items(), MAX_LISTED_TENSORS - len(model)))
+        self._setup = replace(rules.setup, model=model, frozen=frozen)
         self._digest = _digest(rules.setup)
 
     def __getitem__(self, name: str) -> Peer:

@@ -137,12 +137,24 @@ def _encoding_differences(ours: Setup, theirs: Setup) -> list[str]:
     return [f"the two sites' encoding.json differ in {', '.join(keys):.80}; get the run's own from the operator"]
 
 
+def _frozen_differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    if not (names := _differing_keys(ours, theirs)):
+        return []
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return [
+        f"its frozen weights are not this node's ({names[0]:.80}{others}); give all sites the same pretrained weights. "
+        "Values that are drawn or computed can differ in their last bits between machines: load those from a file, "
+        "or have them averaged with the setting share_frozen, a regular expression for their names"
+    ]
+
+
 def mismatch(ours: Setup, theirs: Setup) -> Reason:
     """Return why a peer with another setup is refused. Settings come first, as the rest may follow from them."""
     if ours.run != theirs.run:
         return Reason(Cause.OTHER_RUN, difference="it belongs to another run")
     settings = _differences(ours.settings, theirs.settings) + _encoding_differences(ours, theirs)
     found = settings + _differences(ours.model, theirs.model)
+    found = found or _frozen_differences(ours.frozen, theirs.frozen)
     if (more := len(found) - MAX_LISTED_DIFFERENCES) > 0:
         found[MAX_LISTED_DIFFERENCES:] = [f"and {more} more differences"]
     return Reason(Cause.OTHER_SETTINGS if settings else Cause.OTHER_MODEL, difference="; ".join(found))

@@ -89,6 +89,7 @@ async def _serve(
         experiment.config.checkpoint.every,
         on_first_save=lambda: loop.call_soon_threadsafe(daemon.save_round_start),
     )
+    learner.private_state.warn = lambda text: log.append({"event": EventKind.WARNING, "kind": "unfrozen", "text": text})
     listen = listening_endpoint(run, member, placement.bind)
     daemon = Daemon(run, experiment, learner, signed, rules, journal, listen, partial(read_process, cores()), beat)
     loop.set_exception_handler(lambda _, context: daemon.crash(context.get("exception") or OSError(context["message"])))

@@ -58,8 +58,9 @@ def setup_of(experiment: Experiment, roster: Roster, has_encoding_file: bool) ->
         key: sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
         for key, value in experiment.task.encoding.items()
     }
-    model = {f"tensor {name}": shape for name, shape in experiment.first.layout.describe().items()}
-    return Setup(roster.run, _shared_settings(experiment), encoding, model, has_encoding_file)
+    layout = experiment.first.layout
+    model = {f"tensor {name}": shape for name, shape in layout.describe().items()}
+    return Setup(roster.run, _shared_settings(experiment), encoding, model, has_encoding_file, layout.common_digests())
 
 
 def _was_alone(metadata: dict[str, Any]) -> bool:

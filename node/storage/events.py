@@ -33,6 +33,7 @@ class EventKind(StrEnum):
     STUCK = "stuck"
     UNSTUCK = "unstuck"
     DAMAGED = "damaged"
+    WARNING = "warning"
     EXIT = "exit"
 
 
@@ -182,6 +183,14 @@ class DamagedEvent(_Timed):
     reason: str
 
 
+class WarningEvent(_Timed):
+    """An entry for the summary's `warnings` that arose during the run."""
+
+    event: Literal[EventKind.WARNING]
+    kind: str
+    text: str
+
+
 class ExitEvent(_Timed):
     """Only a failure has a reason."""
 
@@ -206,6 +215,7 @@ Event = (
     | StuckEvent
     | UnstuckEvent
     | DamagedEvent
+    | WarningEvent
     | ExitEvent
 )
 

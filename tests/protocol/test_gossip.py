@@ -195,6 +195,7 @@ def test_a_node_that_nobody_answers_gives_up_and_does_not_train_alone():
         (Setup("a", model={"tensor w": "[3]"}), Cause.OTHER_MODEL, "tensor w is [3] there and absent here"),
         (Setup("a", {"lr": "1"}, model={"tensor w": "[3]"}), Cause.OTHER_SETTINGS, "lr is 1 there and absent here; t"),
         (Setup("a", encoding={"columns": "1f"}), Cause.OTHER_SETTINGS, "encoding.json differ in columns"),
+        (Setup("a", frozen={"w": "1f"}), Cause.OTHER_MODEL, "its frozen weights are not this node's (w)"),
     ],
 )
 def test_a_mismatched_peer_is_refused_by_name_and_fails(setup, cause, reason):
