@@ -17,11 +17,20 @@ from torch import Tensor, nn
 
 from ..settings import SettingError
 from ..tasks.base import Batch
-from ..tasks.batches import take
-from .base import Site
+from .base import Site, Trainer
+from .common.layers import (
+    WEIGHT_LAYERS,
+    Call,
+    channel_axis,
+    full_precision,
+    is_trained,
+    main_tensor,
+    recording_calls,
+    with_tensor,
+)
+from .common.records import first_records
 from .common.weights import widen
 from .fedavg import FedAvg
-from .finp.penalties import WEIGHT_LAYERS
 
 POWER_ITERATIONS = 10
 LARGEST_GRADIENT = 10.0
@@ -37,18 +46,14 @@ def _weight_layers(block: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _channel_axis(layer: nn.Module) -> int:
-    return -1 if isinstance(layer, nn.Linear | nn.LayerNorm) else 1
-
-
 def _as_map(features: Tensor, layer: nn.Module) -> Tensor:
-    """As record, channel and places."""
-    features = widen(features).movedim(_channel_axis(layer), 1)
+    """Return the features with the axes record, channel and one or more of position."""
+    features = widen(features).movedim(channel_axis(layer), 1)
     return features if features.ndim > 2 else features[..., None]
 
 
 def stretch(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """K for each record, from two maps of record, channel and places."""
+    """Return K for each record, from two feature maps with the axes record, channel and position."""
     if inputs.shape[2:] != outputs.shape[2:]:
         inputs = nn.functional.interpolate(inputs, outputs.shape[2:], mode="area")
     inputs, outputs = inputs.flatten(2), outputs.flatten(2)
@@ -65,9 +70,9 @@ def stretch(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _cut(features: Tensor, layer: nn.Module, width: float) -> Tensor:
-    channels = features.movedim(_channel_axis(layer), -1)
+    channels = features.movedim(channel_axis(layer), -1)
     kept = torch.arange(channels.shape[-1], device=features.device) < math.ceil(width * channels.shape[-1])
-    return (channels * kept).movedim(-1, _channel_axis(layer))
+    return (channels * kept).movedim(-1, channel_axis(layer))
 
 
 @contextmanager
@@ -79,7 +84,7 @@ def _narrowed(block: nn.Module, width: float) -> Iterator[None]:
         yield
 
 
-class FedAlign(FedAvg):
+class Aligned(Trainer):
     name = "fedalign"
 
     mu: float = Field(0.45, ge=0)
@@ -87,44 +92,66 @@ class FedAlign(FedAvg):
     width: float = Field(0.25, gt=0, lt=1)
     """The share of the block's channels that the narrow pass keeps."""
     block: str = ""
-    """The submodule to align, such as `layer4`. Unset, the linear or convolution layer before the last."""
+    """The submodule to align, such as `layer4`. Unset, the last hidden linear or convolution layer that trains."""
 
     def _block(self, model: nn.Module) -> nn.Module:
         layers = list(_weight_layers(model))
         if not self.block and len(layers) < 2:
             raise SettingError("model", "fedalign needs a hidden linear or convolution layer; use a deeper model")
-        block: nn.Module | None = dict(model.named_modules()).get(self.block or layers[-2])
+        modules = dict(model.named_modules())
+        trained = (name for name in reversed(layers[:-1]) if is_trained(modules[name]))
+        block: nn.Module | None = modules.get(self.block or next(trained, None) or layers[-2])
         if block is None or not _weight_layers(block):
             known = ", ".join(layers[-4:-1])
             raise SettingError("fedalign.block", f"should name linear or convolution layers, such as {known}")
         return block
 
     def check(self, site: Site) -> None:
+        super().check(site)
         with torch.no_grad():
-            self.loss(site, take(site.data.train, torch.arange(2)))
+            self.loss(site, first_records(site, 2))
+        notice = "the model's hidden layers are frozen, so fedalign has nothing to align"
+        if not self.block and not is_trained(self._block(site.model)) and notice not in site.task.notices:
+            site.task.notices.append(notice)
 
     def unused_settings(self, site: Site) -> dict[str, str]:
-        unused = {} if self.mu else self._given("width", "block", unused_because="mu is 0")
-        return super().unused_settings(site) | unused
+        unused = super().unused_settings(site)
+        if not self.mu:
+            unused |= self._given("width", "block", unused_because="mu is 0")
+        elif not is_trained(self._block(site.model)):
+            unused |= self._given("mu", "width", "block", unused_because="the block to align is frozen")
+        return unused
 
     def loss(self, site: Site, batch: Batch) -> Tensor:
-        block, passes = self._block(site.model), []
-        with block.register_forward_hook(lambda _, given, output: passes.append((given, output.detach().clone()))):
+        block = self._block(site.model)
+        with recording_calls(block) as calls:
             loss = super().loss(site, batch)
-        if not passes:
+        if not calls:
             raise SettingError("fedalign.block", "the model never calls that block; name one that it does")
-        (inputs, *others), full = passes[-1]
-        layers = list(_weight_layers(block).values())
+        gap = self._gap(block, calls[-1])
+        return loss + self.mu * (loss / gap.clamp(min=1e-12)).detach() * gap
+
+    def _gap(self, block: nn.Module, full: Call) -> Tensor:
+        """Return R, by making the block's call again at reduced width."""
+        inputs, layers = main_tensor(full.arguments), list(_weight_layers(block).values())
+        if inputs is None or not inputs.is_floating_point():
+            raise SettingError("fedalign.block", "that block's first input is no map of features; name a later one")
         fewer = _cut(inputs.detach(), layers[0], self.width)
         with _narrowed(block, self.width):
             buffers = {name: buffer.clone() for name, buffer in block.named_buffers()}  # spares running statistics
-            narrow = torch.func.functional_call(block, buffers, (fewer, *others))
-        wanted, reached = (
-            stretch(_as_map(entering, layers[0]), _as_map(leaving, layers[-1]))
-            for entering, leaving in ((inputs.detach(), full), (fewer, narrow))
-        )
-        gap = (wanted - reached).square().mean()
-        return loss + self.mu * (loss / gap.clamp(min=1e-12)).detach() * gap
+            outputs = torch.func.functional_call(block, buffers, *with_tensor(full.arguments, inputs, fewer))
+        narrow = main_tensor(outputs)
+        assert narrow is not None
+        with full_precision(inputs.device):
+            wanted, reached = (
+                stretch(_as_map(entering, layers[0]), _as_map(leaving, layers[-1]))
+                for entering, leaving in ((inputs.detach(), full.output.detach()), (fewer, narrow))
+            )
+        return (wanted - reached).square().mean()
 
     def adjust_gradients(self, site: Site) -> None:
         nn.utils.clip_grad_norm_(site.model.parameters(), LARGEST_GRADIENT)
+
+
+class FedAlign(Aligned, FedAvg):
+    name = "fedalign"

@@ -9,6 +9,7 @@ class FedPav(FedAvg):
     modes = ("leader", "gossip", "async")
 
     def check(self, site: Site) -> None:
+        super().check(site)
         if not (site.private or self.keep_local):
             site.task.notices.append(
                 "this task keeps no classifier on the node, so fedpav is fedavg without keep_local"

@@ -3,13 +3,12 @@
 import torch
 from pydantic import Field
 
-from .base import Site
+from .base import Site, Trainer, minimise
 from .common.gradients import gradients_of, shared_parameters
-from .common.training import fit
 from .fedavg import FedAvg
 
 
-class FedProx(FedAvg):
+class Proximal(Trainer):
     name = "fedprox"
 
     mu: float = Field(0.01, ge=0)
@@ -25,6 +24,9 @@ class FedProx(FedAvg):
             if parameters:
                 drift = torch._foreach_sub(list(parameters), anchors)
                 torch._foreach_add_(gradients_of(parameters), drift, alpha=self.mu)
-            self.adjust_gradients(site)
 
-        return fit(site, lambda batch: self.loss(site, batch), pull_back)
+        return minimise(self, site, pull_back, resumable=type(self).train is Proximal.train)
+
+
+class FedProx(Proximal, FedAvg):
+    name = "fedprox"

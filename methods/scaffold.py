@@ -1,7 +1,7 @@
 """SCAFFOLD (Karimireddy et al., 2020): control variates cancel each node's drift.
 
 each step follows   gradient - c_k + c
-after S steps       c_k' = c_k - c + (theta_start - theta_k) / (S lr)
+after S steps       c_k' = c_k - c + (theta_start - theta_k) / (the sum of their learning rates)
 the leader sets     theta = mean_k theta_k,  c' = c + sum_k (c_k' - c_k) / N
 
 The extras of an outcome hold c, and those of an update hold c_k' - c_k.
@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..settings import SettingError
-from .base import Method, Outcome, Site, Update
+from .base import Method, Outcome, Site, Update, minimise
 from .common.gradients import gradients_of, shared_parameters
-from .common.optimisers import PlainSgd
-from .common.training import fit
+from .common.stepping import summed_rates
 from .common.weights import Kind, widen
 from .mixing import RunningMean
 
@@ -26,9 +25,11 @@ VARIATE = "variate of "
 class Scaffold(Method):
     name = "scaffold"
     modes = ("leader",)
+    coupled_parts = True
 
     def check(self, site: Site) -> None:
-        is_sgd = isinstance(site.optimiser, PlainSgd | torch.optim.SGD)
+        super().check(site)
+        is_sgd = isinstance(site.optimiser, torch.optim.SGD)
         if not is_sgd or any(group.get("momentum") for group in site.optimiser.param_groups):
             raise SettingError("optimiser", "scaffold's variates hold for plain SGD only; use sgd without momentum")
 
@@ -44,19 +45,22 @@ class Scaffold(Method):
         corrections = [(common[name] - own[name]).to(value) for name, value in shared.items()]
 
         def correct() -> None:
-            torch._foreach_add_(gradients_of(parameters), corrections)
-            self.adjust_gradients(site)
+            if parameters:
+                torch._foreach_add_(gradients_of(parameters), corrections)
 
-        notes = fit(site, lambda batch: self.loss(site, batch), correct)
-        pending = {}
+        notes = minimise(self, site, correct, resumable=type(self).train is Scaffold.train)
+        rates, pending = summed_rates(site), {}
         for name, trained in shared.items():
             change = site.weights.tensors[VARIATE + name].zero_()
-            if notes["steps"]:
+            if rates.get(trained):
                 travelled = widen(site.start.tensors[name]) - widen(trained.detach().cpu())
-                torch.sub(travelled / (notes["steps"] * site.lr), common[name], out=change)
+                torch.sub(travelled / rates[trained], common[name], out=change)
             pending[name] = own[name] + change
         site.memory["pending"] = pending
         return notes
+
+    def is_weighted_sum(self) -> bool:
+        return type(self).combine is Scaffold.combine
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         base = site.start.clone()

@@ -15,7 +15,7 @@ from ...tasks.base import Batch, Json, Parts, Task
 from ...tasks.reid import Reid
 from ...tasks.reid.models import Embedder
 from ...tasks.reid.regions import is_visible
-from ..base import Method, Outcome, Site, Update
+from ..base import Method, Outcome, Site, Update, minimise
 from .parts import PartBranch
 from .selection import changes, probe_features, select
 
@@ -23,6 +23,7 @@ from .selection import changes, probe_features, select
 class FedArks(Method):
     name = "fedarks"
     modes = ("leader",)
+    coupled_parts = True
 
     rk: bool = True
     """Robust Knowledge: whether a private body-part branch guides the training."""
@@ -47,6 +48,9 @@ class FedArks(Method):
         return {"parts": PartBranch(model, parts.train.identity_count, task.options.margin)}
 
     def check(self, site: Site) -> None:
+        super().check(site)
+        if self.ks and not self.rk:
+            probe_features(site, site.model, 2)
         if self.rk and isinstance(site.task, Reid):
             site.task.locate_parts(site.name, site.data.train)
 
@@ -56,11 +60,12 @@ class FedArks(Method):
             unused |= self._given("fusion", unused_because="fused_weight is 0")
         if not self.ks:
             unused |= self._given("smoothing", "probe", unused_because="ks is false")
-        return unused
+        return super().unused_settings(site) | unused
 
     def loss(self, site: Site, batch: Batch) -> Tensor:
         if not self.rk:
             return super().loss(site, batch)
+        # Only `Reid` gets this far, and `check` has had it add the regions to its batches.
         (images, identities, regions), branch = batch, site.private["parts"]
         assert isinstance(branch, PartBranch) and isinstance(site.model, Embedder)
         whole, maps = site.model.look(images)
@@ -73,7 +78,7 @@ class FedArks(Method):
         return loss + self.fused_weight * branch.fused_loss.forward(fused, identities)
 
     def _global_features(self, site: Site) -> Tensor:
-        """F of the weights that the round began with."""
+        """Return F for the weights that the round began with."""
         if "features" not in site.memory:
             site.memory["features"] = probe_features(site, site.model_with(site.start), self.probe)
             site.binding.load(site.weights)
@@ -81,12 +86,15 @@ class FedArks(Method):
         return features
 
     def train(self, site: Site) -> dict[str, float]:
-        if not self.ks:
-            return super().train(site)
-        before = self._global_features(site)
-        notes = super().train(site)
+        before = self._global_features(site) if self.ks else None
+        notes = minimise(self, site, resumable=type(self).train is FedArks.train)
+        if before is None:
+            return notes
         own = probe_features(site, site.model, self.probe) - before
         return notes | changes(own, site.memory.get("global_change", torch.zeros_like(own)))
+
+    def is_weighted_sum(self) -> bool:
+        return type(self).combine is FedArks.combine
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         return select(site, updates, self.smoothing) if self.ks else super().combine(site, updates)

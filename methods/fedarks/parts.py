@@ -20,7 +20,7 @@ CHANNELS = (3, 32, 64, 128)
 
 
 def pool(maps: Tensor, regions: Tensor) -> Tensor:
-    """The mean of each map over each of its regions: images by parts by channels."""
+    """Return the mean of each map over each of its regions, with the axes image, part and channel."""
     steps = (torch.arange(POINTS, device=maps.device) + 0.5) / POINTS
     left, top, right, bottom = (2 * regions - 1)[..., None].unbind(2)
     across, down = torch.lerp(left, right, steps)[:, :, None], torch.lerp(top, bottom, steps)[..., None]
@@ -48,7 +48,7 @@ class PartBranch(nn.Module):
         self.own_loss = IdentityLoss(model.width, people, margin)
 
     def forward(self, maps_or_images: Tensor, regions: Tensor) -> Tensor:
-        """f_p, for two or more images that each have a visible part."""
+        """Return f_p, for two or more images that each have a visible part."""
         visible = is_visible(regions)
         pooled = (
             pool(self.encoder(maps_or_images.float()), regions) * (visible / visible.sum(1, keepdim=True))[..., None]

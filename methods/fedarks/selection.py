@@ -12,31 +12,46 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...seeds import derive_seed
+from ...settings import SettingError
 from ...tasks.base import Json
-from ...tasks.batches import take
+from ...tasks.steps import outputs_of
 from ..base import Outcome, Site, Update
+from ..common.layers import main_tensor
+from ..common.records import draw_indices, training_batch
 from ..mixing import RunningMean
 
 STILL = 1e-6
-"""A change below this is none."""
+"""A smaller change of features counts as none."""
 
 
 @torch.no_grad()
 def probe_features(site: Site, model: nn.Module, size: int) -> Tensor:
-    """F: the unit-length outputs on the same few unaugmented training samples, scaled so that norms are per sample."""
+    """Return F: the unit-length outputs on a few fixed training samples, scaled so that norms are per sample.
+
+    Raises `SettingError` if the task gives no outputs.
+    """
     generator = torch.Generator().manual_seed(derive_seed(site.seed, site.name, "probe"))
-    inputs = take(site.data.train, torch.randperm(len(site.data.train), generator=generator)[:size])[0]
-    outputs = torch.cat([model.eval()(batch.to(site.device)) for batch in inputs.split(site.batch_size)])
-    return functional.normalize(outputs.reshape(len(inputs), -1).float()).cpu() / math.sqrt(len(inputs))
+    batches = []
+    for indices in draw_indices(site, size, generator).split(site.batch_size):
+        outputs = main_tensor(outputs_of(site.task, model.eval(), training_batch(site, indices))[0])
+        if outputs is None:
+            raise SettingError(
+                "fedarks.ks", "needs the model's outputs, and the task gives only a loss; use fedarks.ks=false"
+            )
+        batches.append(outputs.reshape(len(outputs), -1).float())
+    widest = max(batch.shape[1] for batch in batches)  # sequences are padded to a different length in each batch
+    features = torch.cat([functional.pad(batch, (0, widest - batch.shape[1])) for batch in batches])
+    return functional.normalize(features).cpu() / math.sqrt(len(features))
 
 
 def changes(own: Tensor, latest_global: Tensor) -> dict[str, float]:
-    """What a client reports. Norms say nothing of direction, so the cosine is logged beside them."""
+    """Return what a client reports. Norms say nothing of direction, so the cosine is logged beside them."""
     cosine = functional.cosine_similarity(own.flatten(), latest_global.flatten(), 0, eps=1e-12)
     return {"change": float(own.norm()), "global_change": float(latest_global.norm()), "cosine": float(cosine)}
 
 
 def select(site: Site, updates: Iterable[Update], smoothing: float) -> Outcome:
+    """Combine the updates with the weights w, which the outcome carries to the next round."""
     previous: dict[str, float] = site.carried.get("weights", {})
     # How p is scaled, and whether it is uniform, is known only once all are in. So three means are kept and blended,
     # and no update need be held.

@@ -8,6 +8,8 @@ the leader sets         theta = sum_k ((1 - m) / K + m l_k) theta_k
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import pywt
@@ -17,34 +19,41 @@ from torch import Tensor
 from ...panels import Lines, Panel, RunView, by_round, weights_by_round
 from ...settings import SettingError
 from ...tasks.base import Batch
-from ..base import Method, Outcome, Site, Update
+from ...tasks.steps import run_step
+from ..base import Aggregator, Method, Outcome, OuterOptimiser, Site, Trainer, Update
+from ..common.layers import full_precision, main_tensor
+from ..common.records import trial_outputs
 from ..mixing import RunningMean
 from .wavelet import wavelet_loss
 
 LOSS_FLOOR = 1e-12
 
 
-def leaning(shares: Mapping[str, float], threshold: float) -> tuple[float, float]:
-    """H, the shares' Hellinger distance from equal ones, and m."""
-    distance = math.sqrt(sum((math.sqrt(share) - len(shares) ** -0.5) ** 2 for share in shares.values()) / 2)
+def leaning(shares: Mapping[str, float], even: Mapping[str, float], threshold: float) -> tuple[float, float]:
+    """Return H, the Hellinger distance between the shares by loss and the even ones, and m."""
+    distance = math.sqrt(sum((math.sqrt(shares[name]) - math.sqrt(even[name])) ** 2 for name in shares) / 2)
     return distance, max(0.0, (distance - threshold) / (1 - threshold))
 
 
-class FedVsr(Method):
-    name = "fedvsr"
-    modes = ("leader", "gossip")
-    defaults: ClassVar[dict[str, Any]] = {"optimiser.fresh": True}
+def _videos(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+    """Return the predicted and the true clips. Raises `SettingError` if they are not video."""
+    predicted, true = main_tensor(outputs), main_tensor(targets)
+    if predicted is None or true is None or true.ndim != 5 or predicted.shape != true.shape:
+        raise SettingError(
+            "method",
+            "the wavelet loss needs video as outputs and targets; "
+            "use --task vsr, another --trainer, or fedvsr.wavelet_weight=0",
+        )
+    return predicted, true
+
+
+class Wavelet(Trainer):
+    name = "wavelet"
 
     wavelet_weight: float = Field(1.0, ge=0)
     """lambda, the weight of the wavelet loss; 0 switches it off."""
     wavelet: str = "haar"
     """Any discrete wavelet of PyWavelets."""
-    loss_aware: bool = True
-    """Whether to aggregate by losses. If not, models are weighed by the size of their data, as in FedAvg."""
-    threshold: float = Field(0.05, ge=0, lt=1)
-    """tau: losses whose shares are within this Hellinger distance of equal give a plain mean."""
-    fade: bool = True
-    """Whether s falls to 0 over the run. If not, it stays 1."""
 
     @field_validator("wavelet")
     @classmethod
@@ -54,52 +63,106 @@ class FedVsr(Method):
         return wavelet.lower()
 
     def check(self, site: Site) -> None:
-        if self.wavelet_weight and getattr(site.data.train[0][1], "ndim", 0) != 4:
-            raise SettingError(
-                "method", "fedvsr's wavelet loss needs video as targets; use --task vsr, or fedvsr.wavelet_weight=0"
-            )
+        super().check(site)
+        if self.wavelet_weight:
+            _videos(*trial_outputs(site))
 
     def unused_settings(self, site: Site) -> dict[str, str]:
         unused = {} if self.wavelet_weight else self._given("wavelet", unused_because="wavelet_weight is 0")
-        if not self.loss_aware:
-            unused |= self._given("threshold", "fade", unused_because="loss_aware is false")
-        return unused
+        return super().unused_settings(site) | unused
 
     def loss(self, site: Site, batch: Batch) -> Tensor:
-        inputs, targets = batch
-        outputs = site.model(inputs)
-        loss = self.criterion(site)(outputs, targets)
-        if self.wavelet_weight:
-            return loss + self.wavelet_weight * wavelet_loss(outputs, targets, self.wavelet)
-        return loss
+        loss, outputs, targets = run_step(site.task, site.model, batch, self.criterion(site))
+        if not self.wavelet_weight:
+            return loss
+        with full_precision(site.device):
+            return loss + self.wavelet_weight * wavelet_loss(*_videos(outputs, targets), self.wavelet)
+
+
+class LossAware(Aggregator):
+    """The even shares, 1 / K in the paper, follow the updates' `mixing`, and so do the shares by loss."""
+
+    name = "loss-aware"
+
+    threshold: float = Field(0.05, ge=0, lt=1)
+    """tau: losses whose shares are within this Hellinger distance of equal give a plain mean."""
+    fade: bool = True
+    """Whether s falls to 0 over the run. If not, it stays 1."""
+
+    def check_beside(self, trainer: Trainer, aggregator: Aggregator, outer: OuterOptimiser | None) -> None:
+        super().check_beside(trainer, aggregator, outer)
+        if aggregator is self and trainer.is_differentially_private and self._reads_losses():
+            raise SettingError(
+                "aggregator",
+                "loss-aware aggregation needs each node's training loss, which private training does not report; "
+                "use --aggregator mean",
+            )
+
+    def _reads_losses(self) -> bool:
+        return True
+
+    def is_weighted_sum(self) -> bool:
+        return type(self).combine is LossAware.combine
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        if not self.loss_aware:
-            return super().combine(site, updates)
         exponent = max(0.0, 1 - site.round / site.rounds) if self.fade else 1.0
         # m is known only once all are in, so two means are kept and blended, and no update need be held.
         plain, by_loss = RunningMean(site.start), RunningMean(site.start)
         judgements: dict[str, dict[str, object]] = {}
         for update in updates:
+            if (
+                update.name == site.name
+                and update.samples
+                and "loss" not in update.notes
+                and update.notes.get("steps", 1)
+            ):
+                raise SettingError(
+                    "aggregator", "loss-aware needs training to report a `loss`; return one, or use --aggregator mean"
+                )
             loss = update.notes.get("loss", -1.0)
             if loss >= 0 and update.notes.get("steps"):
-                plain.add(update.name, update.weights, 1.0)
-                by_loss.add(update.name, update.weights, max(loss, LOSS_FLOOR) ** -exponent)
+                plain.add(update.name, update.weights, update.mixing)
+                by_loss.add(update.name, update.weights, update.mixing * max(loss, LOSS_FLOOR) ** -exponent)
                 judgements[update.name] = {"loss": loss}
             elif update.samples:
                 judgements[update.name] = {"trust": 0.0, "reason": "it took no step, or its loss is negative"}
             del update  # frees its buffer while the next one arrives
-        (even, _), (leaned, shares) = plain.result(), by_loss.result()
+        (even, even_shares), (leaned, shares) = plain.result(), by_loss.result()
         if not shares:
             return Outcome(site.start, {}, judgements=judgements)
-        distance, lean = leaning(shares, self.threshold)
+        distance, lean = leaning(shares, even_shares, self.threshold)
         blend = RunningMean(site.start)
         blend.add("even", even, 1 - lean)
         blend.add("leaned", leaned, lean)
         for name in shares:
             judgements[name] |= {"hellinger": distance, "lean": lean}
-        used = {name: (1 - lean) / len(shares) + lean * share for name, share in shares.items()}
+        used = {name: (1 - lean) * even_shares[name] + lean * share for name, share in shares.items()}
         return Outcome(blend.result()[0], used, judgements=judgements)
+
+
+class FedVsr(Wavelet, LossAware, Method):
+    name = "fedvsr"
+    modes = ("leader", "gossip")
+    defaults: ClassVar[dict[str, Any]] = {"optimiser.fresh": True}
+
+    loss_aware: bool = True
+    """Whether to aggregate by losses. If not, models are weighed by the size of their data, as in FedAvg."""
+
+    def _reads_losses(self) -> bool:
+        return self.loss_aware
+
+    def is_weighted_sum(self) -> bool:
+        return type(self).combine is FedVsr.combine
+
+    def unused_settings(self, site: Site) -> dict[str, str]:
+        unused = {} if self.loss_aware else self._given("threshold", "fade", unused_because="loss_aware is false")
+        return super().unused_settings(site) | unused
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        if not self.loss_aware:
+            return Aggregator.combine(self, site, updates)
+        # The published rule has no weights for edges.
+        return super().combine(site, map(partial(replace, mixing=1.0), updates))
 
     def panels(self, run: RunView) -> Iterable[Panel]:
         losses, weights = by_round(run, "training", "loss"), weights_by_round(run)

@@ -16,12 +16,15 @@ from ..common.weights import widen
 
 @lru_cache(maxsize=64)
 def _analysis(wavelet: str, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The transform of one axis as a matrix `(length, low + high)`, with PyWavelets' own handling of the ends."""
+    """Return the transform of one axis as a matrix `(length, low + high)`, with PyWavelets' boundary handling."""
     return torch.from_numpy(np.hstack(pywt.dwt(np.eye(length), wavelet))).to(device, dtype)
 
 
 def bands(clips: Tensor, wavelet: str = "haar") -> Tensor:
-    """From `(B, T, C, H, W)` to `(8, B, T', C, H', W')`: LLL, LLH, LHL, ... HHH, lettered by time, height and width."""
+    """Transform clips `(B, T, C, H, W)` into bands `(8, B, T', C, H', W')`.
+
+    The bands are LLL, LLH, LHL, ... HHH, lettered by time, height and width.
+    """
     clips = widen(clips)
     for axis in (1, 3, 4):
         matrix = _analysis(wavelet, clips.shape[axis], clips.dtype, clips.device)
@@ -31,12 +34,12 @@ def bands(clips: Tensor, wavelet: str = "haar") -> Tensor:
 
 
 def _rows(clips: Tensor) -> tuple[Tensor, ...]:
-    """A view of each frame as `(2, B, C, H / 2, W)`: its even rows and its odd rows."""
+    """Return a view of each frame as `(2, B, C, H / 2, W)`: its even rows and its odd rows."""
     return torch.unflatten(clips, 3, (-1, 2)).permute(1, 4, 0, 2, 3, 5).unbind()
 
 
 class _HaarLoss(torch.autograd.Function):
-    """The loss for two taps and even sides. Its cost is in passes over memory, so it makes few, all of them in order.
+    """The loss for a two-tap wavelet and even frame sizes, fused into few passes over memory, which is its main cost.
 
     Each pair of frames gives its loss and its gradient while it is in the cache. Two pixels side by side are read as
     one complex number, which a turn by 45 degrees takes to their low and high band, so one product does all three axes.
@@ -75,7 +78,10 @@ class _HaarLoss(torch.autograd.Function):
 
 
 def wavelet_loss(outputs: Tensor, targets: Tensor, wavelet: str = "haar") -> Tensor:
-    """The transform is linear, so it is applied once, to the difference. Gradients go to the outputs alone."""
+    """Return the Charbonnier loss on the high bands. Gradients go to the outputs alone.
+
+    The transform is linear, so it is applied once, to the difference.
+    """
     outputs, targets = widen(outputs), targets.detach()
     pair = _analysis(wavelet, 2, outputs.dtype, outputs.device)
     if pair.shape != (2, 2) or outputs.shape[3] % 2 or outputs.shape[4] % 2:

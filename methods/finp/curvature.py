@@ -25,16 +25,16 @@ class Curvature(NamedTuple):
 
 
 def draw_records(logits: Tensor, targets: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """`count` of the records, and weights under which their sum estimates the mean over all without bias.
+    """Return `count` of the records, and weights under which their sum estimates the mean over all without bias.
 
     A record's Hessian fades as the model grows sure of it, so its chance follows 1 - p(its class).
     """
-    doubt = -torch.expm1(-nn.functional.cross_entropy(logits.double(), targets, reduction="none"))
-    doubt = doubt.nan_to_num(1) + 1e-12
-    doubt, order = doubt.sort(descending=True, stable=True)
+    error = -torch.expm1(-nn.functional.cross_entropy(logits.double(), targets, reduction="none"))
+    error = error.nan_to_num(1) + 1e-12
+    error, order = error.sort(descending=True, stable=True)
     # The scale at which the chances, capped at 1, add up to `count`.
-    tails = doubt.flip(0).cumsum(0).flip(0)[:count]
-    chances = (doubt * ((count - torch.arange(count)) / tails).max()).clamp(max=1)
+    tails = error.flip(0).cumsum(0).flip(0)[:count]
+    chances = (error * ((count - torch.arange(count)) / tails).max()).clamp(max=1)
     # Evenly spaced picks along the classes give each class its due share.
     by_class = targets[order].argsort(stable=True)
     order, chances = order[by_class], chances[by_class]
@@ -48,7 +48,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def differentiate(loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, Product]:
-    """The gradient, and the product with the Hessian. One graph serves all the products."""
+    """Return the gradient, and the function that multiplies by the Hessian. One graph serves all the products."""
     gradient = _flat(torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True))
 
     def product(vector: Tensor) -> Tensor:
@@ -63,6 +63,7 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def warm_start(gradient: Tensor, last_eigenvector: Tensor | None) -> Tensor:
+    """Return the vector that the search for the top eigenvector starts from."""
     start = nn.functional.normalize(gradient, dim=0, eps=1e-30)
     if last_eigenvector is None:
         return start
@@ -71,19 +72,22 @@ def warm_start(gradient: Tensor, last_eigenvector: Tensor | None) -> Tensor:
 
 
 def top_eigenvalue(product: Product, start: Tensor, steps: int, generator: torch.Generator) -> tuple[float, Tensor]:
-    """And its eigenvector. Lanczos steps get more from each product than power iteration does."""
+    """Return the Hessian's eigenvalue of largest magnitude and its eigenvector, by Lanczos steps.
 
-    def beyond(vector: Tensor) -> Tensor:
+    Those get more from each product than power iteration does.
+    """
+
+    def orthogonal_part(vector: Tensor) -> Tensor:
         return vector - (basis @ vector) @ basis
 
     steps = min(steps, len(start))
     basis, projected = start.new_zeros(steps, len(start)), start.new_zeros(steps, steps)
     vector = start
     for step in range(steps):
-        fresh = beyond(vector)
+        fresh = orthogonal_part(vector)
         if fresh.norm() <= 1e-4 * vector.norm():  # the span is closed under H, so go on in a new direction
-            fresh = beyond(_signs(start, generator))
-        basis[step] = nn.functional.normalize(beyond(fresh), dim=0, eps=1e-30)
+            fresh = orthogonal_part(_signs(start, generator))
+        basis[step] = nn.functional.normalize(orthogonal_part(fresh), dim=0, eps=1e-30)
         vector = product(basis[step])
         projected[step] = basis @ vector
     if not projected.isfinite().all():
@@ -94,4 +98,5 @@ def top_eigenvalue(product: Product, start: Tensor, steps: int, generator: torch
 
 
 def hutchinson_trace(product: Product, like: Tensor, probes: int, generator: torch.Generator) -> float:
+    """Return Hutchinson's estimate of the Hessian's trace, from probes of random signs."""
     return sum(float(probe @ product(probe)) for probe in (_signs(like, generator) for _ in range(probes))) / probes

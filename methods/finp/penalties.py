@@ -1,48 +1,67 @@
-"""The two forms of FinP's penalty on how sharply a model answers to its input."""
+"""The two forms of FinP's penalty on a model's sensitivity to its input."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
+from ...settings import SettingError
+from ...tasks.batches import Batch, targets_in
+from ..common.layers import WEIGHT_LAYERS, tensors_in, with_tensor
 from ..common.weights import widen
 
-WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+NO_JACOBIAN = "the model has no input or embedding by which to take a Jacobian; use rownorm"
 
 
 def log_row_norms(model: nn.Module) -> Tensor:
-    """ln P, where P is the product over linear and convolution layers of the largest norm of a row of weights."""
+    """Return ln P, where P is the product over linear and convolution layers of their largest row norms."""
     weights = [widen(layer.weight).flatten(1) for layer in model.modules() if isinstance(layer, WEIGHT_LAYERS)]
     return torch.stack([weight.norm(dim=1).max() for weight in weights]).clamp(min=1e-12).log().sum()
 
 
 def row_norm_penalty(model: nn.Module, loss: Tensor) -> Tensor:
-    """sg(loss / P) P, in a form with the same value and gradient that cannot overflow."""
+    """Return sg(loss / P) P, in a form with the same value and gradient that cannot overflow."""
     logarithm = log_row_norms(model)
     return loss.detach() * (1 + logarithm - logarithm.detach())
 
 
-def _traced(model: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """What the Jacobian is taken by, and the logits. Token ids have no gradient, so their embeddings stand in."""
-    tables = [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-    if inputs.is_floating_point() or not tables:
-        source = (inputs if inputs.is_floating_point() else inputs.float()).detach().requires_grad_()
-        return source, model(source.clone())  # the copy lets a model work on its input in place
-    embedded: list[Tensor] = []
+def traced(model: nn.Module, batch: Batch, logits_of: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the tensor by which the Jacobian is taken, and the logits that follow from it.
 
-    def keep(layer: nn.Module, arguments: object, output: Tensor) -> Tensor:
-        embedded.append(output.requires_grad_())
+    That is the batch's largest input, which passes over masks and lengths. Token ids have no gradient, so the output
+    of the first embedding stands in for them. Raises `SettingError` if there is neither.
+    """
+    tables = [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    targets = {id(tensor) for tensor in tensors_in(targets_in(batch))}
+    inputs = [tensor for tensor in tensors_in(batch) if id(tensor) not in targets]
+    # A mask is as large as the token ids that it goes with.
+    largest = max(inputs, key=lambda each: (each.numel(), each.is_floating_point() != bool(tables)), default=None)
+    if largest is not None and (largest.is_floating_point() or not tables):
+        source = (largest if largest.is_floating_point() else largest.float()).detach().requires_grad_()
+        return source, logits_of(with_tensor(batch, largest, source.clone()))  # the model may change its input
+    embedded: dict[nn.Module, Tensor] = {}
+
+    def keep(table: nn.Module, arguments: object, output: Tensor) -> Tensor:
+        embedded.setdefault(table, output.requires_grad_())
         return output.clone()
 
-    with tables[0].register_forward_hook(keep):
-        logits = model(inputs)
-    return embedded[0], logits
+    with ExitStack() as hooks:
+        for table in tables:
+            hooks.enter_context(table.register_forward_hook(keep))
+        logits = logits_of(batch)
+    if not embedded:
+        raise SettingError("finp.penalty", NO_JACOBIAN)
+    return next(embedded[table] for table in tables if table in embedded), logits
 
 
-def jacobian_norms(model: nn.Module, inputs: Tensor, iterations: int, generator: torch.Generator) -> Tensor:
-    """Each record's largest singular value of d logits / d input, by power iteration, ready for `backward`.
+def jacobian_norms(source: Tensor, logits: Tensor, iterations: int, generator: torch.Generator) -> Tensor:
+    """Return each record's largest singular value of d logits / d source, by power iteration, ready for `backward`.
 
-    The model must treat records apart from one another, as it does in evaluation mode.
+    The model must treat records independently, as it does in evaluation mode. If the rows of the two do not pair up,
+    as when each token has logits, the one value returned is the largest of any record.
     """
-    source, logits = _traced(model, inputs)
+    logits = logits.reshape(len(logits) if len(source) % len(logits) == 0 else 1, -1)
     direction = torch.randn(logits.shape, generator=generator).to(logits)
 
     def pull_back(direction: Tensor, graph: bool) -> Tensor:
@@ -57,5 +76,5 @@ def jacobian_norms(model: nn.Module, inputs: Tensor, iterations: int, generator:
             (pushed,) = torch.autograd.grad(linear, first, pulled, retain_graph=True, materialize_grads=True)
             direction = nn.functional.normalize(pushed, dim=1)
     pulled = pull_back(nn.functional.normalize(direction, dim=1), graph=True)
-    norms: Tensor = widen(pulled).reshape(len(inputs), -1).norm(dim=1)
+    norms: Tensor = widen(pulled).reshape(len(logits), -1).norm(dim=1)
     return norms

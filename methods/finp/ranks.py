@@ -10,9 +10,10 @@ PCA_STEPS = 200
 
 
 def relative_ranks(statistics: Mapping[str, Sequence[float]], one_sided: bool) -> dict[str, float]:
-    """rho by name: for each statistic a node's summed distance from the others over the largest such sum, averaged.
+    """Return each node's rank rho.
 
-    One-sided, only the distance to nodes with lower values counts.
+    For each statistic, a node's summed distance from the others is divided by the largest such sum. The rank is the
+    mean of those. One-sided, only the distance to nodes with lower values counts.
     """
     names = sorted(statistics)
     if not names:
@@ -26,7 +27,7 @@ def relative_ranks(statistics: Mapping[str, Sequence[float]], one_sided: bool) -
 
 
 def adaptive_weights(ranks: Mapping[str, float], discount: float) -> dict[str, float]:
-    """In proportion to 1 - discount rho_k, or equal if that leaves nothing."""
+    """Return weights in proportion to 1 - discount rho_k, or equal ones if that leaves nothing."""
     kept = {name: 1 - discount * rank for name, rank in ranks.items()}
     total = sum(kept.values())
     return {name: weight / total if total > TIE else 1 / len(kept) for name, weight in kept.items()}
@@ -38,7 +39,7 @@ def _onto_simplex(point: Tensor) -> Tensor:
 
 
 def equidistant_weights(models: Sequence[Tensor]) -> list[float]:
-    """The PCA rule: weights whose mixture lies as nearly as possible equally far from all the models.
+    """Return the PCA rule's weights, whose mixture lies as nearly as possible equally far from all the models.
 
     PCA with all its components keeps distances, so the Gram matrix G of the centred models is enough:
     d_k^2 = x'Gx - 2 (Gx)_k + G_kk. Projected gradient descent minimises sum_k (d_k - mean d)^2.

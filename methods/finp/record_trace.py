@@ -30,7 +30,7 @@ Passes = dict[Any, list[tuple[Tensor, Tensor]]]
 
 
 def is_piecewise_linear(logits: Tensor) -> bool:
-    """Whether they come from such operations alone, with each parameter used once."""
+    """Return whether the logits come from piecewise linear operations alone, with each parameter used once."""
     waiting: list[Any] = [logits.grad_fn]
     seen = set()
     while waiting:
@@ -47,23 +47,23 @@ def is_piecewise_linear(logits: Tensor) -> bool:
 
 @contextmanager
 def watching(model: nn.Module) -> Iterator[Passes]:
-    """Notes the passes through the layers whose gradients can be told apart by record."""
+    """Record the passes through the layers whose gradients can be split by record."""
     passes: Passes = defaultdict(list)
 
-    def note(layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        passes[layer].append((given[0].detach(), output))
+    def note(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
+        passes[layer].append(((args[0] if args else kwargs["input"]).detach(), output))
         return output.clone()  # the next layer may work in place
 
     with ExitStack() as hooks:
         for layer in model.modules():
             is_plain = type(layer) in (nn.Linear, *CONVOLUTIONS) and getattr(layer, "padding_mode", "zeros") == "zeros"
             if is_plain and all(parameter.requires_grad for parameter in layer.parameters()):
-                hooks.enter_context(layer.register_forward_hook(note))
+                hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         yield passes
 
 
 def _weight_gradients(layer: Any, inputs: Tensor, errors: Tensor) -> Tensor:
-    """Each record's, in no particular shape."""
+    """Return each record's gradient of the layer's weight, in no particular shape."""
     if isinstance(layer, nn.Linear):
         return inputs.flatten(1, -2).mT @ errors.flatten(1, -2)
     # The records go side by side, as the groups of one convolution.
@@ -74,7 +74,7 @@ def _weight_gradients(layer: Any, inputs: Tensor, errors: Tensor) -> Tensor:
 
 
 def _squared_gradients(layer: Any, inputs: Tensor, errors: Tensor) -> Tensor:
-    """The sum over the records of the squared norm of each one's gradient in this layer."""
+    """Return the sum over the records of the squared norm of each one's gradient in this layer."""
     has_bias = layer.bias is not None
     if inputs.ndim == 2:
         return (inputs.square().sum(1) + has_bias) @ errors.square().sum(1)
@@ -87,7 +87,7 @@ def _squared_gradients(layer: Any, inputs: Tensor, errors: Tensor) -> Tensor:
 
 
 def _logit_probes(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Random rows with covariance diag(p) - pp', each then given the length that it has on average."""
+    """Return random rows with covariance diag(p) - pp', each scaled to its root mean square length."""
     chances = logits.detach().cpu().double().softmax(1)
     probes = chances.sqrt() * torch.randn(chances.shape, generator=generator)
     probes -= chances * probes.sum(1, keepdim=True)
@@ -98,7 +98,7 @@ def _logit_probes(logits: Tensor, generator: torch.Generator) -> Tensor:
 def trace_by_record(
     logits: Tensor, weights: Tensor, passes: Passes, parameters: list[nn.Parameter], generator: torch.Generator
 ) -> float:
-    """Of the cross-entropies of these logits, summed with these weights."""
+    """Return the Hessian's trace for the weighted sum of these logits' cross-entropies."""
     layers = {layer: calls[0] for layer, calls in passes.items() if [len(call[0]) for call in calls] == [len(logits)]}
     covered = {parameter for layer in layers for parameter in layer.parameters()}
     sources = [output for _, output in layers.values()] + [each for each in parameters if each not in covered]

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,7 +11,10 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.dpsgd.method import epsilon_spent, secret_uniform
+from covey.methods.dpsgd.per_record import ONE_BY_ONE
 from covey.tasks.base import Task
+from covey.tasks.steps import batch_of, run_step
+from support.batch_kinds import on_kind
 from support.federation import Federation
 from support.toys import Blobs, same_models
 
@@ -95,6 +99,23 @@ class Scaled(nn.Module):
         return nn.functional.linear(inputs, self.inner.weight, self.inner.bias) * self.scale
 
 
+class LastState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 4, batch_first=True)
+
+    def forward(self, inputs):
+        return self.lstm(inputs)[0][:, -1]
+
+
+class Squeezed(nn.Linear):
+    def __init__(self):
+        super().__init__(12, 4)
+
+    def forward(self, inputs):
+        return super().forward(inputs).squeeze()
+
+
 RARE = 1e4
 FORWARDS = {
     "running peak": running_peak,
@@ -108,7 +129,7 @@ FORWARDS = {
     "without gradient": without_gradient,
     "rare branch": rare_branch,
     "functional": lambda net, x: nn.functional.linear(x, net.first.weight, net.first.bias),
-    "partly functional": lambda net, x: net.first(x) + 0 * (x @ net.first.weight),
+    "partly functional": lambda net, x: net.first(x) + (x @ net.first.weight),
     "around the hooks": lambda net, x: net.first.forward(x),
     "detached": lambda net, x: x @ net.first.weight.detach(),
     "one call in vain": lambda net, x: net.first(net.first(x).detach()),
@@ -122,6 +143,9 @@ MODELS = {
     "max norm": lambda: nn.Sequential(Tokens(), nn.Embedding(2, 8, max_norm=0.1), nn.Flatten(), nn.Linear(96, 4)),
     "plain": lambda: nn.Sequential(nn.Linear(12, 64), nn.ReLU(inplace=True), nn.Linear(64, 4)),
     "norm": lambda: nn.Sequential(nn.BatchNorm1d(12, affine=False), nn.Linear(12, 4)),
+    "recurrent": lambda: nn.Sequential(nn.Unflatten(1, (3, 4)), LastState()),
+    "squeezed": Squeezed,
+    "dropout": lambda: nn.Sequential(nn.Linear(12, 8), nn.Dropout(0.5), nn.Linear(8, 4)),
     "folded": lambda: nn.Sequential(
         nn.Unflatten(1, (2, 6)), nn.Flatten(0, 1), nn.Linear(6, 2), nn.Unflatten(0, (-1, 2)), nn.Flatten()
     ),
@@ -161,18 +185,112 @@ def test_the_noise_does_not_follow_from_the_seed():
     assert 0 < uniform.min() < uniform.max() < 1 and uniform.mean().item() == pytest.approx(0.5, abs=0.01)
 
 
-def test_a_step_is_the_mean_of_the_clipped_gradients():
-    federation = private({"noise": 0.01, "clip": 0.5}, batch_size=64, epochs=1, lr=1.0)
+def assert_a_step_is_the_mean_of_the_clipped_gradients(federation, copies=1):
+    """The federation takes every record in one step at rate 1, with noise 0.01 and clip 0.5."""
     site, clipped = federation.site("0"), []
-    named = dict(site.model.named_parameters())
-    for row, target in zip(*site.data.train.tensors, strict=True):
-        gradients = torch.autograd.grad(site.task.loss(site.model(row[None]), target[None]), list(named.values()))
-        scale = min(1, 0.5 / nn.utils.parameters_to_vector(gradients).norm())
+    named = {name: parameter for name, parameter in site.model.named_parameters() if parameter.requires_grad}
+    for index in torch.arange(len(site.data.train)):
+        loss = run_step(site.task, site.model, batch_of(site.task, site.data.train, index.repeat(copies))).loss
+        gradients = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+        scale = min(1, 0.5 / torch.cat([gradient.flatten() for gradient in gradients]).norm())
         clipped.append([scale * gradient for gradient in gradients])
     trained = federation.learners["0"].train(1).weights.tensors
     for name, gradients in zip(named, zip(*clipped, strict=True), strict=True):
         step = site.start.tensors[name] - trained[name]
-        torch.testing.assert_close(step, torch.stack(gradients).mean(0), atol=6e-4, rtol=0)
+        torch.testing.assert_close(step, torch.stack(gradients).mean(0), atol=7 * 0.005 / len(clipped), rtol=0)
+
+
+QUIET = {"noise": 0.01, "clip": 0.5}
+ONE_STEP = {"batch_size": 64, "epochs": 1, "lr": 1.0}
+BEYOND_OPACUS = ["functional", "partly functional", "around the hooks", "one call in vain", "folded", "recurrent"]
+
+
+@pytest.mark.parametrize("model", ["plain", "own layer", "squeezed", *BEYOND_OPACUS])
+def test_a_step_is_the_mean_of_the_clipped_gradients(model):
+    federation = private(QUIET, model, **ONE_STEP)
+    assert_a_step_is_the_mean_of_the_clipped_gradients(federation, 1 + (model == "squeezed"))
+    assert federation.site("0").memory[ONE_BY_ONE] == (model in BEYOND_OPACUS)
+
+
+@pytest.mark.parametrize("kind", ["DictInputs", "OwnLoss", "Ragged", "Tagging", "Dense", "FrozenBase", "LossAlone"])
+def test_neither_padding_nor_a_count_of_tokens_reaches_a_records_gradient(kind):
+    assert_a_step_is_the_mean_of_the_clipped_gradients(on_kind(kind, "dpsgd", QUIET, **ONE_STEP))
+
+
+def test_class_weights_do_not_scale_a_record_by_the_others(monkeypatch):
+    weights = torch.tensor([1.0, 1, 1, 9])
+    monkeypatch.setattr(Blobs, "loss", lambda _, *pair: nn.functional.cross_entropy(*pair, weights))
+    assert_a_step_is_the_mean_of_the_clipped_gradients(private(QUIET, **ONE_STEP))
+
+
+def test_a_loss_that_only_compares_records_is_refused(monkeypatch):
+    monkeypatch.setattr(Blobs, "loss", lambda _, risks, targets: (risks[:, 0].logcumsumexp(0) - risks[:, 0]).mean())
+    with pytest.raises(InputError, match="compares the records"):
+        private()
+
+
+def test_dropout_keeps_the_fast_way():
+    assert not private(model="dropout").step().step().site("0").memory[ONE_BY_ONE]
+
+
+def test_accumulation_makes_one_step_of_several_batches():
+    run = ONE_STEP | {"batch_size": 16, "optimiser": {"accumulate": 4}}
+    assert_a_step_is_the_mean_of_the_clipped_gradients(private(QUIET, **run))
+
+
+def test_epsilon_follows_steps_and_accumulation():
+    federation, accountant = private(steps=3, optimiser={"accumulate": 2}).step().step(), RDPAccountant()
+    accountant.history = [(1.0, 0.5, 2 * 3)]
+    assert federation.updates["0"].notes == pytest.approx({"steps": 3, "epsilon": accountant.get_epsilon(1e-5)}, 1e-3)
+
+
+def test_clipping_and_warm_up_act_on_the_noisy_gradient():
+    federation = private({"noise": 100}, steps=1, lr=1.0, optimiser={"clip": 0.5, "warmup": 4})
+    assert movement(federation).norm().item() == pytest.approx(0.5 / 4, rel=1e-3)
+
+
+def test_it_trains_in_bf16_and_refuses_fp16():
+    assert private({"clip": 2, "noise": 0.1}, lr=0.3, precision="bf16").run().mean() > 0.7
+    with pytest.raises(InputError, match="use bf16"):
+        private(precision="fp16")
+
+
+@pytest.mark.parametrize(
+    "parts", [{"method": "dpsgd", "aggregator": "median"}, {"method": "fedmedian", "trainer": "dpsgd"}]
+)
+def test_it_runs_under_a_median(parts):
+    federation = Federation(task=f"{__file__}:Chosen", model="plain", nodes=3, **parts).step()
+    median = torch.stack([update.weights.vector() for update in federation.updates.values()]).median(0).values
+    assert torch.equal(federation.site("0").weights.vector(), median)
+    assert federation.events["0"]["training"]["epsilon"] > 0
+
+
+class Unreadable:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        raise AssertionError("a training row was read")
+
+
+@pytest.mark.parametrize("mode", ["gossip", "leader"])
+@pytest.mark.parametrize("validation", [16])
+def test_under_trust_only_the_noisy_gradients_read_the_training_rows(monkeypatch, mode, validation):
+    tables = {"toy": {"validation": validation}}
+    federation = Federation(trainer="dpsgd", mode=mode, task=f"{__file__}:Chosen", model="plain", tables=tables)
+    monkeypatch.setattr(type(federation.experiment.strategy.trainer), "train", lambda *_: {})
+    for name in federation.names:
+        site = federation.site(name)
+        site.data = replace(site.data, train=Unreadable())
+    assert all(len(outcome.used) > 1 for outcome in federation.step().step().outcomes.values())
+
+
+@pytest.mark.parametrize(
+    "parts", [{"method": "dpsgd", "aggregator": "loss-aware"}, {"method": "fedvsr", "trainer": "dpsgd"}]
+)
+def test_aggregation_by_losses_is_refused(parts):
+    with pytest.raises(InputError, match="does not report"):
+        Federation(task=f"{__file__}:Chosen", model="plain", **parts)
 
 
 def test_every_step_gets_its_noise_even_when_no_record_is_drawn():
@@ -209,21 +327,16 @@ def test_rounds_lost_in_a_crash_stay_paid_for(workplace):
     assert again["training"]["epsilon"] > before[-1]["training"]["epsilon"]
 
 
-@pytest.mark.parametrize(("model", "fix"), [("norm", "GroupNorm or LayerNorm"), ("folded", "along the first axis")])
-def test_a_model_that_would_void_the_guarantee_is_refused(model, fix):
-    with pytest.raises(InputError, match=fix):
-        private(model=model)
+def test_batch_norm_is_refused():
+    with pytest.raises(InputError, match="GroupNorm or LayerNorm"):
+        private(model="norm")
 
 
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ("functional", "first.weight is used outside"),
-        ("partly functional", "first.weight is used outside"),
-        ("around the hooks", "first.weight is used outside"),
         ("detached", "first.weight is used without a gradient"),
         ("without gradient", "first.weight is used without a gradient"),
-        ("one call in vain", "first.weight gets no per-record gradient"),
         ("centred", "depends on the others in the batch"),
         ("made late", "centre is made by a forward pass"),
     ],
@@ -246,9 +359,11 @@ def with_one_record(value, model, settings=None):
     return federation
 
 
-def test_a_use_outside_the_layer_that_only_a_rare_record_brings_ends_the_training():
-    with pytest.raises(InputError, match=r"spare\.bias is used outside"):
-        with_one_record(RARE, "rare branch").step()
+def test_a_use_outside_the_layer_that_only_a_rare_record_brings_gets_its_gradient():
+    federation = with_one_record(0.0, "rare branch", QUIET).step()
+    federation.site("0").data.train.tensors[0][7] = RARE
+    federation.site("0").model_with(federation.site("0").start)
+    assert_a_step_is_the_mean_of_the_clipped_gradients(federation)
 
 
 @pytest.mark.parametrize(

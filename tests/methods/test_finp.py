@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 from covey.errors import InputError
 from covey.methods.base import Update
-from covey.methods.finp.penalties import jacobian_norms
+from covey.methods.finp.penalties import jacobian_norms, traced
 from covey.methods.finp.ranks import equidistant_weights, relative_ranks
 from covey.tasks.base import Parts
 from support.federation import Federation
@@ -89,7 +89,7 @@ def test_a_higher_rank_gives_a_smoother_model(penalty):
         site = federation.site("0")
         site.feedback = {"rank": rank}
         model = site.model_with(federation.learners["0"].train(1).weights)
-        return jacobian_norms(model, site.data.train.tensors[0], 10, torch.Generator()).mean()
+        return jacobian_norms(*traced(model, site.data.train.tensors[0], model), 10, torch.Generator()).mean()
 
     assert sharpness(1) < 0.9 * sharpness(0)
 

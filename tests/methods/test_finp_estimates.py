@@ -5,7 +5,7 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from covey.methods.finp.curvature import differentiate, draw_records, hutchinson_trace, top_eigenvalue
-from covey.methods.finp.penalties import jacobian_norms, log_row_norms, row_norm_penalty
+from covey.methods.finp.penalties import jacobian_norms, log_row_norms, row_norm_penalty, traced
 from covey.methods.finp.record_trace import is_piecewise_linear, trace_by_record, watching
 from support.toys import toy
 
@@ -19,6 +19,10 @@ def generator():
 def quadratic(hessian):
     theta = torch.ones(len(hessian), requires_grad=True)
     return differentiate(theta @ torch.tensor(hessian) @ theta / 2, [theta])
+
+
+def norms_of(model, inputs, iterations, generator):
+    return jacobian_norms(*traced(model, inputs, model), iterations, generator)
 
 
 def exact_hessian(model, inputs, targets):
@@ -87,16 +91,16 @@ def test_the_jacobian_norm_and_its_gradient_agree_with_the_exact_jacobian(genera
     model, inputs = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)), torch.randn(5, 6)
     jacobians = [torch.autograd.functional.jacobian(model, row, create_graph=True) for row in inputs]
     exact = torch.linalg.matrix_norm(torch.stack(jacobians), 2)
-    converged = jacobian_norms(model, inputs, 100, generator)
+    converged = norms_of(model, inputs, 100, generator)
     torch.testing.assert_close(converged, exact)
     gradients = [torch.autograd.grad(norms.mean(), model[0].weight) for norms in (converged, exact)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-    assert 0.85 < jacobian_norms(model, inputs, 3, generator).mean() / exact.mean() <= 1.0001
+    assert 0.85 < norms_of(model, inputs, 3, generator).mean() / exact.mean() <= 1.0001
 
 
 def test_token_ids_take_the_jacobian_by_their_embeddings(generator):
     model = nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(8, 3))
-    norms = jacobian_norms(model, torch.randint(9, (2, 4)), 60, generator)
+    norms = norms_of(model, torch.randint(9, (2, 4)), 60, generator)
     torch.testing.assert_close(norms, torch.linalg.matrix_norm(model[2].weight, 2).expand(2))
 
 

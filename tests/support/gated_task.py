@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import random
 import sys
 import time
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from covey.methods.base import Method
+from covey.node.learning.trial import IN_TRIAL
 from covey.seeds import derive_seed
 from covey.settings import Settings
 from covey.tasks.base import Task
@@ -67,7 +69,7 @@ class Gated(Task):
         labels = torch.randint(CLASSES, (60 + 10 * self.setup.nodes.index(node) % 40,), generator=generator)
         inputs = 2 * torch.eye(FEATURES)[labels] + torch.randn(len(labels), FEATURES, generator=generator)
         parts = self.divide(TensorDataset(inputs.bfloat16() if "bf16" in self.options.model else inputs, labels), node)
-        parts.train.owner = parts.test.owner = node
+        parts.train.owner = parts.validation.owner = parts.test.owner = node
         return parts
 
     def model(self):
@@ -89,7 +91,7 @@ class Gated(Task):
 
     def wait_at(self, gate):
         hold = Path(f"hold-{gate}")
-        if hold.exists():
+        if hold.exists() and IN_TRIAL not in os.environ:
             Path("held").touch()
             while hold.exists():
                 if self.options.hold_by == "sleeping":
@@ -103,6 +105,8 @@ class Gated(Task):
         return super().score(model, samples, device)
 
     def pass_gate(self, node):
+        if IN_TRIAL in os.environ:
+            return
         self.trainings += 1
         self.wait_at(f"{node}-{self.trainings}")
         time.sleep(random.SystemRandom().uniform(0, self.options.seconds) + self.options.slow.get(node, 0))
@@ -116,6 +120,28 @@ class Gated(Task):
         self.pass_gate(samples.owner)
         for inputs, targets in super().batches(samples, size, generator):
             yield inputs * (float("nan") if samples.owner in self.options.poisoned else 1), targets
+
+
+class GatedDicts(Gated):
+    """Each batch is a dict of the model's arguments, and the model returns its loss."""
+
+    name = "toy"
+    loss = Task.loss
+
+    class Model(nn.Sequential):
+        def forward(self, features, labels):
+            logits = super().forward(features)
+            return {"loss": nn.functional.cross_entropy(logits.float(), labels), "logits": logits}
+
+    def model(self):
+        return self.Model(*super().model())
+
+    def collate(self, samples):
+        return dict(zip(("features", "labels"), super().collate(samples), strict=True))
+
+    def batches(self, samples, size, generator):
+        self.pass_gate(samples.owner)
+        yield from Task.batches(self, samples, size, generator)
 
 
 class Gauged(Gated):
