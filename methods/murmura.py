@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..settings import SettingError
 from ..tasks.base import Json
-from ..tasks.steps import Criterion
+from ..tasks.steps import Criterion, class_logits_of
 from .base import Aggregate, Filter, Method, MethodPart, Outcome, Site, Trainer, Update
 from .common.evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
 from .common.filtering import mix_with_neighbours, own_weights
@@ -62,7 +62,7 @@ class Evidential(ReadsEvidence, Trainer):
         penalty = self.kl_weight * min(1, (site.round - 1) / max(1, site.rounds / 2))
 
         def loss(outputs: Any, targets: Any) -> Tensor:
-            pair = site.task.class_logits(outputs, targets)
+            pair = class_logits_of(site.task, outputs, targets)
             assert pair is not None
             return evidential_loss(*pair, penalty, self.evidence)
 

@@ -12,6 +12,7 @@ from ...seeds import derive_seed
 from ...settings import SettingError
 from ...tasks.base import Batch, Samples
 from ...tasks.batches import targets_in, with_targets
+from ...tasks.steps import training_batches
 from ..base import Outcome, Site, Update
 from ..mixing import RunningMean
 from .filtering import own_weights
@@ -140,7 +141,7 @@ class Flip(Faulty):
             return targets.flip(0) if last_class is None else targets.where(targets < 0, last_class - targets)
 
         def batches(samples: Samples, size: int, generator: torch.Generator) -> Iterable[Batch]:
-            for batch in site.task.batches(samples, size, generator):
+            for batch in training_batches(site.task, samples, size, generator):
                 if targets_in(batch) is None:
                     raise SettingError("attack", "flipping needs batches of (inputs, targets), or with a key `labels`")
                 flipped.append(size)

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from ...activity import note_step
-from ...tasks.batches import Batch, Samples, batch_length, to_device
-from ...tasks.steps import outputs_of, run_step, scoring_batches, scoring_size
+from ...tasks.batches import Batch, Samples, to_device
+from ...tasks.collation import collation_of
+from ...tasks.scoring import loss_weight
+from ...tasks.steps import class_logits_of, counted_batches, outputs_of, run_step, scoring_size
 from ..base import Site
 from .weights import Weights
 
 
-def _stackable(batches: list[Batch]) -> bool:
+def _have_equal_rows(batches: list[Batch]) -> bool:
     """Whether each batch is a list of tensors, and they differ only in their number of rows."""
     if not all(type(batch) is list and all(isinstance(part, Tensor) for part in batch) for batch in batches):
         return False
-    return len({tuple((part.shape[1:], part.ndim) for part in batch) for batch in batches}) == 1
+    return len({tuple(part.shape[1:] for part in batch) for batch in batches}) == 1
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,28 @@ class Probe:
     site: Site
     batches: list[Batch]
     sizes: list[int]
+    largest_stack: int
+    """The most rows that its batches may be joined to, which is 0 unless they are stacked samples."""
 
     @classmethod
     def draw(cls, site: Site, samples: Samples, limit: int) -> "Probe":
+        """Draw up to `limit` of the samples."""
         indices = torch.randperm(len(samples), generator=site.generator("probe"))[:limit]
-        batches = list(scoring_batches(site.task, site.model, samples, indices)) if len(indices) else []
-        return cls(site, batches, [batch_length(batch) for batch in batches])
+        if not len(indices):
+            return cls(site, [], [], 0)
+        size = scoring_size(site.task, site.model, samples)
+        batches, sizes = zip(*counted_batches(site.task, samples, size, indices), strict=True)
+        return cls(site, list(batches), list(sizes), size if collation_of(site.task, samples).stacks else 0)
 
     def __len__(self) -> int:
         return sum(self.sizes)
 
     def __add__(self, other: "Probe") -> "Probe":
         batches, rows = self.batches + other.batches, len(self) + len(other)
-        if rows <= scoring_size(self.site.task, self.site.model) and _stackable(batches):  # one pass for each model
-            return Probe(self.site, [[torch.cat(parts) for parts in zip(*batches, strict=True)]], [rows])
-        return Probe(self.site, batches, self.sizes + other.sizes)
+        largest = min(self.largest_stack, other.largest_stack)
+        if rows <= largest and _have_equal_rows(batches):  # one pass for each model is faster
+            return Probe(self.site, [[torch.cat(parts) for parts in zip(*batches, strict=True)]], [rows], largest)
+        return Probe(self.site, batches, self.sizes + other.sizes, largest)
 
     def _on_device(self) -> Iterator[Batch]:
         for batch in self.batches:
@@ -51,13 +60,16 @@ class Probe:
     def loss(self, weights: Weights) -> float:
         """Return the task's mean loss for a model with these weights."""
         model = self.site.model_with(weights)
-        losses = (float(run_step(self.site.task, model, batch).loss) for batch in self._on_device())
-        return sum(loss * (size / len(self)) for loss, size in zip(losses, self.sizes, strict=True))
+        steps = (run_step(self.site.task, model, batch) for batch in self._on_device())
+        pairs = zip(steps, self.sizes, strict=True)
+        losses = [(float(step.loss), loss_weight(step.targets, size)) for step, size in pairs]
+        total = sum(weight for _, weight in losses)
+        return sum(loss * (weight / total) for loss, weight in losses if weight)
 
     def class_logits(self, weights: Weights) -> Iterator[tuple[Tensor, Tensor] | None]:
         """Yield what the task's `class_logits` makes of each batch."""
         model, task = self.site.model_with(weights), self.site.task
-        return (task.class_logits(*outputs_of(task, model, batch)) for batch in self._on_device())
+        return (class_logits_of(task, *outputs_of(task, model, batch)) for batch in self._on_device())
 
     def logits_by_sample(self, weights: Weights) -> tuple[Tensor, Tensor] | None:
         """Return a row of logits and a class for each sample, or None if the task does not give one to a sample."""

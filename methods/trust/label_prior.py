@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...tasks.batches import targets_in
+from ...tasks.steps import training_batches
 from ..base import Site
 from ..common.probe import Probe
 from ..common.weights import Weights
@@ -64,7 +65,7 @@ def install_prior(site: Site) -> None:
     site.binding.load(site.weights)
     if bias is None:
         return
-    batches = site.task.batches(site.data.train, site.batch_size, site.generator("prior"))
+    batches = training_batches(site.task, site.data.train, site.batch_size, site.generator("prior"))
     seen = [targets_in(batch) for batch in islice(batches, site.samples)]  # a task's own batches may never end
     if not seen or not all(isinstance(labels, Tensor) and labels.dtype == torch.long for labels in seen):
         return  # such as the soft labels of mixup

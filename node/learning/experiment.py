@@ -20,9 +20,11 @@ from ...methods.common.strategy import Strategy
 from ...methods.common.weights import Binding, Weights
 from ...seeds import derive_seed
 from ...settings import SettingError
+from ...tasks.auditable import check_auditable
 from ...tasks.base import Json, Parts, Task
+from ...tasks.collation import require_indexable
 from ...tasks.holdout import FORMAT_1
-from ...tasks.hooks import is_overridden
+from ...tasks.hooks import is_overridden, wrong_return
 from ...tasks.plugins import blame_user_code, find_class, section_of
 from ..config.file import as_saved
 from ..config.parts import build_strategy, choose_mode, part_classes
@@ -130,7 +132,9 @@ def load_parts(task: Task, name: str) -> Parts:
     with blame_user_code(f"loading the data of node {name}"):
         parts = task.data(name)
         if not isinstance(parts, Parts):
-            raise InputError(f"the task's data() returned {type(parts).__name__}; return Parts or self.divide(...)")
+            raise wrong_return(task.data, parts, "Parts, or self.divide(samples, node)")
+        if not is_overridden(task.score):
+            require_indexable(task, parts.test)
         if len(parts.train) < 2 or not len(parts.test):
             raise InputError(
                 f"node {name} has too little data: {len(parts.train)} training and {len(parts.test)} test samples, "
@@ -257,6 +261,8 @@ def _with_model(
     ):
         for parts in data.values():
             task.check(model.eval(), parts)
+            if config.audit:
+                check_auditable(task, model, parts.train)
     with blame_user_code(f"setting up the method {config.method}"):
         first = first_weights(model, config, strategy, calls, task.notices)
         experiment = Experiment(config, names, task, strategy, data, model, first, faulty)
