@@ -11,6 +11,7 @@ from support.federation import Federation
 
 CARRIER = """
 from dataclasses import replace
+import torch
 from covey.methods.base import Method
 
 class Carrier(Method):
@@ -18,6 +19,7 @@ class Carrier(Method):
 
     def train(self, site):
         seen = {"carried": len(site.carried.get("text", "")), "feedback": len(site.feedback.get("text", ""))}
+        seen["tensor"] = site.carried.get("tensor", torch.zeros(1)).min()
         return super().train(site) | seen | {f"a note with a long name, {n}": n for n in range(40_000)}
 
     def combine(self, site, updates):
@@ -25,7 +27,8 @@ class Carrier(Method):
         step = updates[-1].notes["a note with a long name, 39999"]
         text = site.carried.get("text", "") + "y" * int(step) * 30
         feedback = {update.name: {"text": "x" * 1_100_000} for update in updates}
-        return replace(super().combine(site, updates), carried={"text": text}, feedback=feedback)
+        carried = {"text": text, "tensor": site.carried.get("tensor", torch.zeros(5_000_000)).add_(1)}
+        return replace(super().combine(site, updates), carried=carried, feedback=feedback)
 """
 
 
@@ -36,6 +39,7 @@ def test_megabytes_beside_the_model_outlast_a_change_of_leader_and_a_resume(work
     for node in range(2):
         events = workplace.events(node)
         assert [event["training"]["carried"] for event in events] == [n * 39_999 * 30 for n in range(3)]
+        assert [event["training"]["tensor"] for event in events] == [0, 1, 2]
         assert [event["training"]["feedback"] for event in events] == [0, 1_100_000, 1_100_000]
         assert len({event["leader"] for event in events}) == 2
 
