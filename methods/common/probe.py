@@ -73,7 +73,7 @@ class Probe:
 
     def logits_by_sample(self, weights: Weights) -> tuple[Tensor, Tensor] | None:
         """Return a row of logits and a class for each sample, or None if the task does not give one to a sample."""
-        if not self.site.task.classifies:
+        if not (self.site.task.classifies and self.batches):
             return None
         pairs = []
         for pair, size in zip(self.class_logits(weights), self.sizes, strict=True):

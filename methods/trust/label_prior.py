@@ -74,3 +74,10 @@ def install_prior(site: Site) -> None:
     prior = LabelPrior(bias, log_counts - log_counts.mean())
     site.binding.load(prior.add_to(site.weights))  # on a GPU the model holds a copy
     site.memory["prior"] = vars(prior)
+    site.memory["prior is new"] = True
+
+
+def add_prior_to_start(site: Site) -> None:
+    """Add a new prior to the round's start too, or an outer optimiser would take it for a step and repeat it."""
+    if site.memory.pop("prior is new", False) and (prior := LabelPrior.of(site)):
+        site.start = prior.add_to(site.start.clone())

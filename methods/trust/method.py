@@ -21,7 +21,7 @@ from ..base import Aggregate, Filter, Method, Outcome, Site, Update
 from ..common.evidential import vacuity
 from ..common.filtering import own_weights, with_judgements
 from .cross_evaluation import CrossEvaluation, Grade, dirichlet
-from .label_prior import LabelPrior, install_prior
+from .label_prior import LabelPrior, add_prior_to_start, install_prior
 from .mixtures import Mixtures
 
 LARGEST_CLAIM = 4
@@ -54,6 +54,10 @@ class TrustFilter(Filter):
         if self.reject_below >= self.accept_above:
             raise ValueError("reject_below should be less than accept_above")
         return self
+
+    def check(self, site: Site) -> None:
+        if not len(site.data.train):  # under private training, a filter has the validation rows alone
+            site.task.notices.append(f"node {site.name} has no validation samples, so it judges by distance alone")
 
     def unused_settings(self, site: Site) -> dict[str, str]:
         if site.mode == "leader":
@@ -88,6 +92,7 @@ class TrustFilter(Filter):
         return (self._as_leader if site.mode == "leader" else self._in_gossip)(site, updates, aggregate)
 
     def _in_gossip(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
+        add_prior_to_start(site)
         own = own_weights(site)
         evaluation = CrossEvaluation(site, own, self.samples, self.radius, site.memory.get("standard", 0.0))
         site.memory["standard"] = evaluation.standard
@@ -179,6 +184,7 @@ class Trust(TrustFilter, Method):
         return kind.parse(self.rule_settings, "trust.rule_settings")
 
     def check(self, site: Site) -> None:
+        super().check(site)
         if site.mode != "leader" and self.inner_method():
             raise SettingError(
                 "trust.rule", "is for leader mode; add --mode leader, or use --trainer and --aggregator in its place"

@@ -1,6 +1,7 @@
 """A run's trainer, filter, aggregator and outer optimiser are settings."""
 
 import pytest
+import torch
 
 from covey.errors import InputError
 from covey.methods.common.registry import KINDS, built_in_parts
@@ -119,3 +120,10 @@ def test_an_outer_optimiser_with_top_k_gets_a_leader_and_is_refused_in_gossip():
     assert toy("trust", outer="yogi", compress="topk:0.2").config.mode == "leader"
     with pytest.raises(InputError, match="use --mode leader, or --compress int8"):
         toy("fedavgm", mode="gossip", compress="topk:0.2")
+
+
+def test_an_outer_optimiser_does_not_take_the_label_prior_for_a_step():
+    federation = toy("trust", outer="momentum", options={"skew": 0.9}, nodes=1, epochs=0, rounds=3)
+    first = federation.step().site("0").weights.tensors["3.bias"].clone()
+    assert not torch.equal(first, federation.experiment.first.tensors["3.bias"])
+    torch.testing.assert_close(federation.run().site("0").weights.tensors["3.bias"], first)
