@@ -12,8 +12,7 @@ from .steps import class_logits_of, first_batches, outputs_of
 @torch.no_grad()
 def audited_logits(task: Hooks, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return a batch's class logits and true classes. Raises a SettingError if the task gives none."""
-    outputs, targets = outputs_of(task, model, batch)
-    if outputs is None or (pair := class_logits_of(task, outputs, targets)) is None:
+    if (pair := class_logits_of(task, *outputs_of(task, model, batch))) is None:
         raise SettingError(
             "audit",
             f"the audit needs logits and one true class for each prediction, and {type(task).__name__} gives none, as "

@@ -1,7 +1,7 @@
 """How a model is called on a batch when the task does not override `run_batch`, and what to say when that fails."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -16,8 +16,8 @@ OVERRIDE = "give the task a method run_batch(self, model, batch) that returns (l
 
 
 @cache
-def _arguments(kind: type[nn.Module]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(kind.forward).parameters
+def _arguments(forward: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(forward).parameters
 
 
 def _fits(model: nn.Module, *args: Any, **kwargs: Any) -> bool:
@@ -36,7 +36,7 @@ def _call_with_inputs(task: Hooks, model: nn.Module, inputs: Any) -> Any:
     try:
         return model(inputs)
     except Exception as error:
-        wants_keywords = isinstance(inputs, Mapping) and inputs.keys() <= _arguments(type(model)).keys()
+        wants_keywords = isinstance(inputs, Mapping) and inputs.keys() <= _arguments(type(model).forward).keys()
         if not wants_keywords and _fits(model, inputs):
             raise
         raise InputError(
@@ -47,7 +47,7 @@ def _call_with_inputs(task: Hooks, model: nn.Module, inputs: Any) -> Any:
 
 
 def _call_with_keywords(task: Hooks, model: nn.Module, batch: Mapping[str, Any]) -> Any:
-    hides_labels = is_overridden(task.loss) and LABELS not in _arguments(type(model))
+    hides_labels = is_overridden(task.loss) and LABELS not in _arguments(type(model).forward)
     arguments = {key: value for key, value in batch.items() if not (hides_labels and key == LABELS)}
     try:
         return model(**arguments)

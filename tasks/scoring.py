@@ -163,7 +163,7 @@ class _Totals:
             with suppress(Exception):  # a loss may refuse zeros
                 self._zero_losses.append((float(task.loss(torch.zeros_like(outputs), targets)), weight))
         if self._classes is not None:
-            pair = None if outputs is None else class_logits_of(task, outputs, targets)
+            pair = class_logits_of(task, outputs, targets)
             # The baseline's margin of error takes each prediction for an independent sample, which a pixel is not.
             if pair is None or len(pair[1]) > count:
                 self._classes = None

@@ -90,7 +90,7 @@ def required_outputs(task: Hooks, model: nn.Module, batch: Batch, purpose: str) 
 
 def class_logits_of(task: Hooks, outputs: Any, targets: Any) -> tuple[Tensor, Tensor] | None:
     """Return the task's `class_logits`. Raises an InputError if an override gives something of another form."""
-    pair: Any = task.class_logits(outputs, targets)
+    pair: Any = None if outputs is None else task.class_logits(outputs, targets)
     if pair is None or not is_overridden(task.class_logits):
         return pair  # type: ignore[no-any-return]
     expected = "None, or the tuple (logits of shape [rows, classes], integer class numbers of shape [rows])"

@@ -1,5 +1,6 @@
 """Attacks each round's uploads, as a curious node that received them all could."""
 
+import copy
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...methods.common.model_state import load_entries
 from ...node.learning.experiment import Experiment
-from ...node.storage.checkpoints import load_model
+from ...node.storage.model_files import load_model
 from ...node.storage.run_folder import RunFolder
 from ...seeds import derive_seed
 from ...tasks.base import Samples
@@ -45,8 +47,9 @@ class Examiner:
 
     def __init__(self, experiment: Experiment, names: Sequence[str]) -> None:
         self._task, self._model = experiment.task, experiment.model.eval()
+        state, frozen = self._model.state_dict(), experiment.first.layout.frozen
         # Tensors that a node keeps to itself are known to an attacker only as they were at first.
-        self._first = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
+        self._first = copy.deepcopy({name: entry for name, entry in state.items() if name not in frozen})
 
         def draw(name: str, samples: Samples) -> Records:
             generator = torch.Generator().manual_seed(derive_seed(experiment.config.seed, name, "audit"))
@@ -57,7 +60,8 @@ class Examiner:
         self._outsiders = {name: draw(name, experiment.data[name].test) for name in names}
 
     def _load(self, stored: Mapping[str, Tensor], kind: str) -> None:
-        self._model.load_state_dict({name: stored.get(f"{kind}/{name}", first) for name, first in self._first.items()})
+        sent = {key.removeprefix(f"{kind}/"): tensor for key, tensor in stored.items() if key.startswith(f"{kind}/")}
+        load_entries(self._model, self._first | sent)
 
     def examine(self, owner: str, stored: Mapping[str, Tensor]) -> Upload | None:
         """Return the margins of a node's upload, or None if the model gives numbers that are not finite."""

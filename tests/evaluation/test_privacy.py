@@ -10,7 +10,7 @@ from torch import nn
 from covey.errors import InputError
 from covey.evaluation.privacy import attacks, scores
 from covey.evaluation.privacy.audit import audit, describe_audit, panels
-from covey.node.storage.checkpoints import save_model
+from covey.node.storage.model_files import save_model
 from covey.node.storage.run_folder import RunFolder
 from support.federation import Federation
 from support.toys import Blobs
