@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrizations, prune
 
+from covey.methods.common import fast_step
 from covey.methods.common.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.common.evidential import evidential_loss
-from covey.methods.common.fast_step import FastStep
+from covey.methods.common.fast_step import FastStep, fast_step_for
 from covey.methods.common.optimisers import PlainSgd
+from covey.methods.common.progress import Loop
 from covey.methods.common.training import fit, fit_outputs
 from covey.methods.fedavg import FedAvg
 from support import toys
@@ -241,6 +244,43 @@ def test_autocast_is_obeyed(site):
 def test_an_mlp_is_trained_without_autograd(site, monkeypatch):
     monkeypatch.delattr(torch.autograd, "backward")
     assert fit_outputs(site_with(site, mlp), cross_entropy)["steps"] == 8
+
+
+BREAKAGES = {
+    "no operations": lambda patch: patch.setattr(fast_step, "aten", SimpleNamespace()),
+    "a missing function": lambda patch: patch.delattr(torch, "_log_softmax_backward_data"),
+    "another signature": lambda patch: patch.setattr(torch, "native_batch_norm", lambda inputs: inputs),
+    "another result": lambda patch: patch.setattr(torch, "_log_softmax_backward_data", lambda gradient, *_: gradient),
+}
+
+
+@pytest.mark.parametrize("name", BREAKAGES)
+def test_autograd_takes_over_if_torchs_private_operations_change(site, monkeypatch, name):
+    assert fast_step_for(site_with(site, mlp), cross_entropy)
+    monkeypatch.setattr(fast_step, "_agrees_with_autograd", fast_step._agrees_with_autograd.__wrapped__)
+    BREAKAGES[name](monkeypatch)
+    assert fast_step_for(site_with(site, mlp), cross_entropy) is None
+    assert_both_ways_agree(site, mlp)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"steps": 2}, {"accumulate": 2}, {"clip": 1}, {"warmup": 9}, {"precision": "bf16"}]
+)
+def test_each_setting_of_the_loop_leaves_training_to_autograd(site, setting):
+    assert fast_step_for(replace(site_with(site, mlp), loop=Loop(**setting)), cross_entropy) is None
+
+
+def test_a_hook_on_the_optimiser_sees_every_gradient(site):
+    site, seen = site_with(site, mlp), []
+    site.optimiser.register_step_pre_hook(lambda *_: seen.append(site.model[0].weight.grad is not None))
+    fit_outputs(site, cross_entropy)
+    assert seen == [True] * 8
+
+
+def test_a_batch_that_is_not_two_tensors_is_left_alone(site):
+    fast, inputs = fast_step_for(site_with(site, mlp), cross_entropy), torch.ones(2, FEATURES)
+    for batch in ({"input": inputs}, [inputs, [inputs, inputs]], [[inputs], inputs], [inputs], inputs):
+        assert fast.descend(batch, RATE) is None
 
 
 def test_a_label_beyond_the_classes_is_still_refused(site):

@@ -1,13 +1,16 @@
 """Small tasks for the tests of the training loop, which record the samples that they are trained on."""
 
 import random
+import time
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from covey.node.learning.partial_round import SHORTEST_INTERVAL
 from covey.tasks.base import Parts, Task
 from support.federation import Federation
 
@@ -78,6 +81,34 @@ class Cycling(Noisy):
     def batches(self, samples, size, generator):
         for start in count(0, size):
             yield torch.utils.data.default_collate([samples[row % SAMPLES] for row in range(start, start + size)])
+
+
+class OwnLoop(Noisy):
+    """The loop that Covey would have run."""
+
+    def train_round(self, training):
+        for inputs, targets in training.batches:
+            training.optimiser.zero_grad()
+            self.loss(training.model(inputs), targets).backward()
+            training.optimiser.step()
+
+
+class Long(Noisy):
+    """A round that is long enough to be checkpointed. The file `hold` in the working folder stops it near its end."""
+
+    calls = 0
+
+    def loss(self, outputs, targets):
+        if outputs.requires_grad and Path("run/nodes/0/events.jsonl").exists():
+            self.calls += 1
+            with Path("steps").open("a") as steps:
+                steps.write(".")
+            if Path("hold").exists() and self.calls == 17:
+                time.sleep(SHORTEST_INTERVAL)
+            while Path("hold").exists() and self.calls == 18:
+                Path("held").touch()
+                time.sleep(0.01)
+        return super().loss(outputs, targets)
 
 
 def federation(task, file=__file__, **settings):
