@@ -11,7 +11,7 @@ def note_step() -> None:
 
 
 def note_optimiser_step() -> None:
-    """A step that also shows that a whole batch has been trained on."""
+    """Count a step that also shows that a whole batch has been trained on."""
     global optimiser_steps
     optimiser_steps += 1
     note_step()

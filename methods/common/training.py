@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...activity import note_step
+from ...settings import SettingError
 from ...tasks.batches import Batch, batch_length, to_device
 from ...tasks.own_loop import Stateful
 from ...tasks.steps import Criterion, run_step
@@ -130,6 +131,8 @@ def _backward_pass(site: Site, loss: Loss, scaler: torch.amp.GradScaler | None) 
 def _loss_scaler(site: Site) -> torch.amp.GradScaler | None:
     if site.loop.precision != "fp16":
         return None
+    if any(own.requires_grad and own.dtype == torch.float16 for own in site.model.parameters()):
+        raise SettingError("precision", "fp16 needs the trained weights in float32, and this model has some in float16")
     scaler = torch.amp.GradScaler(site.device.type)
     if site.progress.scaler:
         scaler.load_state_dict(site.progress.scaler)

@@ -29,7 +29,7 @@ MAX_SAMPLES = 2**40
 
 
 def fault_in(update: Update) -> str | None:
-    """Why no method may see this update, if there is a reason."""
+    """Return why no method may see this update, or None if it is usable."""
     if type(update.samples) is not int or not 0 < update.samples <= MAX_SAMPLES:
         return f"its sample count is {update.samples!r:.40}"
     if not isinstance(update.notes, dict) or len(update.notes) > MAX_NOTES:
@@ -63,6 +63,8 @@ def _refill(memory: dict[Any, Any], saved: dict[Any, Any]) -> None:
 
 
 class Learner:
+    """One node's model, optimiser and method state, and the steps of a round that change them."""
+
     def __init__(self, experiment: Experiment, name: str, model: nn.Module) -> None:
         self.config = experiment.config
         self.strategy = experiment.strategy_of(name)
@@ -109,8 +111,8 @@ class Learner:
         site.progress.saver = None  # a filter may call `fit` too
         site.binding.store(site.weights)
         self._undone = not all(map(math.isfinite, notes.values())) or site.weights.fault() is not None
-        if not self._undone and (spoilt := self._spoilt_private_tensor(before)):
-            notes[spoilt], self._undone = math.nan, True
+        if not self._undone and (diverged := self._diverged_private_tensor(before)):
+            notes[diverged], self._undone = math.nan, True
         if any(is_user_code(getattr(self.config, key) or "") for key in ("method", *PART_KEYS)):
             site.binding.show(site.weights)  # it may call `site.model` while these weights are on offer
         update = self.strategy.send(site, Update(site.name, site.weights, len(site.data.train), notes))
@@ -118,8 +120,8 @@ class Learner:
             self._undo_training(before)
         return replace(update, notes=as_numbers(update.notes))
 
-    def _spoilt_private_tensor(self, before: Snapshot) -> str | None:
-        """A mask may have held infinities from the start."""
+    def _diverged_private_tensor(self, before: Snapshot) -> str | None:
+        """Return the name of a private tensor that training made non-finite. A mask may be so from the start."""
         for kind, tensors in self._private_tensors().items():
             for name, tensor in tensors.items():
                 if not _is_finite(tensor) and _is_finite(before.private[kind].get(name)):
@@ -148,6 +150,7 @@ class Learner:
         return self.compressor.send(update.weights, base)
 
     def combine(self, round: int, updates: Iterable[Update]) -> Outcome:
+        """Pass the updates through the filters, the aggregator and the outer optimiser."""
         self._enter(round, "combine")
         if self.site.mode == "leader" and self.config.leader.lose:
             updates = filter(lambda update: not self._is_lost(update.name, round), updates)
@@ -217,6 +220,7 @@ class Learner:
         return self._newest
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Go back to the state of a snapshot, which stays unchanged."""
         site, private = self.site, copy.deepcopy(snapshot.private)
         site.start, site.weights, self._newest = snapshot.start, snapshot.weights, snapshot
         self._load_training_state(private)

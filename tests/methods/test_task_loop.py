@@ -77,8 +77,9 @@ def test_clipping_warm_up_and_a_trainers_gradients_reach_the_loop(task):
         {"method": "fedprox", "tables": {"fedprox": {"mu": 1}}},
         {"method": "scaffold"},
         {"method": "fedmedian"},
+        {"method": "fedyogi"},
         {"method": "fedavg", "filter": "krum", "aggregator": "median"},
-        {"method": "fedavg", "attack": "flip:1"},
+        {"method": "fedavg", "attack": "flip:0.25"},
     ],
     ids=lambda settings: " ".join(str(value) for value in settings.values()),
 )

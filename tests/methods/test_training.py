@@ -15,6 +15,7 @@ from covey.methods.common.optimisers import PlainSgd
 from covey.methods.common.stepping import summed_rates
 from covey.methods.common.training import fit
 from covey.methods.fedavg import FedAvg
+from covey.settings import SettingError
 from support.loop_tasks import SAMPLES, Noisy, Plain, federation, flat
 
 
@@ -54,11 +55,8 @@ def test_a_restart_loads_a_bounded_number_of_endless_batches(monkeypatch):
 
 def test_endless_batches_in_a_fixed_order_are_never_begun_again(monkeypatch):
     monkeypatch.setattr(round_batches, "LONGEST_EPOCH", 5)
-    run = federation("Cycling", steps=2 * SAMPLES, batch_size=2)
-    run.site("0").task.batches = lambda samples, *_: (
-        [t[None].repeat(2, 1) for t in samples[n // 2]] for n in range(44)
-    )
-    assert loaded_in_training(run) == [n // 2 for n in range(44)]
+    run = federation("Cycling", steps=SAMPLES + 2)
+    assert loaded_in_training(run) == [row % (SAMPLES - 1) for row in range(4 * (SAMPLES + 2))]
 
 
 class NoBatches(Plain):
@@ -165,6 +163,12 @@ def test_a_loss_that_is_never_finite_under_fp16_ends_the_round_and_is_reported()
     result = fit(site, lambda batch: site.model(batch[0]).sum() * math.inf)
     assert result["steps"] == 0
     assert not math.isfinite(result["loss"])
+
+
+def test_fp16_is_refused_for_weights_that_are_already_in_fp16():
+    site = federation("Plain", precision="fp16").site("0")
+    with pytest.raises(SettingError, match="float32"):
+        FedAvg().train(replace(site, model=nn.Linear(3, 1).half()))
 
 
 def test_under_batch_norm_only_a_batch_that_is_one_sample_throughout_is_skipped():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from covey.methods.base import minimise
 from covey.methods.common.training import fit
 from covey.methods.fedavg import FedAvg
 from covey.node.learning.partial_round import FILE_NAME, PartialRound
+from covey.node.storage.state_files import read_state
 from support import loop_tasks
 from support.loop_tasks import Noisy, flat
 from support.processes import is_gone, wait_for
@@ -179,25 +181,29 @@ def test_the_file_is_deleted_when_the_node_catches_up_past_its_round(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
+@pytest.mark.parametrize("is_killed", [True, False], ids=["killed", "stopped"])
 @pytest.mark.slow
-def test_a_daemon_loses_only_the_steps_since_its_last_checkpoint(workplace, how):
+def test_a_daemon_loses_only_the_steps_since_its_last_checkpoint(workplace, is_killed):
     options = f"--task {loop_tasks.__file__}:Long --method fedavg --nodes 1 --rounds 3 --batch-size 4 --lr 0.05"
-    options += " --steps 10 --set checkpoint.every=1 --set optimiser.momentum=0.5"
+    options += " --steps 100 --set checkpoint.every=1 --set optimiser.momentum=0.5"
     workplace(f"run {options} --out straight")
     (workplace.folder / "hold").touch()
     launcher = workplace.start(f"run {options} --out run")
     workplace.await_hold()
     folder = workplace.run().node("0").path
     wait_for(lambda: list(folder.glob("checkpoint-*")), "the checkpoint of the round's start")
-    pids = [launcher.pid, workplace.pid(0)]
-    for number in (signal.SIGSTOP, how) if how == signal.SIGKILL else (how,):
-        for pid in pids:
+    if is_killed:
+        pids = [launcher.pid, workplace.pid(0)]
+        for number, pid in product((signal.SIGSTOP, signal.SIGKILL), pids):
             os.kill(pid, number)
-    wait_for(lambda: all(map(is_gone, pids)))
+        wait_for(lambda: all(map(is_gone, pids)))
+    else:
+        workplace.stop_at_hold(launcher)
+    saved_steps = read_state(folder / FILE_NAME)["private"]["progress"]["steps"]
+    assert 100 < saved_steps < 200
     workplace.release()
     (workplace.folder / "steps").unlink()
     workplace("resume run")
-    assert len((workplace.folder / "steps").read_text()) == 30 - 17
+    assert len((workplace.folder / "steps").read_text()) == 300 - saved_steps
     assert workplace.models() == workplace.models("straight")
     assert not (folder / FILE_NAME).exists()

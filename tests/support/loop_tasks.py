@@ -1,6 +1,7 @@
 """Small tasks for the tests of the training loop, which record the samples that they are trained on."""
 
 import random
+import threading
 import time
 from itertools import count
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from covey.node.learning.partial_round import SHORTEST_INTERVAL
+from covey.node.learning.partial_round import FILE_NAME, SHORTEST_INTERVAL
 from covey.tasks.base import Parts, Task
 from support.federation import Federation
 
@@ -76,11 +77,11 @@ class Endless(Noisy):
 
 
 class Cycling(Noisy):
-    """Endless, and in a fixed order."""
+    """Endless, in a fixed order, and with a period that is not the number of samples."""
 
     def batches(self, samples, size, generator):
         for start in count(0, size):
-            yield torch.utils.data.default_collate([samples[row % SAMPLES] for row in range(start, start + size)])
+            yield torch.utils.data.default_collate([samples[row % (SAMPLES - 1)] for row in range(start, start + size)])
 
 
 class OwnLoop(Noisy):
@@ -94,20 +95,20 @@ class OwnLoop(Noisy):
 
 
 class Long(Noisy):
-    """A round that is long enough to be checkpointed. The file `hold` in the working folder stops it near its end."""
+    """While the file `hold` exists, the steps after the first 100 are slow, and stop once one has been checkpointed."""
 
     calls = 0
 
     def loss(self, outputs, targets):
-        if outputs.requires_grad and Path("run/nodes/0/events.jsonl").exists():
+        if outputs.requires_grad and threading.current_thread() is not threading.main_thread():  # in a daemon
             self.calls += 1
             with Path("steps").open("a") as steps:
                 steps.write(".")
-            if Path("hold").exists() and self.calls == 17:
+            if self.calls > 100 and Path("hold").exists():
+                while Path("run/nodes/0", FILE_NAME).exists() and Path("hold").exists():
+                    Path("held").touch()
+                    time.sleep(0.01)
                 time.sleep(SHORTEST_INTERVAL)
-            while Path("hold").exists() and self.calls == 18:
-                Path("held").touch()
-                time.sleep(0.01)
         return super().loss(outputs, targets)
 
 
