@@ -86,14 +86,13 @@ def _linear(layer: nn.Linear, first: bool) -> ManualPass:
 def _batch_norm(layer: Any) -> ManualPass:
     weight, bias, seen = layer.weight.detach(), layer.bias.detach(), layer.num_batches_tracked.numpy()
     running, momentum, eps = (layer.running_mean, layer.running_var), layer.momentum, layer.eps
-    gradients_of = aten.native_batch_norm_backward.default
+    gradients_of: Callable[..., tuple[Tensor, ...]] = aten.native_batch_norm_backward.default
 
     def forward(inputs: Tensor, rate: float) -> tuple[Tensor, Backward]:
         seen[()] += 1  # through NumPy, as even this takes torch 1% of a step
         outputs, *moments = torch.native_batch_norm(inputs, weight, bias, *running, True, momentum, eps)
 
         def backward(gradient: Tensor) -> Tensor:
-            of_inputs: Tensor
             of_inputs, of_weight, of_bias = gradients_of(
                 gradient, inputs, weight, *running, *moments, True, eps, (True, True, True)
             )

@@ -1,18 +1,19 @@
 """The batches of one round, in groups of one optimiser step: whole epochs, or a number of steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from ...activity import note_step
 from ...seeds import derive_seed
 from ...tasks.batches import Batch, batch_length
 from ...tasks.indexed_batches import IndexedBatches
+from ...tasks.nests import leaves
+from ...tasks.steps import training_batches
 from .progress import OpenEpoch
 from .random_state import random_state, seed_everything, set_random_state
 from .site import Site
@@ -22,20 +23,13 @@ LONGEST_EPOCH = 10_000
 _END = object()
 
 
-def _is_one_sample(batch: Batch) -> bool:
-    """A leading dimension of 1 need not count samples, so every tensor of the batch has to agree."""
-    if batch_length(batch) != 1:
-        return False
-    return all(len(leaf) == 1 for leaf in _pytree.tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim)
-
-
 class RoundBatches(ABC):
     """Yields, for each optimiser step, the batches whose gradients it averages. No group spans two epochs."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._group_size = site, site.loop.accumulate
         has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in site.model.modules())
-        self._skips_single_samples = has_batch_norm and site.batch_size > 1  # one sample has no batch statistics
+        self._skips_single_samples = has_batch_norm and site.batch_size > 1
 
     @abstractmethod
     def groups(self, state: dict[str, Any] | None = None, checkpointed: bool = False) -> Iterator[list[Batch]]:
@@ -58,18 +52,25 @@ class RoundBatches(ABC):
     def replace_skipped_step(self) -> None:  # noqa: B027
         """Yield one more group, if the round is a number of steps."""
 
-    def _task_batches(self, generator: torch.Generator) -> Any:
+    def _task_batches(self, generator: torch.Generator) -> Iterable[Batch]:
         site = self._site
-        return site.task.batches(site.data.train, site.batch_size, generator)
+        return training_batches(site.task, site.data.train, site.batch_size, generator)
 
-    def _is_skipped(self, batch: Batch) -> bool:
-        return self._skips_single_samples and _is_one_sample(batch)
+    def _is_skipped(self, batch: Batch, index: int) -> bool:
+        """Whether the epoch's batch with this index is a single sample, which has no batch statistics.
+
+        An opaque batch may only look like one, as a whole graph does. So it must also be where a sample is left over,
+        or have a length of 1 in every tensor.
+        """
+        if not self._skips_single_samples or batch_length(batch) != 1:
+            return False
+        is_left_over = divmod(len(self._site.data.train), self._site.batch_size) == (index, 1)
+        return is_left_over or {len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim} == {1}
 
     def _grouped(self, epoch: Iterator[Batch]) -> Iterator[list[Batch]]:
         group = []
         for batch in epoch:
-            if not self._is_skipped(batch):
-                group.append(batch)
+            group.append(batch)
             if len(group) == self._group_size:
                 yield group
                 group = []
@@ -116,10 +117,11 @@ class EpochBatches(RoundBatches):
                 self._random_at_start = self._generator.get_state(), random_state()
             yield from self._grouped(self._counted(self._task_batches(self._generator)))
 
-    def _counted(self, epoch: Iterator[Batch]) -> Iterator[Batch]:
+    def _counted(self, epoch: Iterable[Batch]) -> Iterator[Batch]:
         for batch in epoch:
             self._used += 1
-            yield batch
+            if not self._is_skipped(batch, self._used - 1):
+                yield batch
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": (self._epoch, self._used, self._random_at_start)}
@@ -131,7 +133,7 @@ class EpochBatches(RoundBatches):
         length = len(epoch)
         if self._skips_single_samples and isinstance(epoch, IndexedBatches):
             epoch.skip(length - 1)
-            length -= self._is_skipped(next(epoch))
+            length -= self._is_skipped(next(epoch), length - 1)
         return self._site.epochs * length
 
 
@@ -152,7 +154,7 @@ class StepBatches(RoundBatches):
 
     def _groups(self) -> Iterator[list[Batch]]:
         while self._left:
-            is_empty = self._progress.position[1] == 0
+            is_empty = self._progress.position[1] == 0  # a whole epoch without a batch, unless one comes
             for group in self._grouped(self._rest_of_epoch()):
                 self._left, is_empty = self._left - 1, False
                 yield group
@@ -167,7 +169,8 @@ class StepBatches(RoundBatches):
         while not self._has_no_end(epoch) and (batch := self._load(epoch.batches, used)) is not _END:
             used += 1
             progress.position = epoch.position = number, used
-            yield batch
+            if not self._is_skipped(batch, used - 1):
+                yield batch
         progress.position, progress.open_epoch = (number + 1, 0), None
 
     def _open_epoch(self) -> OpenEpoch:

@@ -86,7 +86,7 @@ def run_epochs(
     losses, skipped_losses = _MeanLoss(), _MeanLoss()
     scaler = _loss_scaler(site)
     backward = _backward_pass(site, loss, scaler)
-    stateful: list[Stateful] = [losses, skipped_losses, *filter(None, (scaler, fast))]
+    stateful: list[Stateful] = [losses, skipped_losses, *(part for part in (scaler, fast) if part)]
     with stepper.hooked() if scaler else nullcontext():
         for group in resumable_groups(site, batches, stateful) if resumable else batches.groups():
             value = fast.descend(group[0], site.optimiser.param_groups[0]["lr"]) if fast else None

@@ -17,6 +17,7 @@ from ...methods.common.random_state import seed_everything
 from ...methods.common.weights import Binding, Weights, widen
 from ...seeds import derive_seed
 from ...tasks.plugins import is_user_code
+from ...tasks.scoring import checked_scores
 from ..config.schema import PART_KEYS
 from ..storage.snapshots import Snapshot
 from .carried import copy_structure
@@ -179,7 +180,7 @@ class Learner:
         site.start = site.weights
         if self.partial_round:
             self.partial_round.end(site)
-        return site.task.score(site.model_with(site.weights), site.data.test, site.device)
+        return checked_scores(site.task, site.model_with(site.weights), site.data.test, site.device)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the newest model, whole, with tied tensors under each of their names."""

@@ -185,6 +185,24 @@ def test_under_batch_norm_only_a_batch_that_is_one_sample_throughout_is_skipped(
     assert seen[0] is graph
 
 
+def test_under_batch_norm_a_left_over_sample_is_skipped_in_a_batch_of_any_form():
+    site = federation("Noisy", epochs=1, batch_size=SAMPLES - 1).site("0")
+    task = copy.copy(site.task)
+    task.batches = lambda *_: [([torch.randn(7, 3)] * rows, torch.randn(rows)) for rows in (SAMPLES - 1, 1)]
+
+    def loss(batch):
+        return site.model(torch.stack([sequence.mean(0) for sequence in batch[0]])).mean()
+
+    assert fit(replace(site, task=task), loss)["steps"] == 1
+
+
+def test_under_batch_norm_a_batch_that_shows_no_tensors_is_trained_on():
+    site = federation("Noisy", epochs=1).site("0")
+    task = copy.copy(site.task)
+    task.batches = lambda *_: [object(), object()]
+    assert fit(replace(site, task=task), lambda batch: site.model(torch.randn(4, 3)).mean())["steps"] == 2
+
+
 class OwnTraining(FedAvg):
     def train(self, site):
         return {"steps": site.loop.steps}
