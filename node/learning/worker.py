@@ -18,7 +18,7 @@ from ...methods.base import Outcome, Update
 from ...methods.common.weights import Weights
 from ...protocol.effects import Adopt, Blob, Close, Combine, Feed, Payload, Train
 from ...protocol.wire import Malformed
-from ..storage.events import Event
+from ..storage.events import RoundRecord
 from ..storage.keys import SecretKey, seal
 from .carried import decode_carried, encode_carried
 from .learner import Learner, Snapshot, fault_in
@@ -41,12 +41,12 @@ class Adopted:
     """What the daemon stores at the end of a round. `final` is the whole model, after the last round."""
 
     snapshot: Snapshot
-    event: Event
+    event: RoundRecord
     final: dict[str, Tensor] | None
 
 
 @dataclass
-class _RoundRecord:
+class _RoundSoFar:
     """What the worker gathers for a round's event."""
 
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("train", "combine", "score"), 0.0))
@@ -85,7 +85,7 @@ class Worker:
         self._quorum = learner.config.leader.quorum if learner.site.mode == "leader" else 0
         self._layout = learner.site.start.layout
         self._feeds: SimpleQueue[Feed | Close] = SimpleQueue()
-        self._record = _RoundRecord()
+        self._record = _RoundSoFar()
 
     @property
     def outcome(self) -> Outcome | None:
@@ -262,9 +262,17 @@ class Worker:
                 outcome, metadata = self._unchanged(), OutcomeMetadata(alone={name: "unheard"})
             counted = job.update is not None and metadata.counted.get(name) == job.update
             metrics = self.learner.adopt(round, outcome, counted)
-        record, self._record = self._record, _RoundRecord()
-        event = {"round": round, "time": time.time(), "leader": job.leader, "used": outcome.used, "metrics": metrics}
-        event |= {"training": record.training, "judgements": outcome.judgements, "seconds": record.seconds}
-        event["alone"] = metadata.alone.get(name)
+        record, self._record = self._record, _RoundSoFar()
+        event = RoundRecord(
+            round=round,
+            time=time.time(),
+            leader=job.leader,
+            used=outcome.used,
+            metrics=metrics,
+            training=record.training,
+            judgements=outcome.judgements,
+            seconds=record.seconds,
+            alone=metadata.alone.get(name),
+        )
         final = self.learner.state_dict() if round == self._site.rounds else None
         return Adopted(self.learner.snapshot(), event, final)
