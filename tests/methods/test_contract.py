@@ -65,7 +65,9 @@ def assert_sound(state, first):
 def test_arrival_order_and_a_stop_and_resume_change_no_byte_on_dict_batches(workplace, name):
     mode, terms = METHODS[name].modes[0], TERMS.get(name, Terms())
     workplace.hold(1, 3 if terms.uses_the_tasks_batches else "scoring 2")
-    launcher = workplace.toy(f"{options(name, mode)} --set toy.seconds=0.02 --task {TOY}:GatedDicts")
+    launcher = workplace.start(
+        f"run {options(name, mode)} --epochs 1 --set toy.seconds=0.02 --out run", "--task", f"{TOY}:GatedDicts"
+    )
     workplace.stop_at_hold(launcher)
     workplace("resume run")
     reference = in_one_process(name, mode, "norm" if terms.batch_norm else "plain", "GatedDicts")
