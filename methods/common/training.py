@@ -39,7 +39,7 @@ def fit(site: Site, loss: Loss, adjust: Adjust | None = None, *, resumable: bool
     Raises `SettingError` if the task has its own loop, which would never call `loss`.
     """
     refuse_own_loop(site)
-    return run_epochs(site, loss, adjust, resumable)
+    return training_loop(site, loss, adjust, resumable)
 
 
 def fit_outputs(
@@ -50,7 +50,7 @@ def fit_outputs(
         return run_task_loop(site, adjust)
     refuse_own_loop(site)
     fast = None if adjust else fast_step_for(site, criterion)
-    return run_epochs(
+    return training_loop(
         site, lambda batch: run_step(site.task, site.model, batch, criterion).loss, adjust, resumable, fast
     )
 
@@ -74,7 +74,7 @@ class _MeanLoss:
         self._values = state["values"].tolist()
 
 
-def run_epochs(
+def training_loop(
     site: Site, loss: Loss, adjust: Adjust | None, resumable: bool, fast: FastStep | None = None
 ) -> dict[str, float]:
     """Run the loop behind `fit` and `fit_outputs`."""

@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import activity
-from ...methods.common.training import run_epochs
+from ...methods.common.training import training_loop
 from ...protocol.messages import Job
 from .stacks import is_installed
 from .threads import Stack
@@ -151,7 +151,7 @@ class Watchdog:
         functions = {code for code, _ in stack}
         is_new = not functions <= self._functions_seen
         self._functions_seen |= functions
-        if self._knows_job(peers_step) and run_epochs.__code__ in functions:
+        if self._knows_job(peers_step) and training_loop.__code__ in functions:
             return is_new  # this loop reports each batch, and it is known how long those take
         if self._step_seconds > max(UNKNOWN_STEP_LIMIT, 5 * self._usual(peers_step)):
             return is_new  # an endless loop may call torch too

@@ -10,7 +10,7 @@ from torch import nn
 
 from covey import activity
 from covey.methods.common.optimisers import PlainSgd
-from covey.methods.common.training import run_epochs
+from covey.methods.common.training import training_loop
 from covey.node.daemon.stacks import pause_advice
 from covey.node.daemon.watchdog import Reading, Watchdog
 
@@ -74,7 +74,7 @@ def test_a_first_step_is_compared_with_the_peers(share, peers_step, seconds):
 )
 def test_only_one_long_call_gets_an_hour_in_a_job_that_no_node_has_completed(innermost, seconds):
     trainer = Trainer()
-    trainer.stacks = cycle([[(run_epochs.__code__, 1), (IN_TORCH, 1), frame] for frame in innermost])
+    trainer.stacks = cycle([[(training_loop.__code__, 1), (IN_TORCH, 1), frame] for frame in innermost])
     assert trainer.spend(4000, share=1) == about(seconds)
 
 
@@ -84,7 +84,7 @@ def test_only_one_long_call_gets_an_hour_in_a_job_that_no_node_has_completed(inn
 def test_an_endless_loop_through_torch_in_a_first_training_is_stuck(peers_step, optimiser_steps, seconds):
     trainer = Trainer()
     trainer.peers_step, trainer.reading = peers_step, replace(trainer.reading, optimiser_steps=optimiser_steps)
-    trainer.stacks = cycle([[(run_epochs.__code__, 1), (IN_TORCH, line), (USERS, 1)] for line in (1, 2)])
+    trainer.stacks = cycle([[(training_loop.__code__, 1), (IN_TORCH, line), (USERS, 1)] for line in (1, 2)])
     assert trainer.spend(4000, share=1) == pytest.approx(seconds, abs=2)
 
 
@@ -139,7 +139,7 @@ def test_a_fiftieth_of_a_core_is_work_on_a_crowded_machine():
 
 @pytest.mark.parametrize(
     ("outer", "inner", "seconds"),
-    [(USERS, IN_TORCH, None), (USERS, USERS, 100), (run_epochs.__code__, IN_TORCH, 100)],
+    [(USERS, IN_TORCH, None), (USERS, USERS, 100), (training_loop.__code__, IN_TORCH, 100)],
     ids=["a long validation pass", "a spinning layer", "a batch that never ends"],
 )
 def test_a_stack_that_moves_through_torch_is_progress_outside_the_built_in_loop(outer, inner, seconds):
@@ -150,7 +150,7 @@ def test_a_stack_that_moves_through_torch_is_progress_outside_the_built_in_loop(
 
 def test_a_compiler_that_keeps_reaching_new_functions_is_not_stuck():
     trainer = Trainer().train(0)
-    trainer.stacks = ([(run_epochs.__code__, 1), (USERS.replace(co_name=f"pass_{n // 99}"), 1)] for n in count())
+    trainer.stacks = ([(training_loop.__code__, 1), (USERS.replace(co_name=f"pass_{n // 99}"), 1)] for n in count())
     assert trainer.spend(1000, share=1) is None
 
 
