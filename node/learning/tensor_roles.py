@@ -14,10 +14,17 @@ from ..config.unused import Unused
 from ..storage.state_files import UnstorableError, pack_state
 
 
-def guess_frozen(model: nn.Module, config: Config, changing: Collection[str] = ()) -> None:
-    """Mark the tensors that seem frozen, except those that `share_frozen` matches or a trial has seen `changing`."""
+def guess_frozen(
+    model: nn.Module, config: Config, changing: Collection[str] = (), earlier: Collection[str] | None = None
+) -> None:
+    """Mark the tensors that seem frozen, except those that `share_frozen` matches or a trial has seen `changing`.
+
+    A node that resumes keeps the `earlier` choice, which its checkpoints and its peers rely on.
+    """
+    candidates = frozen_candidates(model)
+    candidates = candidates if earlier is None else candidates.intersection(earlier)
     shared = matching("share_frozen", config.share_frozen, model) if config.share_frozen else frozenset()
-    mark_frozen(model, frozen_candidates(model) - shared - with_siblings(model, changing))
+    mark_frozen(model, candidates - shared - with_siblings(model, changing))
 
 
 def _check_storable(model: nn.Module) -> None:
