@@ -11,7 +11,6 @@ from torch import nn
 from ..errors import InputError
 from ..methods.common.frozen import changed_tensors, frozen_mismatch
 from ..methods.common.model_state import load_entries
-from ..methods.common.side_effects import generators_kept
 from ..methods.common.strategy import Strategy
 from ..node.config.parts import build_strategy
 from ..node.config.schema import PART_KEYS, Config
@@ -28,6 +27,8 @@ from ..seeds import derive_seed
 from ..settings import SettingError
 from ..tasks.base import Json, Task
 from ..tasks.plugins import blame_user_code, find_class, section_of
+from ..tasks.randomness import generators_kept
+from ..tasks.scoring import checked_scores
 from ..text import counted
 from .choosing import choose_model
 
@@ -124,7 +125,7 @@ class Trained:
 
     def evaluate(self, data: str) -> dict[str, float]:
         with blame_user_code(f"scoring the model on {data}"), uncompiled():
-            scores = self.task.score(self.model, self.task.read(data), self.device)
+            scores = checked_scores(self.task, self.model, self.task.read(data), self.device)
         announce(self.task.notices)
         return scores
 

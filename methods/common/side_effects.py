@@ -4,16 +4,15 @@ It may write to the model's own tensors, as `Embedding(max_norm=...)` and weight
 leaves no trace, and may happen for one input in a thousand, so no trial can rule it out. Only known layers are trusted.
 """
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...tasks.randomness import generators_kept as generators_kept
 from .frozen import FrozenChangedError, changed_tensors, digest, is_dense, marked_frozen
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -112,13 +111,3 @@ def left_unchanged(model: nn.Module) -> Iterator[None]:
     saved.restore(resized=False)
     if changed:
         raise FrozenChangedError(changed, "in a forward pass before the first round")
-
-
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    """Leave the global random generators of Python, NumPy and torch's CPU as they were."""
-    pythons, numpys = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    random.setstate(pythons)
-    np.random.set_state(numpys)

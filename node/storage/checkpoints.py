@@ -20,8 +20,6 @@ from ...protocol.rules import Saved
 from ..files import read_json, write_json
 from .layout_migration import LayoutMigration
 from .model_files import StoredModel
-from .model_files import load_model as load_model
-from .model_files import save_model as save_model
 from .run_folder import NodeFolder
 from .saved_models import DAMAGE, checkpoint_files, frozen_in_checkpoint
 from .snapshots import Snapshot

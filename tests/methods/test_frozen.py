@@ -10,13 +10,15 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.common.frozen import FrozenChangedError, frozen_candidates, mark_frozen, with_siblings
+from covey.methods.common.frozen import FrozenChangedError, frozen_candidates, mark_frozen, marked_frozen, with_siblings
 from covey.methods.common.keep_local import local_names, recording_calls
 from covey.methods.common.model_state import PrivateState
 from covey.methods.common.side_effects import SavedTensors
-from covey.methods.common.weights import Layout
+from covey.methods.common.weights import Binding, Layout
 from covey.node.config.schema import Config
 from covey.node.learning.experiment import prepare_new
+from covey.node.learning.tensor_roles import guess_frozen
+from covey.node.storage.layout_migration import LayoutMigration
 from covey.node.storage.state_files import read_state, write_state
 from covey.settings import SettingError
 from support import toys
@@ -98,6 +100,24 @@ def test_frozen_tensors_stay_bit_for_bit_and_are_in_no_update_or_snapshot(run):
 def test_share_frozen_puts_tensors_back_among_the_shared_ones():
     layout = federation("Adapted", share_frozen="base.0").experiment.first.layout
     assert BASE.intersection(layout.names) == {"base.0.weight", "base.0.bias"}
+
+
+def test_a_resume_keeps_the_earlier_choice_of_frozen_tensors():
+    guess_frozen(model := Adapted(3, 2, width=4), Config(), earlier=["mask", "base.0.bias"])
+    assert marked_frozen(model) == {"mask", "base.0.bias"}
+
+
+def test_a_migration_keeps_a_frozen_tensor_only_if_more_than_rounding_has_changed_it():
+    model = Adapted(3, 2, width=4)
+    layout = Layout(model, frozen=BASE)
+    Binding(model, (old := layout.with_left_out().empty()).layout).store(old)
+    old.tensors["base.0.weight"].copy_(model.base[0].weight.bfloat16())
+    old.tensors["base.2.bias"].add_(1)
+    migration = LayoutMigration(old.layout, layout)
+    kept = migration.private_tensors(old.buffer, {})
+    assert kept.keys() == {"base.2.bias"} and kept["base.2.bias"].equal(model.base[2].bias + 1)
+    assert migration.weights(old.buffer).tensors["out.weight"].equal(model.out.weight)
+    assert migration.buffer(old.buffer) is migration.buffer(old.buffer)
 
 
 def test_peers_compare_only_the_frozen_tensors_that_are_not_local():
