@@ -20,8 +20,9 @@ from ...protocol.effects import Adopt, Blob, Close, Combine, Feed, Payload, Trai
 from ...protocol.wire import Malformed
 from ..storage.events import RoundRecord
 from ..storage.keys import SecretKey, seal
+from ..storage.snapshots import Snapshot
 from .carried import decode_carried, encode_carried
-from .learner import Learner, Snapshot, fault_in
+from .learner import Learner, fault_in
 from .metadata import (
     MALFORMED,
     Alone,
@@ -268,7 +269,7 @@ class Worker:
             time=time.time(),
             leader=job.leader,
             used=outcome.used,
-            metrics=metrics,
+            metrics={**metrics},
             training=record.training,
             judgements=outcome.judgements,
             seconds=record.seconds,
