@@ -194,11 +194,13 @@ def prepare(
     encoding: Json | None = None,
     format_1: bool = False,
     trial: bool = False,
+    frozen: Sequence[str] | None = None,
 ) -> Experiment:
     """Load and check all that the `local` nodes need. Without an `encoding`, their data decides it.
 
     `format_1` is for a run that began with that format of encoding, and stored none. With `trial`, a small round is
-    run. That also happens for a model that seems to have frozen tensors, to see whether training changes them.
+    run. That also happens for a model that seems to have frozen tensors, to see whether training changes them, unless
+    an earlier start has found which are `frozen`.
     """
     torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
     cpu = torch.device("cpu")
@@ -219,10 +221,10 @@ def prepare(
     changing, notices = frozenset[str](), list(task.notices)
     while True:
         try:
-            experiment = _with_model(config, tuple(names), task, strategy, data, faulty, changing)
+            experiment = _with_model(config, tuple(names), task, strategy, data, faulty, changing, frozen)
             from .trial import try_round
 
-            if trial or experiment.first.layout.frozen_digests:
+            if trial or (frozen is None and experiment.first.layout.frozen_digests):
                 return replace(experiment, unread=tuple(try_round(experiment)))
             return experiment
         except FrozenChangedError as error:  # no copy of them exists, so the model is built again
@@ -237,6 +239,7 @@ def _with_model(
     data: Mapping[str, Parts],
     faulty: frozenset[str],
     changing: frozenset[str],
+    frozen: Sequence[str] | None,
 ) -> Experiment:
     """Build and check the model. Raises `FrozenChangedError` if tensors change that are not known to be `changing`."""
     cpu = torch.device("cpu")
@@ -252,7 +255,7 @@ def _with_model(
     task.check_batch_size(config.batch_size)
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
-    guess_frozen(model, config, changing)
+    guess_frozen(model, config, changing, frozen)
     with (
         blame_user_code("trying the model on the data"),
         torch.no_grad(),

@@ -56,11 +56,19 @@ class Inputs:
     layers: str
     tensors: str
     """Digests of the model's kinds of layer, and of the names and shapes of the tensors that it shares."""
+    frozen: list[str] | None = None
+    """The names of the frozen tensors. A trial, which may time out, must not decide them anew at a resume."""
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Inputs":
         config, shapes = experiment.config, experiment.first.layout.describe()
-        return cls(flatten(settings_of(config)), _code_of(config), _layers_of(experiment.model), _digest(shapes))
+        return cls(
+            flatten(settings_of(config)),
+            _code_of(config),
+            _layers_of(experiment.model),
+            _digest(shapes),
+            list(experiment.first.layout.frozen),
+        )
 
     @classmethod
     def load(cls, folder: NodeFolder) -> "Inputs | None":
