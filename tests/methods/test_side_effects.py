@@ -9,7 +9,6 @@ from covey.methods.fedavg import FedAvg
 from covey.tasks.classify.models import BUILT_IN
 from support.federation import Federation
 from support.toys import Blobs
-from support.workers import Workers
 
 
 class Tokens(nn.Module):
@@ -67,23 +66,23 @@ def federation(model, method="fedavg", **run):
     ("method", "mode"), [("trust", "gossip"), ("trust", "leader"), (f"{__file__}:Peeking", "gossip")], ids="abc"
 )
 def test_no_forward_pass_changes_a_model_that_others_hold(model, method, mode, monkeypatch):
-    workers = Workers(federation(model, method, mode=mode))
-    first = workers.federation.experiment.first
-    held, make_blob = [(first.buffer, bytes(first.buffer))], workers.blob
+    run = federation(model, method, mode=mode)
+    first = run.experiment.first
+    held, make_blob = [(first.buffer, bytes(first.buffer))], run.blob
 
     def remember(product):
         held.append((product.data, bytes(product.data)))
         return make_blob(product)
 
-    monkeypatch.setattr(workers, "blob", remember)
-    workers.step()
-    workers.step()
+    monkeypatch.setattr(run, "blob", remember)
+    run.step()
+    run.step()
     assert [bytes(buffer) == content for buffer, content in held] == [True] * (9 if mode == "leader" else 13)
-    for name, adopted in workers.adopted.items():
+    for name, adopted in run.adopted.items():
         torch.testing.assert_close(
             adopted.final, adopted.snapshot.weights.tensors | first.layout.frozen, rtol=0, atol=0
         )
-        assert bytes(adopted.snapshot.weights.buffer) == bytes(workers.outcomes[name].data)
+        assert bytes(adopted.snapshot.weights.buffer) == bytes(run.received[name].data)
 
 
 def test_training_starts_from_the_shared_buffer_and_not_from_one_that_scoring_left():

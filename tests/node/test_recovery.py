@@ -11,7 +11,6 @@ from covey.methods.fedavg import FedAvg
 from covey.node.learning.learner import Learner
 from support import toys
 from support.federation import Federation
-from support.workers import Workers
 
 
 class Stumbling(FedAvg):
@@ -54,18 +53,18 @@ def stumbling(how, **run):
 @pytest.mark.parametrize("mode", ["gossip", "async", "leader"])
 @pytest.mark.parametrize("optimiser", [{"name": "adam"}, {"momentum": 0.9}], ids=["adam", "momentum"])
 def test_one_bad_round_costs_a_node_that_round_and_no_more(how, mode, optimiser):
-    workers = Workers(stumbling(how, mode=mode, optimiser=optimiser))
-    workers.step()
-    before = copy.deepcopy(workers.adopted["1"].snapshot.private)
-    assert set(workers.step()["0"]["used"]) == {"0", "2"}
-    after = workers.adopted["1"].snapshot.private
+    federation = stumbling(how, mode=mode, optimiser=optimiser)
+    federation.step()
+    before = copy.deepcopy(federation.adopted["1"].snapshot.private)
+    assert set(federation.step().events["0"]["used"]) == {"0", "2"}
+    after = federation.adopted["1"].snapshot.private
     for kind in ("tensors", "modules"):
         torch.testing.assert_close(after[kind], before[kind], rtol=0, atol=0)
     torch.testing.assert_close(after["optimiser"]["state"], before["optimiser"]["state"], rtol=0, atol=0)
     assert after["memory"] == before["memory"] | {"tally": {"rounds": 2}}
-    events = workers.step()
+    events = federation.step().events
     assert set(events["0"]["used"]) == {"0", "1", "2"} and math.isfinite(events["1"]["metrics"]["loss"])
-    assert {drop[:2] for drop in workers.drops} == {("1", 2)}
+    assert {drop[:2] for drop in federation.drops} == {("1", 2)}
 
 
 @pytest.mark.parametrize("how", ["loss", "note"])
@@ -82,10 +81,10 @@ def test_what_compression_left_unsent_outlasts_a_bad_round(how, mode, compress):
 
 
 def test_a_healthy_round_takes_only_the_snapshots_that_checkpoints_need(monkeypatch):
-    workers, taken, snapshot = Workers(stumbling("never", nodes=1)), [], Learner.snapshot
-    workers.step()
+    federation, taken, snapshot = stumbling("never", nodes=1), [], Learner.snapshot
+    federation.step()
     monkeypatch.setattr(Learner, "snapshot", lambda learner: taken.append(learner) or snapshot(learner))
-    workers.step()
+    federation.step()
     assert len(taken) == 2
 
 
