@@ -35,5 +35,5 @@ def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     if device.type == "cuda":
         torch.cuda.set_rng_state(state["cuda"], device)
     random.setstate(state["python"])
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+    name, keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
