@@ -114,6 +114,7 @@ def minimise(
             adjust()
         trainer.adjust_gradients(site)
 
+    resumable &= trainer.criterion.__module__.startswith("covey.")  # a user's may keep state in a closure
     is_adjusted = adjust or type(trainer).adjust_gradients is not Trainer.adjust_gradients
     if type(trainer).loss is Trainer.loss:
         return fit_outputs(site, trainer.criterion(site), adjust_all if is_adjusted else None, resumable=resumable)

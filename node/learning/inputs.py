@@ -200,8 +200,7 @@ def check_kept(run: RunFolder, experiment: Experiment, name: str) -> list[str]:
     if old := Inputs.load(run.node(name)):
         changes = check_settings_kept(run, old, config) + code_changes(old, config)
         check_model_kept(old, experiment.model, changes)
-        shapes = (each.describe() for each in (layout, layout.with_left_out()))  # 0.1.0 shared frozen tensors too
-        if changes and old.tensors not in map(_digest, shapes):
+        if changes and _digest(layout.describe()) != old.tensors:
             raise InputError(
                 f"{'; '.join(changes)}, and the shared tensors are not those in the checkpoints; "
                 "undo that, or start a new run"
