@@ -112,7 +112,7 @@ def load(path: str | Path) -> Result:
     summary = summarise(folder)
     nodes = {
         name: NodeResult(
-            rounds=[*NodeLog.read(folder, name).rounds.values()],
+            rounds=[dict(event) for event in NodeLog.read(folder, name).rounds.values()],
             **{
                 key: node[key] for key in ("state", "honest", "metrics", "model_round", "rounds_alone", "missed_rounds")
             },
@@ -220,8 +220,9 @@ def _stop_with_the_caller() -> None:
 
 
 if __name__ == "__main__":
-    from .launch import main, start_run
+    from .evaluation.conclusion import run_to_conclusion
+    from .launch import main
 
     file, given, out = json.loads(sys.stdin.readline() or sys.exit(1)).values()
     _stop_with_the_caller()
-    main(lambda: start_run(Path(file) if file else None, given, out))
+    main(lambda: run_to_conclusion(Path(file) if file else None, given, out))

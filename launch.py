@@ -1,4 +1,7 @@
-"""The command line. Each command imports what it needs, so that only those that train pay for torch."""
+"""The command line: it parses options and prints results.
+
+Each command imports what it needs, so that only those that train pay for torch.
+"""
 
 import io
 import json
@@ -13,11 +16,13 @@ import click
 
 from covey.errors import CoveyError
 from covey.node.config.schema import OPTIONS, Config
+from covey.node.files import check_destinations, write_file
 from covey.text import counted, printable
 from covey.topology.graph import listed
 
 if TYPE_CHECKING:
     from covey.node.daemon.answers import Answers
+    from covey.node.deploy.base import Deployment
     from covey.node.storage.run_folder import RunFolder
 
 Command = Callable[..., Any]
@@ -61,44 +66,14 @@ def _given(assignments: tuple[str, ...], options: dict[str, Any]) -> dict[str, A
     return parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
 
 
-def _check_destinations(*files: Path | None) -> None:
-    """Refuse, before any work, a file that cannot be made. One such as /dev/stdout needs no folder."""
-    from covey.node.files import check_writable
+def _deployment(run: "RunFolder") -> "Deployment":
+    from covey.node.deploy.registry import deployment_of
 
-    for file in files:
-        if file and not (file.is_char_device() or file.is_fifo() or file.is_dir()):
-            check_writable(file.parent)
-
-
-def _raise_failure(run: "RunFolder", summary: dict[str, Any], status: int) -> int:
-    """Return the status, unless the run learned nothing: then raise the cause, with that status."""
-    from covey.evaluation.diagnosis import failure_in
-
-    if cause := failure_in(summary["warnings"]):
-        error = CoveyError(f"{run.path} learned nothing: {cause}")
-        error.exit_status = status
-        raise error
-    return status
-
-
-def _conclude(run: "RunFolder", interrupted: bool) -> int:
-    from covey.evaluation.summary import describe, exit_status, write_summary
-
-    summary = write_summary(run)
-    print(describe(run, summary), flush=True)
-    return _raise_failure(run, summary, exit_status(summary, interrupted))
-
-
-def start_run(file: Path | None, given: dict[str, Any], out: str | None) -> int:
-    """Do what `covey run` does, with settings by dotted key, and return the exit status."""
-    from covey.node.config.file import load_config, locating
-    from covey.node.control import runs
-
-    with locating(file, given):
-        return _conclude(*runs.start(load_config(file, given), out))
+    return deployment_of(run)
 
 
 def _told(answers: "Answers") -> str:
+    """Say how many nodes have acknowledged a new roster."""
     from covey.node.daemon.answers import reports_in
 
     told = len(reports_in(answers))
@@ -118,7 +93,9 @@ def cli() -> None:
 @config_options
 def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...], **options: Any) -> int:
     """Start the daemons, show their progress and print the result."""
-    return start_run(file, _given(assignments, options), out)
+    from covey.evaluation.conclusion import run_to_conclusion
+
+    return run_to_conclusion(file, _given(assignments, options), out)
 
 
 @cli.command()
@@ -126,10 +103,10 @@ def run_command(file: Path | None, out: str | None, assignments: tuple[str, ...]
 @click.option("--rounds", type=int, help="A new total of rounds, no lower than any node has reached.")
 def resume(run: "RunFolder", rounds: int | None) -> int:
     """Go on with a stopped, crashed or finished run."""
-    from covey.node.control import runs
+    from covey.evaluation.conclusion import conclude
 
     run.check_writable(run.roster().roster.names)
-    return _conclude(run, runs.resume(run, rounds))
+    return conclude(run, _deployment(run).resume(rounds))
 
 
 @cli.command()
@@ -146,13 +123,15 @@ def init(
 ) -> None:
     """Write the config, the roster and the keys of a cluster whose nodes you start or, with no --hosts, Slurm does."""
     from covey.node.config.file import load_config, locating
-    from covey.node.deploy import planning
+    from covey.node.deploy.registry import cluster_for
     from covey.node.storage.run_folder import RunFolder
 
-    run, given = RunFolder(folder), _given(assignments, options)
+    given = _given(assignments, options)
     with locating(file, given):
-        planning.init(run, load_config(file, given), keys)
-    print(planning.describe(run))
+        config = load_config(file, given)
+        cluster = cluster_for(config)(RunFolder(folder))
+        cluster.create(config, keys)
+    print(cluster.next_steps())
 
 
 @cli.command()
@@ -161,9 +140,7 @@ def init(
 @click.option("--out", type=click.Path(path_type=Path), help="Where to put the folders.  [default: RUN/sites]")
 def pack(run: "RunFolder", names: tuple[str, ...], out: Path | None) -> None:
     """Write a folder to hand to each host, with no secret key but its own."""
-    from covey.node.deploy import sites
-
-    for name, folder in sites.pack(run, names or run.roster().roster.names, out or run.path / "sites").items():
+    for name, folder in _deployment(run).pack(names or run.roster().roster.names, out or run.path / "sites").items():
         print(printable(f"node {name}: {folder}"))
 
 
@@ -182,9 +159,9 @@ def keygen(file: Path) -> None:
 @click.option("--out", type=click.Path(path_type=Path), default="survey.json", show_default=True)
 def survey(run: "RunFolder", name: str, out: Path) -> None:
     """At a site: write what the others must know of its data to encode theirs alike."""
-    from covey.node.deploy import surveys
+    from covey.node.deploy.common import surveys
 
-    _check_destinations(out)
+    check_destinations(out)
     surveys.write_survey(run, name, out)
     print(printable(f"read {out}, and send it to the operator"))
 
@@ -194,7 +171,7 @@ def survey(run: "RunFolder", name: str, out: Path) -> None:
 @click.argument("files", metavar="SURVEY...", nargs=-1, required=True, type=click.Path(path_type=Path))
 def agree(run: "RunFolder", files: tuple[Path, ...]) -> None:
     """Join the sites' surveys into the one encoding that all will use."""
-    from covey.node.deploy import surveys
+    from covey.node.deploy.common import surveys
 
     run.check_writable()
     surveys.agree(run, surveys.read_surveys(run, files))
@@ -209,18 +186,10 @@ def agree(run: "RunFolder", files: tuple[Path, ...]) -> None:
 @click.option("--rounds", type=int, help="A new total of rounds. Give every node the same.")
 def node(run: "RunFolder", name: str | None, bind: str | None, key: Path | None, rounds: int | None) -> int:
     """Run one daemon in the foreground. It resumes and rejoins if it ran before."""
-    from covey.evaluation.diagnosis import FAILURES
-    from covey.evaluation.summary import verdict, write_summary
-    from covey.node.deploy.serving import serve
+    from covey.evaluation.conclusion import conclude_node
+    from covey.node.deploy.common.foreground import run_node
 
-    if status := serve(replace(run, own_key=key), name, bind, rounds):
-        return status
-    with run.locked():
-        summary = write_summary(run)
-    for warning in summary["warnings"]:
-        if warning["kind"] not in ("unfinished", *FAILURES):  # the other nodes may still be at work
-            print(printable(f"warning: {warning['text']}"), flush=True)
-    return _raise_failure(run, summary, verdict(summary))
+    return run_node(_deployment(replace(run, own_key=key)), name, bind, rounds) or conclude_node(run)
 
 
 @cli.command()
@@ -230,12 +199,9 @@ def node(run: "RunFolder", name: str | None, bind: str | None, key: Path | None,
 @click.option("--topology", "graph", metavar="GRAPH", help="The new graph. Unset, a shape is laid out again.")
 def add(run: "RunFolder", host: str, key: Path | None, graph: str | None) -> None:
     """Add a node to a cluster, which may be running."""
-    from covey.node.deploy import membership
-
     run.check_writable()
-    member, answers = membership.add(run, host, key, graph)
-    then = "it has started" if member.login else "`covey pack` makes its folder"
-    print(printable(f"added node {member.name} at {member.address} ({_told(answers)}); {then}"))
+    member, answers, next_step = _deployment(run).add(host, key, graph)
+    print(printable(f"added node {member.name} at {member.address} ({_told(answers)}); {next_step}"))
 
 
 @cli.command()
@@ -244,22 +210,20 @@ def add(run: "RunFolder", host: str, key: Path | None, graph: str | None) -> Non
 @click.option("--topology", "graph", metavar="GRAPH", help="The new graph. Unset, a shape is laid out again.")
 def remove(run: "RunFolder", name: str, graph: str | None) -> None:
     """Remove a node, and revoke its key."""
-    from covey.node.deploy import membership
-
     run.check_writable()
-    print(printable(f"removed node {name} and revoked its key ({_told(membership.remove(run, name, graph))})"))
+    print(printable(f"removed node {name} and revoked its key ({_told(_deployment(run).remove(name, graph))})"))
 
 
 @cli.command()
 @run_argument
 def gather(run: "RunFolder") -> int:
     """Fetch a cluster's logs and final models over SSH, and sum up the run."""
-    from covey.node.deploy.ssh import remote
+    from covey.evaluation.conclusion import conclude
 
-    if running := remote.gather(run):
+    if running := _deployment(run).gather():
         print(printable(f"{counted(len(running), 'node')} still running; gather again once all have finished"))
         return 0
-    return _conclude(run, interrupted=False)
+    return conclude(run, interrupted=False)
 
 
 @cli.command(hidden=True)
@@ -275,24 +239,23 @@ def agent() -> None:
 @json_option
 def status(run: "RunFolder", as_json: bool) -> None:
     """Show each node's state, round, role, score, trusted peers and traffic, and what it waits for."""
-    from covey.node.control.status import format_status, run_status
+    from covey.node.control.status import format_status
 
-    found = run_status(run)
-    print(json.dumps(found) if as_json else format_status(found))
+    current = _deployment(run).status()
+    print(json.dumps(current) if as_json else format_status(current))
 
 
 @cli.command()
 @run_argument
 def stop(run: "RunFolder") -> None:
     """Have every node write a checkpoint and exit."""
-    from covey.node.deploy.ssh import remote
-
-    stopped, failed, silent = remote.stop(run)
+    deployment = _deployment(run)
+    stopped, failed, silent = deployment.stop()
     for name, reason in failed.items():
         print(printable(f"node {name} failed: {reason}"))
     if stopped or failed:
         others = f", and {len(failed)} failed" if failed else ""
-        print(printable(f"stopped {counted(len(stopped), 'node')}{others}; go on with: {run.resuming()}"))
+        print(printable(f"stopped {counted(len(stopped), 'node')}{others}; go on with: {deployment.resume_command()}"))
     if silent:
         print(printable(f"no answer from {listed(silent)}, so any daemon there was not stopped"))
     elif not stopped and not failed:
@@ -320,7 +283,7 @@ def compare(
     """Run methods by settings by seeds, and tabulate them. Runs that are already in the folder are not done again."""
     from covey.evaluation.comparison import sweep
 
-    _check_destinations(out / sweep.INDEX)
+    check_destinations(out / sweep.INDEX)
     rows = sweep.compare(file, _given(assignments, options), methods, seeds, varied, out, hold_out)
     print(sweep.format_comparison(rows), flush=True)
     return sweep.exit_status_of(rows)
@@ -340,7 +303,7 @@ def report(folders: tuple[Path, ...], out: Path | None, table: Path | None, logs
     from covey.evaluation.report.page import write_report
 
     page = out or (folders[0] / "report.html" if folders[0].is_dir() else None)
-    _check_destinations(page, table, logs and logs / "events")
+    check_destinations(page, table, logs and logs / "events")
     for written in write_report(folders, out, table, logs):
         print(printable(f"wrote {written}"))
 
@@ -379,7 +342,7 @@ def predict(
     """Put a run's newest model to work on new inputs."""
     from covey.evaluation.trained import Trained
 
-    _check_destinations(out)
+    check_destinations(out)
     trained = Trained.load(run, name, device, _given(assignments, {}))
     written = trained.predict(source, out)
     if as_json:
@@ -399,13 +362,12 @@ def keypoints(site: Path, out: Path | None, model: str, device: str) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from covey.node.files import write_file
     from covey.node.learning.devices import check_device
     from covey.tasks.reid import pose
 
     check_device(device)
     names, out = pose.training_images(site), pose.check_destination(site, out)
-    _check_destinations(out)
+    check_destinations(out)
     poses = pose.estimate_poses(pose.load_estimator(model), site, names, device)
     write_file(out, pose.as_coco(track(poses, "images", len(names), console=Console(stderr=True), transient=True)))
     print(printable(f"wrote the keypoints of {len(names)} images to {out}"))
@@ -427,7 +389,7 @@ def topology_show(graph: str, nodes: int | None, seed: int, picture: Path | None
     from covey.topology.load import load_graph
     from covey.topology.show import describe, draw
 
-    _check_destinations(picture)
+    check_destinations(picture)
     loaded = load_graph(graph, nodes, seed)
     print(describe(loaded))
     if picture:

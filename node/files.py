@@ -20,6 +20,13 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"cannot write to {folder}, as {culprit} {problem}; use a folder that you can write to")
 
 
+def check_destinations(*files: Path | None) -> None:
+    """Raise `InputError` if one of these files could not be made. One such as /dev/stdout needs no folder."""
+    for file in files:
+        if file and not (file.is_char_device() or file.is_fifo() or file.is_dir()):
+            check_writable(file.parent)
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,6 +1,7 @@
 """Who is in a run, where they listen, and which graph holds from which round."""
 
 import random
+from enum import StrEnum
 from functools import lru_cache
 
 from msgspec import Struct
@@ -13,6 +14,15 @@ from .shapes import build_shape, is_shape
 ERAS_KEPT = 4
 ALLOCATED = "the place that Slurm gives it"
 """Stands for an address that is known only once a job has begun."""
+
+
+class DeploymentKind(StrEnum):
+    """Who starts a run's daemons, and where. Each has a class in `node/deploy/`."""
+
+    LOCAL = "local"
+    BY_HAND = "by-hand"
+    SSH = "ssh"
+    SLURM = "slurm"
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -63,8 +73,7 @@ class Roster(Struct, frozen=True):
     founders: tuple[str, ...]
     """The members at the start, among whom a single data set was split."""
     eras: tuple[Era, ...]
-    is_local: bool = True
-    """Whether `covey run` starts all the daemons on the operator's own machine."""
+    deployment: DeploymentKind = DeploymentKind.LOCAL
     members_since: int = 0
     """The version that last changed the members."""
     added: tuple[str, ...] = ()
@@ -93,19 +102,6 @@ class Roster(Struct, frozen=True):
     def remaining_founders(self) -> tuple[str, ...]:
         names = set(self.names)
         return tuple(name for name in self.founders if name in names)
-
-    @property
-    def is_over_ssh(self) -> bool:
-        return self.members[0].login is not None
-
-    @property
-    def is_allocated(self) -> bool:
-        return self.members[0].address == ALLOCATED
-
-    @property
-    def is_by_hand(self) -> bool:
-        """Whether each site starts its own node, perhaps from a folder that no other can see."""
-        return not (self.is_local or self.is_over_ssh or self.is_allocated)
 
     def member(self, name: str) -> Member:
         return self.members[self.names.index(name)]

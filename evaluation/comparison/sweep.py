@@ -13,16 +13,15 @@ from typing import Any
 
 from ...errors import CoveyError, InputError
 from ...node.config.file import load_config, locating
-from ...node.control import commands, runs
 from ...node.control.progress import format_metrics, format_score, mean_of
 from ...node.control.status import format_bytes
-from ...node.deploy.ssh import remote
+from ...node.deploy.registry import launcher_for
 from ...node.files import read_file, read_json, write_file, write_json
+from ...node.storage.events import NodeState
 from ...node.storage.run_folder import RunFolder
 from ...text import cell, columns, printable
-from ...topology.graph import listed
 from ..curves import NodeLog, converged_at, declared_direction, guessed_direction, mean_curve
-from ..diagnosis import Doubt, doubt, failure_in
+from ..diagnosis import RunWarning, failure_in, run_warning
 from ..summary import Summary, exit_status, has_finished, summarise, verdict, write_summary
 from . import unseen
 from .trials import Trial, check_trials, config_to_start, parse_axes, plan_trials
@@ -34,23 +33,22 @@ INDEX = "comparison.json"
 Row = dict[str, Any]
 
 
-def _see_through(trial: Trial, run: RunFolder) -> Summary:
+def _complete(trial: Trial, run: RunFolder) -> Summary:
+    """Start, resume or reuse the trial's run, and return its summary. Raises `CoveyError` if it does not finish."""
     if run.summary_file.exists() and has_finished(stored := json.loads(read_file(run.summary_file))):
         return dict(stored if "warnings" in stored else stored | summarise(run))
-    if run.roster_file.exists() and (roster := run.roster().roster).is_over_ssh:
-        commands.stop(run)  # its daemons outlived the interruption
-        _, lost = remote.halt(run, roster.members)
-        if lost:  # their logs here are old, and would pass for those of a crash
-            raise CoveyError(f"{run.path}: cannot reach the hosts of {listed(lost)}; try again once they answer")
+    launcher = launcher_for(trial.config)(run)
+    if run.roster_file.exists():
+        launcher.stop_detached()
     if run.roster_file.exists() and any(
-        node["state"] in ("dead", "failed") for node in summarise(run)["nodes"].values()
+        node["state"] in (NodeState.DEAD, NodeState.FAILED) for node in summarise(run)["nodes"].values()
     ):
         # A node that crashed would skip rounds on resuming, and the budgets would no longer be equal.
         run.path.rename(run.path.with_name(f"{run.path.name}-crashed-{time.time_ns()}"))
     if run.roster_file.exists():
-        interrupted = runs.resume(run, quiet=True)
+        interrupted = launcher.resume(quiet=True)
     else:
-        _, interrupted = runs.start(config_to_start(trial), run.path, quiet=True, graph=trial.graph)
+        interrupted = launcher.start(config_to_start(trial), quiet=True, graph=trial.graph)
     summary = write_summary(run)
     if exit_status(summary, interrupted) == 130:
         raise KeyboardInterrupt
@@ -59,7 +57,7 @@ def _see_through(trial: Trial, run: RunFolder) -> Summary:
     return summary
 
 
-def _measure(run: RunFolder, summary: Summary) -> tuple[Row, list[Doubt]]:
+def _measure(run: RunFolder, summary: Summary) -> tuple[Row, list[RunWarning]]:
     """A run's figures, and the reasons to doubt them. One that learned nothing has no scores."""
     if not summary["metrics"]:
         raise InputError(f"{run.path} has no honest node with a score, so there is nothing to compare")
@@ -69,7 +67,7 @@ def _measure(run: RunFolder, summary: Summary) -> tuple[Row, list[Doubt]]:
         higher = guessed_direction(metric)
         guess = f"`worst node` and `rounds to converge` guess from its name that {'higher' if higher else 'lower'} is"
         unsaid = f"the task's `higher_is_better` does not say which way {metric} is better"
-        warnings.append(doubt("direction", f"{unsaid}; {guess}"))
+        warnings.append(run_warning("direction", f"{unsaid}; {guess}"))
     scores = [summary["nodes"][name]["metrics"].get(metric) for name in summary["counted"]]
     numbers = [score for score in scores if score is not None]
     worst_is_blank = None in scores and any(warning["kind"] == "diverged" for warning in warnings)
@@ -128,13 +126,15 @@ def compare(
         measured, warnings = {}, list[Row]()
         for trial in group:
             run = RunFolder(out / trial.folder)
-            summary = _see_through(trial, run)
+            summary = _complete(trial, run)
             if trial.held_out is not None:
                 summary = unseen.scored_on(trial.held_out, run, summary)
-            measured[trial.folder], doubts = _measure(run, summary)
+            measured[trial.folder], own_warnings = _measure(run, summary)
             if trial.follows_older and json.loads(read_file(run.summary_file))["format"] > 1:
-                doubts.append(doubt("older", "other runs here are of Covey 0.1.0, which may split and scale otherwise"))
-            warnings += [{**each, "seed": trial.config.seed} for each in doubts]
+                own_warnings.append(
+                    run_warning("older", "other runs here are of Covey 0.1.0, which may split and scale otherwise")
+                )
+            warnings += [{**each, "seed": trial.config.seed} for each in own_warnings]
             about = f"{' '.join(labels.values())} seed {trial.config.seed}: {format_metrics(summary['metrics'])}"
             print(printable(f"{next(done)}/{len(trials)} {about}"), file=sys.stderr, flush=True)
         rows.append(_tabulate(labels, measured, warnings))

@@ -12,8 +12,9 @@ from typing import Any
 from ...errors import InputError
 from ...node.config.file import load_config, parse_assignments, settings_of
 from ...node.config.node_names import first_graph
-from ...node.config.schema import SECTIONS, Config
+from ...node.config.schema import PART_KEYS, SECTIONS, Config
 from ...node.control import runs
+from ...node.deploy.registry import launcher_for
 from ...node.files import read_file
 from ...node.storage.run_folder import RunFolder
 from ...tasks.plugins import blame_user_code
@@ -21,6 +22,10 @@ from ...topology.graph import Graph
 from . import unseen
 
 MAX_RUNS = 10_000
+TAKE_NONE = ("filter", "outer")
+"""The options for which `none` is a value: it takes away the method's own part."""
+TRAINING_KEYS = ("method", *PART_KEYS, "keep_local", "precision")
+"""The options that decide whether a model can be trained at all."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +73,15 @@ def parse_axes(varied: Sequence[str]) -> dict[str, list[str]]:
 def plan_trials(
     file: Path | None, given: Mapping[str, Any], axes: Mapping[str, Sequence[str]], seeds: int
 ) -> list[Trial]:
-    """The value `none` leaves a setting at its default."""
+    """Return a trial for each combination of values and each seed. The value `none` leaves most settings unset."""
     first_seed = load_config(file, given).seed
     trials: list[Trial] = []
     for values in itertools.product(*axes.values()):
         labels = dict(zip(axes, values, strict=True))
         varied = {key: value for key, value in labels.items() if key != unseen.AXIS}
-        chosen = parse_assignments([f"{key}={value}" for key, value in varied.items() if value.lower() != "none"])
+        chosen = parse_assignments(
+            [f"{key}={value}" for key, value in varied.items() if value.lower() != "none" or key in TAKE_NONE]
+        )
         settings = {key: value for key, value in given.items() if key not in varied} | dict.fromkeys(varied) | chosen
         if len(trials) + seeds > MAX_RUNS:
             raise InputError(f"that makes more than {MAX_RUNS} runs; compare fewer things at once")
@@ -82,9 +89,13 @@ def plan_trials(
     return trials
 
 
+def _trains_here(config: Config) -> bool:
+    return launcher_for(config).on_one_machine
+
+
 def _on_this_machine(config: Config) -> Config:
-    """The hosts need the device, and this machine does not."""
-    return config.model_copy(update={"device": "cpu"} if config.hosts else {})
+    """Return the config to check here. If other machines train, this one does not need their device."""
+    return config.model_copy(update={} if _trains_here(config) else {"device": "cpu"})
 
 
 def config_to_start(trial: Trial) -> Config:
@@ -102,7 +113,7 @@ def _check_inputs_kept(trials: Sequence[Trial], out: Path) -> None:
 
     checked = set()
     for trial in trials:
-        if not (run := RunFolder(out / trial.folder)).roster_file.exists() or trial.config.hosts is not None:
+        if not (run := RunFolder(out / trial.folder)).roster_file.exists() or not _trains_here(trial.config):
             continue
         names, source = run.roster().roster.names, (trial.config.task, trial.config.data, trial.held_out)
         if (old := Inputs.load(run.node(names[0]))) and (changes := code_changes(old, trial.config)):
@@ -131,23 +142,27 @@ def _with_settings_checked(trials: Sequence[Trial], out: Path) -> list[Trial]:
     return checked
 
 
-def _rehearse(trials: Sequence[Trial], out: Path) -> None:
-    """A method that cannot train this model, or an unreadable site, should not come to light hours in."""
+def _training_of(config: Config) -> tuple[str | None, ...]:
+    return tuple(getattr(config, key) for key in TRAINING_KEYS)
+
+
+def _check_can_train(trials: Sequence[Trial], out: Path) -> None:
+    """Raise now, and not hours in, if a method or a part cannot train this model, or a held-out site is unreadable."""
     from ...node.learning.experiment import prepare_new
 
-    waiting = [trial for trial in trials if not (out / trial.folder).exists() and trial.config.hosts is None]
-    methods = {trial.config.method for trial in waiting[:1]}  # the very first is about to be prepared anyway
+    waiting = [trial for trial in trials if not (out / trial.folder).exists() and _trains_here(trial.config)]
+    tried = {_training_of(trial.config) for trial in waiting[:1]}  # the very first is about to be prepared anyway
     sites: set[str | None] = {None}
     for trial in waiting:
         site = None if trial.held_out is None else unseen.data_of(trial.config, trial.held_out)
-        if trial.config.method in methods and site in sites:
+        if _training_of(trial.config) in tried and site in sites:
             continue
         names = (trial.graph or first_graph(trial.config)).names
         task = prepare_new(trial.config, names).task
         if site is not None:
             with blame_user_code(f"reading the held-out site {site}"):
                 task.read(site)
-        methods.add(trial.config.method)
+        tried.add(_training_of(trial.config))
         sites.add(site)
 
 
@@ -155,5 +170,5 @@ def check_trials(trials: Sequence[Trial], out: Path) -> list[Trial]:
     """Raise `InputError` for whatever would stop one of them later. Returns them, ready to start."""
     checked = _with_settings_checked(trials, out)
     _check_inputs_kept(checked, out)
-    _rehearse(checked, out)
+    _check_can_train(checked, out)
     return checked

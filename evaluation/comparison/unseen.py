@@ -9,11 +9,12 @@ from concurrent.futures.process import BrokenProcessPool
 from ...errors import CoveyError, InputError
 from ...node.config.node_names import first_graph
 from ...node.config.schema import Config
+from ...node.deploy.registry import launcher_for
 from ...node.files import read_json, write_json
 from ...node.storage.run_folder import RunFolder
 from ...topology.graph import Graph, listed, quoted
 from ...topology.load import is_shape, load_graph
-from ..diagnosis import Doubt, left_out
+from ..diagnosis import RunWarning, left_out
 from ..summary import Summary, over_nodes
 
 FORMAT = 1
@@ -21,7 +22,8 @@ AXIS = "held out"
 
 
 def _sites(config: Config) -> Sequence[str]:
-    if "{node}" not in config.data or config.nodes or config.hosts is not None or not is_shape(config.topology):
+    has_named_nodes = config.nodes or not launcher_for(config).on_one_machine or not is_shape(config.topology)
+    if "{node}" not in config.data or has_named_nodes:
         raise InputError(
             "--hold-out takes its sites from a pattern such as --data 'sites/{node}'; "
             "give no --nodes, --hosts or topology file"
@@ -50,19 +52,17 @@ def data_of(config: Config, site: str) -> str:
 
 def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, float | None]]:
     import torch
-    import xxhash
 
     from ...node.daemon.process import cores
+    from ...node.storage.state_files import state_digest
     from ..trained import Trained
 
     config = run.config()
     torch.set_num_threads(config.threads or cores())
     by_model, scores = {}, {}
     for name in nodes:
-        digest, trained = xxhash.xxh3_128(), Trained.load(run, name, config.device)
-        for _, tensor in sorted(trained.model.state_dict().items()):
-            digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-        if (key := digest.digest()) not in by_model:  # under a leader, all have the same one
+        trained = Trained.load(run, name, config.device)
+        if (key := state_digest(trained.model.state_dict())) not in by_model:  # under a leader, all have the same one
             by_model[key] = trained.evaluate(data_of(config, site))
         scores[name] = {metric: value if math.isfinite(value) else None for metric, value in by_model[key].items()}
     return scores
@@ -81,5 +81,5 @@ def scored_on(site: str, run: RunFolder, summary: Summary) -> Summary:
         write_json(file, FORMAT, site=site, nodes=scores)
     scores = read_json(file, FORMAT, "nodes")
     nodes = {name: node | {"metrics": scores.get(name, {})} for name, node in summary["nodes"].items()}
-    blanks = [Doubt(kind=each["kind"], text=f"on {quoted(site)}, {each['text']}") for each in left_out(scores)]
+    blanks = [RunWarning(kind=each["kind"], text=f"on {quoted(site)}, {each['text']}") for each in left_out(scores)]
     return summary | {"nodes": nodes, "warnings": summary["warnings"] + blanks} | over_nodes(scores.values())

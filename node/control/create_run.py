@@ -9,7 +9,7 @@ from pathlib import Path
 from ...errors import InputError
 from ...settings import SettingError
 from ...topology.graph import Graph, listed
-from ...topology.roster import Era, Member, Roster
+from ...topology.roster import DeploymentKind, Era, Member, Roster
 from ..config.schema import Config
 from ..daemon.addresses import free_ports
 from ..files import write_file
@@ -22,7 +22,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def choose_folder(out: str | Path | None) -> RunFolder:
-    """The folder asked for, if it is unused, or else a new name under `runs`."""
+    """Return the folder `out`, or a new one under `runs` if it is None. Raises `InputError` if it is in use."""
     if out is None:
         stamp = time.strftime("%Y%m%d-%H%M%S")
         paths = (Path("runs", stamp if number == 1 else f"{stamp}-{number}") for number in count(1))
@@ -34,6 +34,7 @@ def choose_folder(out: str | Path | None) -> RunFolder:
 
 
 def check_members(config: Config, names: Sequence[str]) -> None:
+    """Raise `SettingError` if the leader's settings do not fit these nodes."""
     leader = config.leader
     if strangers := set(leader.voters) - set(names):
         raise SettingError("leader.voters", f"{listed(strangers)} is no node; the nodes are {listed(names)}")
@@ -44,6 +45,7 @@ def check_members(config: Config, names: Sequence[str]) -> None:
 
 
 def local_members(config: Config, names: Sequence[str]) -> tuple[list[Member], dict[str, SecretKey]]:
+    """Return the members of a run on one machine, and their new secret keys."""
     keys, addresses = {name: SecretKey() for name in names}, (f"{LOOPBACK}:{port}" for port in free_ports(LOOPBACK))
     members = [
         Member(name, keys[name].public, next(addresses) if config.transport == "tcp" else None) for name in names
@@ -51,19 +53,23 @@ def local_members(config: Config, names: Sequence[str]) -> tuple[list[Member], d
     return members, keys
 
 
-def found(
+def create_run(
     run: RunFolder,
     config: Config,
     graph: Graph,
     members: Sequence[Member],
     keys: Mapping[str, SecretKey],
-    is_local: bool = True,
+    deployment: DeploymentKind = DeploymentKind.LOCAL,
+    has_own_data: bool = False,
 ) -> None:
-    """`keys` holds the secret keys that were made here, for the members that did not bring their own."""
+    """Write a new run folder. `keys` has the secret keys of the members that did not bring their own."""
     operator = SecretKey()
     announce(graph.notices)
     eras = (Era.of(graph, config.topology, first_round=1),)
-    roster = Roster(secrets.token_hex(8), 0, operator.public, tuple(members), graph.names, eras, is_local)
+    identity = secrets.token_hex(8)
+    roster = Roster(
+        identity, 0, operator.public, tuple(members), graph.names, eras, deployment, has_own_data=has_own_data
+    )
     signed = SignedRoster.sign(roster, operator)
     run.check_unused()
     try:

@@ -8,9 +8,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from ...text import counted, printable
-from ..storage.events import Event
+from ..storage.events import Event, EventKind, NodeState
 from ..storage.history import History
-from ..storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -21,7 +20,7 @@ MAX_NAMED = 3
 
 
 def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
-    """The mean of each metric over the nodes at which it is a number. Whoever shows it must note the others."""
+    """Return each metric's mean over the nodes at which it is a number. The caller should mention the others."""
     columns: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
@@ -30,12 +29,12 @@ def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float 
 
 
 def mean_of(values: Sequence[float]) -> float:
-    """The mean. A diverged run's losses can be so large that their plain sum overflows."""
+    """Return the mean, also of a diverged run's losses, which can be so large that their sum overflows."""
     return fmean(values) if max(map(abs, values)) < 1e300 else sum(value / len(values) for value in values)
 
 
 def format_means(rows: Collection[Mapping[str, float | None]]) -> str:
-    """The means of the nodes' metrics, each with a count of the nodes that it leaves out."""
+    """Format the means of the nodes' metrics, each with a count of the nodes that it leaves out."""
 
     def shown(name: str, mean: float | None) -> str:
         left_out = sum(row.get(name, 0) is None for row in rows)
@@ -45,56 +44,68 @@ def format_means(rows: Collection[Mapping[str, float | None]]) -> str:
 
 
 def format_score(value: float | None) -> str:
+    """Format a score to four decimals, or four digits if it is huge."""
     return "NaN" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
 
 
 def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    """Format scores on one line, each after its name."""
     return printable("  ".join(f"{name} {format_score(value)}" for name, value in metrics.items()))
 
 
 def announce(notices: Iterable[str]) -> None:
+    """Print each distinct notice to standard error."""
     for notice in dict.fromkeys(notices):
         print(printable(notice), file=sys.stderr)
 
 
 def describe_waiting(reasons: dict[str, str]) -> str:
+    """List the first few peers that a node waits for, each with the reason."""
     named = [f"{name} ({reason})" for name, reason in list(reasons.items())[:MAX_NAMED]]
     return ", ".join(named) + (f" and {len(reasons) - MAX_NAMED} more" if len(reasons) > MAX_NAMED else "")
 
 
 def remark_on(name: str, event: Event) -> tuple[object, str] | None:
-    """What to say of an event, after a key under which it is said only once."""
-    match event:
-        case {"event": "exit", "state": "failed", "reason": reason}:
-            return reason, f"node {name} failed: {reason}"
-        case {"event": "leader", "leader": leader, "term": term}:
-            return ("leader", term), f"node {leader} leads (term {term})"
-        case {"event": "roster", "version": version, "topology": topology, "first_round": first}:
-            return ("roster", version), f"the topology is {topology} from round {first}"
-        case {"event": "peer", "peer": peer, "alive": False, "reason": reason, "time": time}:
-            return (peer, time // 10), f"node {name} goes on without node {peer}: {reason}"
-        case {"event": "refused", "peer": peer, "reason": reason}:
-            return (peer, reason), f"node {name} refuses {peer}: {reason.removeprefix('refused: ')}"
-        case {"event": "dropped", "sender": sender, "reason": reason}:
-            return ("dropped", sender), f"node {name} dropped an update from node {sender}: {reason}"
-        case {"event": "catch-up", "round": round}:
-            return (name, round), f"node {name} catches up at round {round}"
-        case {"event": "damaged", "file": file, "reason": reason}:
-            return file, f"{file} is damaged ({reason}); node {name} falls back to the state before it"
-        case {"event": "stuck", "round": round, "at": place, "time": time}:
-            return (name, time), f"node {name} makes no progress in round {round}: its trainer is stuck at {place}"
-        case {"event": "unstuck", "time": time}:
-            return (name, time), f"the trainer of node {name} goes on"
-        case {"event": "alone", "round": round, "peers": peers}:
-            return (name, "alone", round), f"node {name} goes on alone in round {round}: {describe_waiting(peers)}"
-        case {"event": "waiting", "round": round, "peers": peers}:
-            return ("waiting", round), f"node {name} waits in round {round} for {describe_waiting(peers)}"
+    """Return what to say of a node's event, if anything, after a key under which it is said only once."""
+    match event["event"]:
+        case EventKind.EXIT if event["state"] == NodeState.FAILED and "reason" in event:
+            return event["reason"], f"node {name} failed: {event['reason']}"
+        case EventKind.LEADER:
+            return ("leader", event["term"]), f"node {event['leader']} leads (term {event['term']})"
+        case EventKind.ROSTER:
+            text = f"the topology is {event['topology']} from round {event['first_round']}"
+            return ("roster", event["version"]), text
+        case EventKind.PEER if not event["alive"]:
+            text = f"node {name} goes on without node {event['peer']}: {event['reason']}"
+            return (event["peer"], event["time"] // 10), text
+        case EventKind.REFUSED:
+            reason = event["reason"].removeprefix("refused: ")  # as logs of format 1 have it
+            return (event["peer"], reason), f"node {name} refuses {event['peer']}: {reason}"
+        case EventKind.DROPPED:
+            text = f"node {name} dropped an update from node {event['sender']}: {event['reason']}"
+            return ("dropped", event["sender"]), text
+        case EventKind.CATCH_UP:
+            return (name, event["round"]), f"node {name} catches up at round {event['round']}"
+        case EventKind.DAMAGED:
+            text = f"{event['file']} is damaged ({event['reason']}); node {name} falls back to the state before it"
+            return event["file"], text
+        case EventKind.STUCK if "round" in event:
+            text = f"node {name} makes no progress in round {event['round']}: its trainer is stuck at {event['at']}"
+            return (name, event["time"]), text
+        case EventKind.UNSTUCK:
+            return (name, event["time"]), f"the trainer of node {name} goes on"
+        case EventKind.ALONE:
+            text = f"node {name} goes on alone in round {event['round']}: {describe_waiting(event['peers'])}"
+            return (name, "alone", event["round"]), text
+        case EventKind.WAITING:
+            text = f"node {name} waits in round {event['round']} for {describe_waiting(event['peers'])}"
+            return ("waiting", event["round"]), text
     return None
 
 
 class Progress:
-    def __init__(self, run: RunFolder, names: Sequence[str], rounds: int, quiet: bool = False) -> None:
-        self.histories: dict[str, History] = {name: run.node(name).history() for name in names}
+    def __init__(self, histories: Mapping[str, History], rounds: int, quiet: bool = False) -> None:
+        self.histories = dict(histories)
         self._rounds, self._quiet = rounds, quiet
         self._said: set[object] = set()
         self._scores: dict[int, dict[str, dict[str, float | None]]] = {}
@@ -115,8 +126,8 @@ class Progress:
             self._live.stop()
 
     @contextmanager
-    def following(self) -> Iterator[None]:
-        """Refreshes from a thread, for a process that is itself the daemon."""
+    def in_background(self) -> Iterator[None]:
+        """Refresh from a thread during the block, for a process that is itself the daemon."""
         over = threading.Event()
 
         def follow() -> None:
@@ -133,6 +144,7 @@ class Progress:
                 thread.join()
 
     def say(self, text: str) -> None:
+        """Print a notice, above the table if there is one."""
         text = printable(text, keep="\n")
         if self._live:
             self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -140,21 +152,22 @@ class Progress:
             print(text, file=sys.stderr, flush=True)
 
     def refresh(self) -> None:
+        """Read the new events, and show them."""
         for name, history in self.histories.items():
             for event in history.refresh():
                 self._drawn_without = None
-                if event["event"] == "peer":
+                if event["event"] == EventKind.PEER:
                     (self._absent.discard if event["alive"] else self._absent.add)(event["peer"])
-                if event["event"] == "round" and history.honest:
+                if event["event"] == EventKind.ROUND and history.honest:
                     self._scores.setdefault(event["round"], {})[name] = event["metrics"]
-                elif event["event"] == "start":
+                elif event["event"] == EventKind.START:
                     self.gone.discard(name)
                 elif (remark := remark_on(name, event)) and remark[0] not in self._said:
                     self._said.add(remark[0])
-                    if not self._quiet or event["event"] == "exit":
+                    if not self._quiet or event["event"] == EventKind.EXIT:
                         self.say(remark[1])
-        going = [self.histories[name].round for name in self.histories.keys() - self.gone - self._absent]
-        for round in sorted(round for round in self._scores if round <= min(going, default=round)):
+        active = [self.histories[name].round for name in self.histories.keys() - self.gone - self._absent]
+        for round in sorted(round for round in self._scores if round <= min(active, default=round)):
             scores = self._scores.pop(round)
             if not self._quiet and not sys.stdout.isatty():
                 means = format_means(scores.values())
@@ -181,14 +194,14 @@ class Progress:
             used = history.last_round.get("used")
             is_leader = history.last_round.get("leader") == name
             state = history.state(name not in self.gone and history.exit is None, self._rounds)
-            notes = ["leader"] * is_leader + ["faulty"] * (not history.honest) + [state] * (state != "running")
+            labels = ["leader"] * is_leader + ["faulty"] * (not history.honest) + [state] * (state != NodeState.RUNNING)
             table.add_row(
                 Text(printable(name)),
                 ProgressBar(self._rounds, history.round, width=16),
                 f"{history.round}/{self._rounds}",
                 Text(format_metrics(history.metrics)),
                 f"{len(used.keys() - {name})} peers" if used else "",
-                " ".join(notes),
+                " ".join(labels),
             )
         means = format_means([history.metrics for history in self.histories.values() if history.honest])
         table.add_row(f"all {len(self.histories)}", "", "", Text(means), style="bold")

@@ -1,68 +1,60 @@
-"""Starts and resumes a run's daemons. Cheap checks come before torch is imported."""
+"""Reopens a stored run: loads what its nodes need, and checks that they can go on. Only the loading imports torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import InputError
-from ...text import counted, printable
-from ...topology.graph import Graph, listed, quoted
-from ...topology.roster import Roster
+from ...text import counted
+from ...topology.graph import quoted
 from ..config.file import locating
-from ..config.node_names import first_graph
 from ..config.schema import Config
-from ..daemon.addresses import Address, address_of
-from ..daemon.descriptors import check_descriptors, check_descriptors_in
 from ..storage.events import EventReader
+from ..storage.history import History
 from ..storage.run_folder import RunFolder
-from .commands import RosterCourier, TopologyWatch, take_up_saved_topology
-from .create_run import check_members, choose_folder, found, local_members
-from .progress import Progress, announce
 
 if TYPE_CHECKING:
     from ..learning.experiment import Experiment
 
+Histories = Mapping[str, History]
+"""By node. A command reads each log once, and passes these on."""
 
-def start(
-    config: Config, out: str | Path | None, quiet: bool = False, graph: Graph | None = None
-) -> tuple[RunFolder, bool]:
-    """Make a run and see it through. Returns its folder, and whether it was interrupted."""
-    run = choose_folder(out)
-    if config.hosts is not None:
-        from ..deploy.ssh import remote
 
-        remote.start(run, config, quiet)
-        return run, False
-    graph = graph or first_graph(config)
-    check_members(config, graph.names)
+def reopen(run: RunFolder, names: Sequence[str]) -> "Experiment":
+    """Load what these nodes need. Raises `InputError` if something has changed that their state cannot follow."""
+    return _load(run, run.histories(names), check_unused=False)
+
+
+def prepare_nodes(run: RunFolder, histories: Histories, check_unused: bool = False) -> "Experiment":
+    """`reopen` the run to start the nodes with these histories, and record what they will train with.
+
+    `check_unused` refuses, at the first start, settings that have no effect. It is for a run that was created without
+    data, and so without a model to check them against.
+    """
     from ..learning import inputs
-    from ..learning.experiment import prepare_new
 
-    experiment = prepare_new(config.model_copy(update={"nodes": len(graph.names)}), graph.names)
-    check_descriptors(experiment, [graph])
-    found(run, experiment.config, graph, *local_members(config, graph.names))
-    run.save_encoding(experiment.task.encoding)
+    run.check_writable()
+    _check_total(run.config().rounds, histories)
+    experiment = _load(run, histories, check_unused)
     inputs.record(run, experiment)
-    return run, run_local(run, experiment, graph.names, quiet)
+    return experiment
 
 
-def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
-    """Load what the `local` nodes need. Raises if something has changed that their state cannot follow."""
+def _load(run: RunFolder, histories: Histories, check_unused: bool) -> "Experiment":
     from ..config.unused import refuse_unused
     from ..learning import inputs
     from ..learning.experiment import check_settings, prepare, unused_in
 
-    roster, config = run.roster().roster, run.config()
+    roster, config, local = run.roster().roster, run.config(), list(histories)
     names = max(map(roster.nodes_for, local), key=len)
-    begun = [name for name in local if run.node(name).history().round]
+    begun = [name for name, history in histories.items() if history.round]
     with locating(run.config_file, {}):
         settled = check_settings(config)
         for old in filter(None, (inputs.Inputs.load(run.node(name)) for name in begun)):
             inputs.check_settings_kept(run, old, settled)  # first, or the data or the model would get the blame
         format_1 = any(next(EventReader(run.node(name).events).new()).get("format") == 1 for name in begun)
         experiment = prepare(config, names, local, run.encoding(), format_1)
-        if not begun and not roster.is_local:  # `covey init` had no data to build the model with
+        if check_unused and not begun:
             refuse_unused(unused_in(experiment, config), frozenset())
     for name in begun:
         for change in inputs.check_kept(run, experiment, name):
@@ -70,109 +62,36 @@ def reopen(run: RunFolder, local: Sequence[str]) -> "Experiment":
     return experiment
 
 
-def take_up(run: RunFolder, local: Sequence[str]) -> "Experiment":
-    """`reopen` the run to start these nodes, and record what they will train with."""
-    from ..learning import inputs
-
-    run.check_writable()
-    _check_total(run, run.config().rounds, local)
-    experiment = reopen(run, local)
-    inputs.record(run, experiment)
-    return experiment
-
-
-def _check_total(run: RunFolder, rounds: int, names: Sequence[str]) -> None:
-    reached = {name: run.node(name).history().round for name in names}
-    if rounds < reached[furthest := max(reached, key=reached.__getitem__)]:
+def _check_total(rounds: int, histories: Histories) -> None:
+    name, furthest = max(histories.items(), key=lambda item: item[1].round)
+    if rounds < furthest.round:
         raise InputError(
-            f"the total of {counted(rounds, 'round')} counts from the start of the run, and node {quoted(furthest)} "
-            f"has done {reached[furthest]}; give --rounds {reached[furthest]} or more"
+            f"the total of {counted(rounds, 'round')} counts from the start of the run, and node {quoted(name)} "
+            f"has done {furthest.round}; give --rounds {furthest.round} or more"
         )
 
 
-def extend(run: RunFolder, rounds: int | None) -> None:
-    """Raise or lower the run's total of rounds. A total that a node has already passed is refused."""
+def set_total(run: RunFolder, rounds: int | None, histories: Histories | None = None) -> None:
+    """Change the run's total of rounds, if one is given. Raises `InputError` if any node is already past it.
+
+    The logs of nodes that are not in `histories` are read.
+    """
     if rounds is not None and rounds != run.config().rounds:
         run.check_writable()
-        _check_total(run, Config.parse({"rounds": rounds}).rounds, run.roster().roster.names)
+        known = histories or {}
+        everyone = {name: known.get(name) or run.node(name).history() for name in run.roster().roster.names}
+        _check_total(Config.parse({"rounds": rounds}).rounds, everyone)
         run.save_total(rounds)
 
 
 @contextmanager
-def new_total(run: RunFolder, rounds: int | None) -> Iterator[None]:
-    """`extend` the run, and put the old total back if the block fails."""
+def new_total(run: RunFolder, rounds: int | None, histories: Histories | None = None) -> Iterator[None]:
+    """`set_total`, and put the old total back if the block fails."""
     old = run.config().rounds
-    extend(run, rounds)
+    set_total(run, rounds, histories)
     try:
         yield
     except BaseException:
         if rounds not in (None, old):
             run.save_total(old)
         raise
-
-
-def resume(run: RunFolder, rounds: int | None = None, quiet: bool = False) -> bool:
-    """Go on with a run that Covey started. Returns whether it was interrupted."""
-    roster = run.roster().roster
-    if roster.is_over_ssh:
-        from ..deploy.ssh import remote
-
-        remote.resume(run, rounds, quiet)
-        return False
-    if roster.is_allocated:
-        raise InputError(f"Slurm starts this run's nodes; go on with `{run.resuming()}`, which takes --rounds")
-    if not roster.is_local and not all(Address.parse(member.address or "").is_loopback for member in roster.members):
-        raise InputError("this run's nodes are started by hand; go on with `covey node`, which takes --rounds, at each")
-    if running := [name for name in roster.names if run.node(name).pid()]:
-        raise InputError(f"{listed(running)} still run; use `covey stop` first, or `covey node` to bring back one node")
-    with new_total(run, rounds):
-        experiment = take_up(run, roster.names)
-    announce(take_up_saved_topology(run))
-    check_descriptors_in(run, experiment)
-    return run_local(run, experiment, roster.names, quiet)
-
-
-def subject_of(config: Config) -> str:
-    """What a run learns from: its data, or a user's task that brings its own."""
-    has_own_data = ".py:" in config.task and config.data == Config.model_fields["data"].default
-    return Path(config.task).name if has_own_data else config.data
-
-
-def introduce(run: RunFolder) -> None:
-    config, roster = run.config(), run.roster().roster
-    about = f"{Path(config.method).name} ({config.mode}) on {subject_of(config)}, topology {roster.eras[-1].source}"
-    print(printable(f"{run.path}: {counted(len(roster.names), 'node')}, {about}"), flush=True)
-
-
-def run_local(run: RunFolder, experiment: "Experiment", names: Sequence[str], quiet: bool) -> bool:
-    from ..deploy.local import LocalProcesses
-
-    config = experiment.config
-    if not quiet:
-        announce(experiment.task.notices)
-        introduce(run)
-    with Progress(run, names, config.rounds, quiet) as progress:
-        watch, courier = TopologyWatch(run, config.topology, progress.say), RosterCourier(run)
-        processes = LocalProcesses(run, experiment, names)
-        reported: set[str] = set()
-
-        def look() -> None:
-            progress.refresh()
-            for name in processes.statuses.keys() - reported:
-                reported.add(name)
-                progress.gone.add(name)
-                if processes.statuses[name] < 0:
-                    progress.say(f"node {name} was killed by signal {-processes.statuses[name]}")
-            watch.check()
-            courier.check()
-
-        processes.wait(look, progress.say, config.network.give_up)
-    return processes.interrupts > 0
-
-
-def threads_for(run: RunFolder, roster: Roster, name: str) -> int:
-    """This machine's cores, shared among the nodes that are on it."""
-    from ..daemon.process import cores
-
-    hosts = {member.name: (address_of(run, member) or "").rpartition(":")[0] for member in roster.members}
-    return max(1, cores() // list(hosts.values()).count(hosts[name]))

@@ -1,51 +1,62 @@
 """How each node of a run is: from its own report where it answers, and otherwise from its files."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ...protocol.messages import Report
-from ...protocol.peers import FINISHED
+from ...protocol.reasons import Cause
 from ...text import columns, printable
 from ...topology.graph import quoted
 from ...topology.roster import Member, Roster
 from ..daemon.addresses import Address, address_of
 from ..daemon.answers import Answers, Silence, reports_in
-from ..deploy import by_hand
+from ..storage.events import NodeState
 from ..storage.history import History
 from ..storage.run_folder import RunFolder
-from .commands import query
 from .progress import describe_waiting, format_metrics
 
 NodeStatus = dict[str, Any]
 
-MAY_DIFFER = ("running", "failed", "unreachable")
-"""A node that all refuse soon gives up, but its peers still know why."""
-NOT_ASKED = Silence("unreachable", "only the operator can ask it")
+MISMATCHES = {
+    Cause.OTHER_RUN: NodeState.OTHER_RUN,
+    Cause.OTHER_SETTINGS: NodeState.OTHER_SETTINGS,
+    Cause.OTHER_MODEL: NodeState.OTHER_MODEL,
+}
+MAY_MISMATCH = (NodeState.RUNNING, NodeState.FAILED, NodeState.UNREACHABLE)
+"""A node that all its peers refuse soon gives up, but they still know why."""
+NOT_ASKED = Silence(NodeState.UNREACHABLE, "only the operator can ask it")
+NOT_SHOWN = ("name", "run", "used", "links", "budget", "causes", "differences")
+"""The keys of a report that are left out of a node's status."""
 
 
 def _from_report(name: str, state: dict[str, Any], roster: Roster, rounds: int) -> NodeStatus:
-    status = {key: value for key, value in state.items() if key not in ("name", "run", "used", "links", "budget")}
-    status |= {"state": "running", "trusted": [peer for peer in state["used"] if peer != name], "detail": ""}
+    status = {key: value for key, value in state.items() if key not in NOT_SHOWN}
+    status |= {"state": NodeState.RUNNING, "trusted": [peer for peer in state["used"] if peer != name], "detail": ""}
     if (state["run"], state["name"]) != (roster.run, name):
-        return status | {"state": "another run", "detail": f"node {state['name']} of run {state['run']} listens there"}
-    return status | ({"state": "finished"} if state["round"] >= rounds else {})
+        return status | {
+            "state": NodeState.OTHER_RUN,
+            "detail": f"node {state['name']} of run {state['run']} listens there",
+        }
+    return status | ({"state": NodeState.FINISHED} if state["round"] >= rounds else {})
 
 
 def _from_files(
     run: RunFolder, member: Member, history: History, silence: Silence, rounds: int, running: bool | None
 ) -> NodeStatus:
-    """`running` is what the node's machine says, if it can be asked."""
+    """Return a silent node's status. `running` is what its machine says, or None if that cannot be asked."""
     address = address_of(run, member)
     state, detail = silence.kind, silence.detail + (f" ({address})" if address else "")
-    if running is False or (running is None and silence.kind == "unreachable" and history.exit):
-        if silence.kind == "unreachable" or member.address is None:
-            state, detail = history.state(False, rounds), (history.exit or {}).get("reason", "").rpartition("\n")[2]
+    if running is False or (running is None and silence.kind == NodeState.UNREACHABLE and history.exit):
+        if silence.kind == NodeState.UNREACHABLE or member.address is None:
+            state = history.state(False, rounds)
+            detail = history.exit.get("reason", "").rpartition("\n")[2] if history.exit else ""
     elif running and silence is NOT_ASKED:
-        state, detail = "running", ""
+        state, detail = NodeState.RUNNING, ""
     elif silence is NOT_ASKED:
         state, detail = history.state(False, rounds), silence.detail
-    elif running and silence.kind == "unreachable":
+    elif running and silence.kind == NodeState.UNREACHABLE:
         if address is None or Address.parse(address).is_loopback:
-            state, detail = "starting", ""
+            state, detail = NodeState.STARTING, ""
         else:
             detail = f"it runs, but {address} cannot be reached from here: it is still starting, or there is a firewall"
     return {
@@ -60,72 +71,57 @@ def _from_files(
     }
 
 
-def _mark_unknown(
-    node: NodeStatus, name: str, reports: dict[str, Report], clues: list[str | None], rounds: int
-) -> None:
-    """Silence says nothing of a node whose log is elsewhere, as it exits once it has finished. Its peers may know."""
+def _mark_unknown(node: NodeStatus, name: str, reports: dict[str, Report], clues: list[str], rounds: int) -> None:
+    """Ask the peers' reports about a silent node whose log is elsewhere: it may simply have finished and exited."""
     node["round"] = node["round"] or None
-    if witnesses := [peer for peer, report in reports.items() if report.state["absent"].get(name) == FINISHED]:
-        node |= {"state": "finished", "round": rounds, "detail": f"as it told node {quoted(witnesses[0])}"}
+    if told := [peer for peer, report in reports.items() if report.state["causes"].get(name) == Cause.FINISHED]:
+        node |= {"state": NodeState.FINISHED, "round": rounds, "detail": f"as it told node {quoted(told[0])}"}
     elif not any(name in report.state["absent"] or name in report.state["waiting"] for report in reports.values()):
-        node |= {"state": by_hand.UNKNOWN, "detail": "; ".join(filter(None, [*clues, node["detail"]]))}
+        node |= {"state": NodeState.UNKNOWN, "detail": "; ".join(filter(None, [*clues, node["detail"]]))}
 
 
 def _mark_mismatches(nodes: dict[str, NodeStatus], reports: dict[str, Report]) -> None:
-    """Refusal is mutual, so the odd one out is the node that more peers refuse than its accuser is refused by."""
-    refusals: dict[str, dict[str, str]] = {name: {} for name in nodes}
-    for accuser, report in reports.items():
-        for name, reason in report.state["absent"].items():
-            if reason.startswith("refused: ") and name in nodes:
-                refusals[name][accuser] = reason.removeprefix("refused: ")
-    for name, accusers in refusals.items():
-        for accuser, reason in accusers.items():
-            if len(accusers) >= len(refusals[accuser]) and nodes[name]["state"] in MAY_DIFFER:
-                kind = "different model" if reason.startswith("tensor ") else "different settings"
-                nodes[name] |= {"state": "another run" if "another run" in reason else kind}
-                nodes[name]["detail"] = f"as node {accuser} sees it, {reason}"
+    """Mark the nodes whose setup differs. Refusal is mutual, so of two nodes it is the one that more peers refuse."""
+    refusals: dict[str, list[str]] = {name: [] for name in nodes}
+    for peer, report in reports.items():
+        for name, cause in report.state["causes"].items():
+            if cause in MISMATCHES and name in nodes:
+                refusals[name].append(peer)
+    for name, peers in refusals.items():
+        for peer in peers:
+            if len(peers) >= len(refusals[peer]) and nodes[name]["state"] in MAY_MISMATCH:
+                state = reports[peer].state
+                detail = f"as node {peer} sees it, {state['differences'].get(name, 'they differ')}"
+                nodes[name] |= {"state": MISMATCHES[state["causes"][name]], "detail": detail}
 
 
-def _ask_machines(run: RunFolder, roster: Roster, names: list[str]) -> dict[str, bool]:
-    """Whether each of these has a daemon, where that can be found out."""
-    if roster.is_over_ssh and names:
-        from ..deploy.ssh.remote import look
+def node_statuses(
+    run: RunFolder,
+    answers: Answers,
+    running: Mapping[str, bool],
+    histories: Mapping[str, History],
+    rounds: int,
+    untraced: Mapping[str, list[str]],
+) -> tuple[dict[str, NodeStatus], list[str]]:
+    """Return each node's status, and the names of those whose state is unknown.
 
-        return look(run, [roster.member(name) for name in names])
-    held = {name: run.node(name).pid() is not None for name in names}
-    return {name: is_held for name, is_held in held.items() if is_held or roster.is_local}
-
-
-def _ask_nodes(run: RunFolder, roster: Roster) -> Answers:
-    if roster.is_by_hand and not run.operator_key_file.exists():  # a site's folder
-        return dict.fromkeys(roster.names, NOT_ASKED)
-    return query(run, roster.members)
-
-
-def run_status(run: RunFolder) -> dict[str, Any]:
-    """Each node's state. A `round` is None where it is not known, and `advice` then says how to find out."""
-    roster = run.roster().roster
-    answers = _ask_nodes(run, roster)
-    reports, silent = reports_in(answers), [name for name, answer in answers.items() if isinstance(answer, Silence)]
-    running = _ask_machines(run, roster, silent)
-    histories = {name: run.node(name).history() for name in silent}
-    rounds = by_hand.total_of(run, roster, histories.values())
-    sightings, nodes = by_hand.sightings(histories, rounds), {}
+    The other mappings are about the nodes that sent no report: whether their machines say that they run, their logs,
+    and what is known of those whose logs do not tell their state.
+    """
+    roster, reports, nodes = run.roster().roster, reports_in(answers), {}
     for member in roster.members:
         if isinstance(answer := answers[name := member.name], Report):
             nodes[name] = _from_report(name, answer.state, roster, rounds)
             continue
         nodes[name] = _from_files(run, member, histories[name], answer, rounds, running.get(name))
-        if answer.kind == "unreachable" and by_hand.is_unknown(run, roster, name, histories[name]):
-            ending = f"its log here {by_hand.breaking_off(histories[name])}" if histories[name].start else None
-            _mark_unknown(nodes[name], name, reports, [ending, sightings.get(name)], rounds)
+        if answer.kind == NodeState.UNREACHABLE and name in untraced:
+            _mark_unknown(nodes[name], name, reports, untraced[name], rounds)
     _mark_mismatches(nodes, reports)
-    unknown = [name for name, node in nodes.items() if node["state"] == by_hand.UNKNOWN]
-    advice = by_hand.advice(run, unknown) if unknown else None
-    return {"rounds": rounds, "topology": roster.eras[-1].source, "nodes": nodes, "advice": advice}
+    return nodes, [name for name, node in nodes.items() if node["state"] == NodeState.UNKNOWN]
 
 
 def format_bytes(count: float) -> str:
+    """Format a size to three digits, in decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -134,6 +130,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_status(status: dict[str, Any]) -> str:
+    """Format what `Deployment.status` returns as a table."""
     rows = [["node", "state", "round", "role", "score", "trusts", "sent", "waits for"]]
     for name, node in status["nodes"].items():
         trusted = node["trusted"]

@@ -1,1 +1,4 @@
-"""The ways to start a run's daemons: on one machine, by hand, over SSH and by Slurm."""
+"""The ways to start and reach a run's daemons. Each is a `Deployment` (see `base.py`) in one file or folder.
+
+To add a way: write its class, name it in `topology.roster.DeploymentKind`, and list it in `registry.py`.
+"""

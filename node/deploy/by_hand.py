@@ -1,36 +1,106 @@
-"""What one folder can tell of nodes that were started by hand, and so keep their logs at their own sites."""
+"""Each site starts its own node with `covey node`, and keeps its log and its model until they are copied by hand."""
 
 from collections.abc import Collection, Iterable, Mapping
 
-from ...errors import CoveyError
+from ...errors import CoveyError, InputError
+from ...text import columns, printable
 from ...topology.graph import listed, quoted
-from ...topology.roster import Roster
+from ...topology.roster import DeploymentKind
+from ..config.schema import Config
+from ..control.status import NOT_ASKED
+from ..daemon.addresses import Address
+from ..daemon.answers import Answers, reports_in
 from ..storage.history import History
-from ..storage.run_folder import RunFolder, file_name
-
-UNKNOWN = "unknown"
-"""The state of a node that may have finished, failed or never started."""
+from ..storage.run_folder import file_name
+from .common.listed_hosts import ListedHosts
+from .local import resume_here
 
 
 class NoLogsError(CoveyError):
-    """No node's log is here. That says nothing against the run, so the status is that of any run with unknown nodes."""
+    """No node's log is here. The run may be fine, so the exit status is that of any run with unknown nodes."""
 
     exit_status = 3
 
 
-def is_unknown(run: RunFolder, roster: Roster, name: str, history: History) -> bool:
-    """Whether this folder cannot tell what became of the node: it did not run here, and no log of its end is here."""
-    return roster.is_by_hand and history.exit is None and not (run.node(name).path / "pid").exists()
+class ByHand(ListedHosts):
+    kind = DeploymentKind.BY_HAND
+    started_by_sites = True
+    model_advice = "copy a site's nodes/NAME/model.safetensors into this folder"
+
+    def next_steps(self) -> str:
+        members, data = self.run.roster().roster.members, self.run.config().data
+        pack = f"covey pack {self.shell_path}"
+        lines = [f"`{pack}` makes a folder for each host; start its node there with `covey node FOLDER`"]
+        if "{node}" not in data and data != Config.model_fields["data"].default:
+            lines.append(f"the nodes split {data} among themselves, so every host needs the same copy of it")
+        elif "{node}" in data and self.run.encoding() is None:
+            lines.append(
+                "if the sites' data differ in classes or are tables, use `covey survey` and `covey agree` first"
+            )
+        table = columns([["node", "address"], *([member.name, member.address or ""] for member in members)])
+        return "\n".join([table, *map(printable, lines)])
+
+    def resume(self, rounds: int | None = None, quiet: bool = False) -> bool:
+        """Start the nodes only if all are on loopback, and so on this machine."""
+        if not all(Address.parse(member.address or "").is_loopback for member in self.run.roster().roster.members):
+            raise InputError(
+                "this run's nodes are started by hand; go on with `covey node`, which takes --rounds, at each"
+            )
+        return resume_here(self.run, rounds, quiet, check_unused=True)
+
+    def resume_command(self, rounds: int | None = None) -> str:
+        return f"covey node FOLDER --rounds {rounds}, at each site" if rounds else "covey node, at each site"
+
+    def query(self) -> Answers:
+        if not self.run.operator_key_file.exists():  # a site's folder
+            return dict.fromkeys(self.run.roster().roster.names, NOT_ASKED)
+        return super().query()
+
+    def total_rounds(self, histories: Iterable[History]) -> int:
+        """Allow for sites that have raised the total in their own folders."""
+        return max([self.run.config().rounds, *(history.round for history in histories)])
+
+    def unknown_nodes(self, histories: Mapping[str, History], rounds: int) -> dict[str, list[str]]:
+        """Return the nodes that did not run here, and whose logs here have no end."""
+        last_counted, unknown = _last_counted(histories, rounds), dict[str, list[str]]()
+        for name, history in histories.items():
+            if history.exit is None and not self.run.node(name).pid_file.exists():
+                unknown[name] = [f"its log here {_describe_end(history)}"] if history.start else []
+                unknown[name] += [last_counted[name]] if name in last_counted else []
+        return unknown
+
+    def unknown_advice(self, names: Collection[str]) -> str:
+        histories = self.run.histories(self.run.roster().roster.names)
+        partial, parts = [name for name in names if histories[name].start], []
+        if missing := [name for name in names if name not in partial]:
+            parts.append(
+                f"there is no log of {listed(missing)} here; once a node has exited, {self._copy_advice(missing)}"
+            )
+        if partial:
+            first, *others = partial
+            longer = self.resume_command(2 * self.total_rounds(histories.values()))
+            parts.append(
+                f"the log of {quoted(first)} {_describe_end(histories[first])}"
+                + (f", and there is no end to that of {listed(others)}" if others else "")
+                + f"; if the site has more of it, {self._copy_advice(partial)} again; if not, the node was killed: "
+                f"start it again while the others run, or else go on with: {longer}"
+            )
+        return "; ".join(parts)
+
+    def _copy_advice(self, names: Collection[str]) -> str:
+        folder = f"nodes/{file_name(*names) if len(names) == 1 else 'NAME'}"
+        return f"copy {folder}/events.jsonl from its site into {self.run.path / folder}"
+
+    def gather(self) -> list[str]:
+        """Copy nothing. Raises `NoLogsError` if no node runs and no log is here, as there is nothing to sum up."""
+        names, alive = self.run.roster().roster.names, {*super().gather(), *reports_in(self.query())}
+        if not alive and not any(self.run.node(name).events.exists() for name in names):
+            raise NoLogsError(self.unknown_advice(names))
+        return [name for name in names if name in alive]
 
 
-def total_of(run: RunFolder, roster: Roster, histories: Iterable[History]) -> int:
-    """Return the run's total of rounds. Sites that start their own nodes may have raised it without this folder."""
-    reached = [history.round for history in histories if roster.is_by_hand]
-    return max([run.config().rounds, *reached])
-
-
-def sightings(histories: Mapping[str, History], rounds: int) -> dict[str, str]:
-    """For each node whose model counted in the last round of one of these logs, the latest such round, in words."""
+def _last_counted(histories: Mapping[str, History], rounds: int) -> dict[str, str]:
+    """Describe, for each node whose model counted in the last round of one of these logs, the latest such round."""
     return {
         peer: f"its model counted in round {history.round} of {rounds} at node {quoted(name)}"
         for name, history in sorted(histories.items(), key=lambda item: item[1].round)
@@ -39,35 +109,6 @@ def sightings(histories: Mapping[str, History], rounds: int) -> dict[str, str]:
     }
 
 
-def going_on(total: int) -> str:
-    """Return the command that brings all sites together again. A node with rounds left waits for the others."""
-    return f"covey node FOLDER --rounds {total}, at each site"
-
-
-def breaking_off(history: History) -> str:
-    """Say where a log without an end stops."""
+def _describe_end(history: History) -> str:
+    """Say where a log without an `exit` event stops."""
     return f"breaks off after round {history.round}" if history.round else "breaks off in round 1"
-
-
-def _copying(run: RunFolder, names: Collection[str]) -> str:
-    folder = f"nodes/{file_name(*names) if len(names) == 1 else 'NAME'}"
-    return f"copy {folder}/events.jsonl from its site into {run.path / folder}"
-
-
-def advice(run: RunFolder, names: Collection[str]) -> str:
-    """Say how to make these nodes known here."""
-    partial = {name: history for name in names if (history := run.node(name).history()).start}
-    parts = []
-    if missing := [name for name in names if name not in partial]:
-        parts.append(f"there is no log of {listed(missing)} here; once a node has exited, {_copying(run, missing)}")
-    if partial:
-        first, *others = partial
-        roster = run.roster().roster
-        total = total_of(run, roster, (run.node(name).history() for name in roster.names))
-        parts.append(
-            f"the log of {quoted(first)} {breaking_off(partial[first])}"
-            + (f", and there is no end to that of {listed(others)}" if others else "")
-            + f"; if the site has more of it, {_copying(run, partial)} again; if not, the node was killed: "
-            f"start it again while the others run, or else go on with: {going_on(2 * total)}"
-        )
-    return "; ".join(parts)

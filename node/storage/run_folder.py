@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import shlex
 import signal
 import socket
 import time
@@ -70,6 +69,11 @@ class NodeFolder:
         return self.path / "inputs.json"
 
     @property
+    def pid_file(self) -> Path:
+        """Locked while the daemon runs, and left behind when it exits."""
+        return self.path / "pid"
+
+    @property
     def stop_request(self) -> Path:
         """Tells the daemon's supervisor that the daemon was signalled to stop."""
         return self.path / ".stop.partial"
@@ -86,7 +90,7 @@ class NodeFolder:
     def claim(self) -> None:
         """Hold this name until the process ends, however it ends."""
         make_folder(self.path)
-        descriptor = os.open(self.path / "pid", os.O_RDWR | os.O_CREAT, 0o644)
+        descriptor = os.open(self.pid_file, os.O_RDWR | os.O_CREAT, 0o644)
         deadline = time.monotonic() + LOCK_PATIENCE  # for a daemon that is on its way out
         while not _lock(descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline and (pid := self.pid()):  # if none, the holder is only looking
@@ -103,7 +107,7 @@ class NodeFolder:
     def pid(self) -> int | None:
         """The daemon's process, if it runs. On a shared disk, that may be a process of another machine."""
         try:
-            with (self.path / "pid").open() as file:
+            with self.pid_file.open() as file:
                 return None if _lock(file.fileno(), fcntl.LOCK_SH) else int(file.readline() or 0) or None
         except FileNotFoundError:
             return None
@@ -170,7 +174,7 @@ class RunFolder:
         for folder in (self.path, *(node.path for node in nodes)):
             check_writable(folder)
         # Every other file is replaced, for which its folder is enough.
-        for file in (self.path / ".lock", *(file for node in nodes for file in (node.events, node.path / "pid"))):
+        for file in (self.path / ".lock", *(file for node in nodes for file in (node.events, node.pid_file))):
             if file.exists() and not os.access(file, os.W_OK):
                 raise InputError(f"cannot write to {file}, as it is read-only for you; make it writable")
 
@@ -209,6 +213,10 @@ class RunFolder:
     def node(self, name: str) -> NodeFolder:
         return NodeFolder(name, self.path / "nodes" / file_name(name))
 
+    def histories(self, names: Iterable[str]) -> dict[str, History]:
+        """Read these nodes' logs."""
+        return {name: self.node(name).history() for name in names}
+
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         return _with_code_moved(load_config(self.config_file, overrides, anchor=False), "code/", f"{self.code}/")
 
@@ -228,13 +236,6 @@ class RunFolder:
         if name is not None and name not in signed.roster.names:
             raise InputError(f"{self.path} has no node {quoted(name)}; its nodes are {listed(signed.roster.names, 20)}")
         return signed
-
-    def resuming(self) -> str:
-        """The command that goes on with this run."""
-        roster, path = self.roster().roster, shlex.quote(str(self.path))
-        if roster.is_local or roster.is_over_ssh:
-            return f"covey resume {path}"
-        return f"srun covey node {path}" if roster.is_allocated else "covey node, at each site"
 
     def operator_key(self) -> SecretKey:
         if not self.operator_key_file.exists():

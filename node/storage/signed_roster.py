@@ -7,12 +7,12 @@ import msgspec
 
 from ...errors import InputError
 from ...protocol.messages import MAX_CHUNK
-from ...topology.roster import Roster
+from ...topology.roster import ALLOCATED, DeploymentKind, Roster
 from ..files import check_format, read_file
 from .keys import SecretKey, is_signed
 
 FORMAT = 2
-"""Format 1 lacks the roster's last two fields, whose defaults hold for it."""
+"""Format 1 lacks `deployment`, which is derived on reading, and the last two fields, whose defaults hold for it."""
 
 
 class _Header(msgspec.Struct):
@@ -25,11 +25,32 @@ class _File(_Header):
     roster: msgspec.Raw
 
 
+class _DeploymentFields(msgspec.Struct):
+    deployment: DeploymentKind | None = None
+    is_local: bool = True
+    """Only in format 1."""
+
+
+def _decode(body: msgspec.Raw) -> Roster:
+    """Decode a roster of any format. The body shows which it is, since the file's `format` is not signed."""
+    roster, stored = msgspec.json.decode(body, type=Roster), msgspec.json.decode(body, type=_DeploymentFields)
+    if stored.deployment or stored.is_local:
+        return roster
+    if any(member.login is not None for member in roster.members):
+        kind = DeploymentKind.SSH
+    elif any(member.address == ALLOCATED for member in roster.members):
+        kind = DeploymentKind.SLURM
+    else:
+        kind = DeploymentKind.BY_HAND
+    return msgspec.structs.replace(roster, deployment=kind)
+
+
 @dataclass(frozen=True)
 class SignedRoster:
     roster: Roster
     signer: str
     content: bytes
+    """The file as it was signed, in whatever format. This is what is stored and passed to peers."""
 
     @classmethod
     def sign(cls, roster: Roster, operator: SecretKey) -> "SignedRoster":
@@ -46,7 +67,7 @@ class SignedRoster:
             file = msgspec.json.decode(content, type=_File)
             if signer not in (None, file.signer) or not is_signed(bytes(file.roster), file.signature, file.signer):
                 raise ValueError("it does not bear the operator's signature")
-            return cls(msgspec.json.decode(file.roster, type=Roster), file.signer, content)
+            return cls(_decode(file.roster), file.signer, content)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(f"it is not a roster ({error})") from None
 

@@ -11,14 +11,14 @@ import pytest
 import zmq
 
 from covey.node.config.schema import Config
-from covey.node.control.create_run import found
+from covey.node.control.create_run import create_run
 from covey.node.daemon.addresses import listening_endpoint, remove_socket
 from covey.node.daemon.descriptors import peer_count, raise_limit
 from covey.node.storage.keys import SecretKey
 from covey.protocol import wire
 from covey.protocol.messages import OPERATOR, Query, Report, RosterUpdate, Stop
 from covey.topology.load import load_graph
-from covey.topology.roster import Member
+from covey.topology.roster import DeploymentKind, Member
 from support.clusters import Environment, addresses, init
 from support.intruders import header
 
@@ -42,7 +42,8 @@ def listeners(run, count, transport, down):
         addresses(count) if transport == "tcp" else [None] * count,
     )
     members = [Member(name, keys[name].public, place) for name, place in zip(graph.names, places, strict=True)]
-    found(run, Config(topology="ring", mode="gossip"), graph, members, {}, is_local=transport == "ipc")
+    kind = DeploymentKind.LOCAL if transport == "ipc" else DeploymentKind.BY_HAND
+    create_run(run, Config(topology="ring", mode="gossip"), graph, members, {}, kind)
     context, poller, names = zmq.Context(), zmq.Poller(), {}
     context.max_sockets = 2 * count
     for member in (member for member in members if member.name not in down):

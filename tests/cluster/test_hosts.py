@@ -2,7 +2,7 @@ import pytest
 
 from covey.errors import InputError
 from covey.node.daemon.addresses import listening_endpoint
-from covey.node.deploy.hosts import parse_hosts
+from covey.node.deploy.common.hosts import parse_hosts
 from covey.node.storage.run_folder import RunFolder
 from covey.topology.roster import Member
 from support.clusters import stand_in_for_ssh

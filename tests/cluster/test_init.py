@@ -1,7 +1,8 @@
 import pytest
 
 from covey.node.config.schema import Config
-from covey.node.deploy.user_code import collect
+from covey.node.deploy.common.user_code import collect
+from covey.topology.roster import DeploymentKind
 from support.clusters import GATED, init, write_samples
 
 
@@ -15,7 +16,7 @@ def test_init_needs_neither_the_data_nor_the_gpu_and_keeps_secrets_private(workp
         ("1", "b.test:81"),
         ("2", "a.test:7601"),
     ]
-    assert not roster.is_local
+    assert roster.deployment == DeploymentKind.BY_HAND
     assert (config.data, config.device, config.transport) == ("~/far/{node}.csv", "cuda:7", "tcp")
     assert [path.stat().st_mode & 0o777 for path in (run.path / "keys").iterdir()] == [0o600] * 4
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 from covey.node.config.schema import Config
-from covey.node.control.create_run import found
+from covey.node.control.create_run import create_run
 from covey.node.daemon.addresses import Address
 from covey.node.deploy.ssh.connection import GREETING, Connection, HostLost, packed
 from covey.node.storage.keys import SecretKey
 from covey.topology.load import load_graph
-from covey.topology.roster import Member
+from covey.topology.roster import DeploymentKind, Member
 from support.clusters import Environment, addresses, stand_in_for_ssh
 from support.hosts import PATH
 from support.processes import wait_for
@@ -98,7 +98,7 @@ def test_status_and_stop_reach_more_hosts_than_they_can_be_connected_to(workplac
     graph, run = load_graph("ring", 16, 0), workplace.run()
     ssh, _ = stand_in_for_ssh(workplace.folder, *graph.names)
     members = [Member(name, SecretKey().public, at, name) for name, at in zip(graph.names, addresses(16), strict=True)]
-    found(run, Config(), graph, members, {}, is_local=False)
+    create_run(run, Config(), graph, members, {}, DeploymentKind.SSH)
     for name in graph.names:  # an agent that has no daemon, and costs no start of Python
         replies = b"".join(
             packed([0, reply]) for reply in (None, {name: [False, 0, b""]}, None, {name: [False, 0, b""]})

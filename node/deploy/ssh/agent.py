@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ....errors import CoveyError, InputError
-from ...control.runs import take_up, threads_for
+from ...control.runs import prepare_nodes
 from ...daemon.addresses import check_can_listen
 from ...daemon.descriptors import check_descriptors_in
 from ...files import read_piece
 from ...storage.run_folder import RunFolder
-from ..sites import write_files
-from ..surveys import source_digest, survey
+from ..common.foreground import threads_for
+from ..common.site_folders import write_files
+from ..common.surveys import source_digest, survey
 from .connection import GREETING, MAX_PIECE, packed, unpacker
 
 if TYPE_CHECKING:
@@ -65,7 +66,9 @@ class Agent:
         for name, address in addresses.items():
             check_can_listen(address, None)
             groups.setdefault(roster.nodes_for(name), []).append(name)
-        self._experiments = [take_up(self._run, local) for local in groups.values()]
+        self._experiments = [
+            prepare_nodes(self._run, self._run.histories(local), check_unused=True) for local in groups.values()
+        ]
         if addresses.keys() <= set(roster.names):  # a newcomer has no peers until it is on the roster
             self._check_descriptors()
         return [notice for experiment in self._experiments for notice in experiment.task.notices]

@@ -21,6 +21,7 @@ from typing import Any
 import msgpack
 
 from ....errors import CoveyError, InputError
+from ..common.openssh import client_command, settings_for
 
 GREETING = b"\ncovey agent\n"
 """Whatever a login script prints comes before this."""
@@ -49,26 +50,6 @@ class HostLost(CoveyError):
     """The connection failed. It says nothing of the daemons there."""
 
 
-def _client() -> list[str]:
-    try:
-        return shlex.split(os.environ.get("COVEY_SSH", "")) or ["ssh"]
-    except ValueError as error:
-        raise InputError(f"COVEY_SSH: {error}; write it as a shell command, such as `ssh -F FILE`") from None
-
-
-def _settings(login: str) -> dict[str, str]:
-    """What the user's SSH config comes to for a login, by keywords in lower case."""
-    with suppress(OSError):
-        found = subprocess.run([*_client(), "-G", "--", login], stdin=subprocess.DEVNULL, capture_output=True)
-        return dict(line.partition(" ")[::2] for line in os.fsdecode(found.stdout).splitlines())
-    return {}
-
-
-def real_host(login: str) -> str | None:
-    """The host that the user's SSH config makes of a login, which may be an alias."""
-    return _settings(login).get("hostname")
-
-
 def _is_proxied(settings: dict[str, str]) -> bool:
     return "proxyjump" in settings or "proxycommand" in settings
 
@@ -78,7 +59,7 @@ def _connect_timeout(settings: dict[str, str]) -> int:
     if (own := settings.get("connecttimeout", "")).isdecimal():
         return int(own)
     hops = [f"ssh://{hop.removeprefix('ssh://')}" for hop in settings.get("proxyjump", "").split(",") if hop]
-    owns = [_settings(hop).get("connecttimeout", "") for hop in hops] or [""] * _is_proxied(settings)
+    owns = [settings_for(hop).get("connecttimeout", "") for hop in hops] or [""] * _is_proxied(settings)
     return CONNECT_TIME + sum(int(own) if own.isdecimal() else CONNECT_TIME for own in owns)
 
 
@@ -129,7 +110,7 @@ class Connection:
 
     def _log_in(self, prompts: bool) -> None:
         """Others use a jump host too, and it may admit fewer than is usual, so there a drop is tried again."""
-        settings = _settings(self.login)
+        settings = settings_for(self.login)
         timeout, server = _connect_timeout(settings), _first_server(self.login, settings)
         options = [*_NO_SESSION_EXTRAS, *([] if prompts else ["-oBatchMode=yes"])]
         if not (prompts and _is_proxied(settings)):  # or typing the jump host's password would count
@@ -153,7 +134,13 @@ class Connection:
 
     def _start(self, options: list[str]) -> None:
         self._errors, self._said = tempfile.TemporaryFile(), ""  # noqa: SIM115
-        command = [*_client(), *options, "--", self.login, shlex.join(["sh", "-c", _FIND_AND_RUN, "sh", *_programs()])]
+        command = [
+            *client_command(),
+            *options,
+            "--",
+            self.login,
+            shlex.join(["sh", "-c", _FIND_AND_RUN, "sh", *_programs()]),
+        ]
         try:
             pipe = subprocess.PIPE
             self._ssh = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=self._errors)

@@ -5,11 +5,11 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...errors import InputError
-from ...tasks.plugins import file_of
-from ..config.schema import Config
-from ..files import read_file
-from ..storage.run_folder import CODE_KEYS
+from ....errors import InputError
+from ....tasks.plugins import file_of
+from ...config.schema import Config
+from ...files import read_file
+from ...storage.run_folder import CODE_KEYS
 
 MAX_FILES = 2000
 MAX_BYTES = 32 << 20

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ...errors import InputError
-from ...topology.graph import quoted
-from ..daemon.addresses import Address, split_port
-from .ssh.connection import real_host
+from ....errors import InputError
+from ....topology.graph import quoted
+from ...daemon.addresses import Address, split_port
+from .openssh import real_host
 
 FIRST_PORT = 7600
 

@@ -13,7 +13,7 @@ from ....topology.roster import Member
 from ...daemon.descriptors import require_spare
 from ...files import make_folder, read_piece, replacing
 from ...storage.run_folder import RunFolder, file_name
-from ..sites import site_files
+from ..common.site_folders import site_files
 from .connection import DESCRIPTORS_HELD, DESCRIPTORS_TO_START, MAX_PIECE, Connection, HostLost
 
 AT_ONCE = 64
@@ -83,7 +83,7 @@ class Machine:
     def install(self) -> None:
         self.call("install", site_files(self._run, self.names))
 
-    def look(self) -> None:
+    def sync_logs(self) -> None:
         """Bring the copies of the logs, and `running`, up to date."""
         while True:
             logs = {name: self._run.node(name).events for name in self.names}
@@ -107,12 +107,12 @@ class Machine:
                         piece = self.call("model", name, file.tell())
 
 
-class Fleet:
+class Machines:
     """`lost` has the error of each machine that cannot be reached."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._identity = run, run.roster().roster.run
-        self.machines: dict[str, Machine] = {}
+        self.by_login: dict[str, Machine] = {}
         self.lost: dict[str, CoveyError] = {}
 
     def __enter__(self) -> Self:
@@ -122,38 +122,38 @@ class Fleet:
         self.close()
 
     def close(self) -> None:
-        connections = [machine.connection for machine in self.machines.values() if machine.connection]
+        connections = [machine.connection for machine in self.by_login.values() if machine.connection]
         for connection in connections:
             connection.hang_up()
         with ThreadPoolExecutor(AT_ONCE) as pool:
             pool.map(Connection.close, connections)
 
-    def place(self, members: Iterable[Member]) -> list[Machine]:
+    def assign(self, members: Iterable[Member]) -> list[Machine]:
         """Deal with these members from now on. Returns the machines that are new."""
-        by_login: dict[str, list[Member]] = {}
+        groups: dict[str, list[Member]] = {}
         for member in members:
             if member.login is not None:
-                by_login.setdefault(member.login, []).append(member)
-        new = [Machine(self._run, self._identity, login) for login in by_login if login not in self.machines]
-        self.machines |= {machine.login: machine for machine in new}
-        for login, machine in self.machines.items():
-            machine.members = by_login.get(login, [])
+                groups.setdefault(member.login, []).append(member)
+        new = [Machine(self._run, self._identity, login) for login in groups if login not in self.by_login]
+        self.by_login |= {machine.login: machine for machine in new}
+        for login, machine in self.by_login.items():
+            machine.members = groups.get(login, [])
         return new
 
     def connect(self, members: Iterable[Member], prompts: bool = True) -> Self:
         """All at once, and then one by one to those that may want a password or have a new host key."""
-        self.place(members)
-        require_spare(f"connecting to {counted(len(self.machines), 'host')}", _descriptors_for(len(self.machines)))
+        self.assign(members)
+        require_spare(f"connecting to {counted(len(self.by_login), 'host')}", _descriptors_for(len(self.by_login)))
         self.each(Machine.connect)
         for login in list(self.lost) if prompts and sys.stdin.isatty() else []:
             with suppress(HostLost):
-                self.machines[login].connect(prompts=True)
+                self.by_login[login].connect(prompts=True)
                 del self.lost[login]
         return self
 
     @property
     def reached(self) -> list[Machine]:
-        return [machine for login, machine in self.machines.items() if login not in self.lost]
+        return [machine for login, machine in self.by_login.items() if login not in self.lost]
 
     @property
     def running(self) -> list[str]:

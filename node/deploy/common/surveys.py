@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import xxhash
 
-from ...errors import InputError
-from ...seeds import derive_seed
-from ...topology.graph import listed
-from ..config.file import locating
-from ..control.progress import announce
-from ..files import read_json, write_json
-from ..storage.run_folder import RunFolder
+from ....errors import InputError
+from ....seeds import derive_seed
+from ....topology.graph import listed
+from ...config.file import locating
+from ...control.progress import announce
+from ...files import read_json, write_json
+from ...storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from ...tasks.base import Task
+    from ....tasks.base import Task
 
 FORMAT = 2
 
@@ -28,7 +28,7 @@ Surveys = dict[str, dict[str, Any]]
 def _task(run: RunFolder) -> "Task":
     import torch
 
-    from ..learning.experiment import build_task, seed_everything
+    from ...learning.experiment import build_task, seed_everything
 
     config = run.config()
     torch.set_num_threads(1)  # daemons may be forked from this process
@@ -38,7 +38,7 @@ def _task(run: RunFolder) -> "Task":
 
 
 def _survey(task: "Task", names: Iterable[str]) -> Surveys:
-    from ...tasks.plugins import blame_user_code
+    from ....tasks.plugins import blame_user_code
 
     with blame_user_code("surveying the data"):
         return {name: task.survey(name) for name in names}
@@ -50,7 +50,7 @@ def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
 
 def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> list[str]:
     """Store the encoding that the founders' surveys come to. Prints the task's notices, and returns them."""
-    from ...tasks.plugins import blame_user_code
+    from ....tasks.plugins import blame_user_code
 
     founders = run.roster().roster.remaining_founders
     if missing := set(founders) - set(surveys):

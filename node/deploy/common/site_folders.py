@@ -1,15 +1,14 @@
-"""What a host needs of a run folder: no secret but its own nodes' keys, and no data."""
+"""The part of a run folder that a host gets. It holds no data, and no secret but the keys of that host's nodes."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ...errors import InputError
-from ..files import make_folder, read_file, write_file
-from ..storage.run_folder import RunFolder, file_name
+from ...files import make_folder, read_file, write_file
+from ...storage.run_folder import RunFolder, file_name
 
 
 def site_files(run: RunFolder, names: Iterable[str]) -> dict[str, bytes]:
-    """By their paths in the folder. A node that made its own key has none here."""
+    """Return the files that these nodes need, by their paths in the folder. A site's own key is not among them."""
     code = sorted((run.path / run.code.name).rglob("*"))
     paths = [run.config_file, run.encoding_file, *code, *map(run.key_file, names)]
     wanted = [path for path in (*paths, run.roster_file) if path.is_file() and "__pycache__" not in path.parts]
@@ -17,6 +16,7 @@ def site_files(run: RunFolder, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def write_files(run: RunFolder, files: Mapping[str, bytes]) -> None:
+    """Write these files into a run folder, with keys readable only by their owner."""
     make_folder(run.path, 0o700)
     for name, content in files.items():
         path = run.path / name
@@ -30,8 +30,6 @@ def pack(run: RunFolder, names: Iterable[str], out: Path) -> dict[str, Path]:
     folders = {}
     for name in names:
         roster, site = run.roster(name).roster, RunFolder(out / file_name(name))
-        if roster.is_local:
-            raise InputError(f"{run.path} runs on one machine; make a run for several with `covey init`")
         if not site.roster_file.exists() or site.roster().roster.run != roster.run:
             site.check_unused()
         site.check_writable()
