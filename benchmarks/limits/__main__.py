@@ -18,7 +18,7 @@ import made_up
 import torch
 from timing import as_a_program, covey_run, in_a_fork, round_of, run_options, seconds
 
-import covey.node.deploy.local  # these two, so that no fork has them to import
+import covey.node.deploy.common.local_processes  # these two, so that no fork has them to import
 import covey.tasks.classify.tables  # noqa: F401
 from covey.errors import InputError
 from covey.methods.base import Method
@@ -137,7 +137,7 @@ def commands(folder: Path) -> Iterator[Row]:
 
     yield ["Command", "Input", "Covey, s", "Limit, s", "Ratio", "The limit is"]
     importing(
-        "covey.launch, covey.node.deploy.local, covey.evaluation.report.page, covey.tasks.classify"
+        "covey.launch, covey.node.deploy.common.local_processes, covey.evaluation.report.page, covey.tasks.classify"
     )  # leaves the bytecode
     with_torch, with_json = importing("torch"), importing("json")
     for nodes in (4, 40):

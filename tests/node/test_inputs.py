@@ -9,7 +9,7 @@ from covey.errors import InputError
 from covey.node.config.file import load_config
 from covey.node.config.node_names import first_graph
 from covey.node.control import runs
-from covey.node.control.create_run import found, local_members
+from covey.node.control.create_run import create_run, local_members
 from covey.node.learning import inputs
 from covey.node.learning.experiment import prepare_new
 from covey.node.storage.events import EventLog
@@ -61,7 +61,7 @@ class Begun:
         config = load_config(None, {"task": f"own.py:{task}", "method": "fedavg", "nodes": 2, "rounds": 6})
         graph = first_graph(config)
         experiment = prepare_new(config, graph.names)
-        found(self.run, experiment.config, graph, *local_members(config, graph.names))
+        create_run(self.run, experiment.config, graph, *local_members(config, graph.names))
         inputs.record(self.run, experiment)
         for name in graph.names:
             EventLog(self.run.node(name).events).append({"event": "round", "round": 3, "metrics": {}, "used": {}})
@@ -73,7 +73,7 @@ class Begun:
 
     def resume(self, rounds=None):
         with runs.new_total(self.run, rounds):
-            return [warning["text"] for warning in runs.take_up(self.run, ["0", "1"]).task.warnings]
+            return [warning["text"] for warning in runs.prepare_nodes(self.run, self.run.histories("01")).task.warnings]
 
 
 @pytest.fixture

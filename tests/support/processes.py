@@ -23,8 +23,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "covey.launch",
-        "covey.node.deploy.local",
-        "covey.node.control.runs",
+        "covey.node.deploy.common.local_processes",
+        "covey.evaluation.conclusion",
         "covey.evaluation.summary",
         "torch._dynamo",
         "psutil",
