@@ -56,9 +56,6 @@ def run_warning(kind: Kind, text: str) -> RunWarning:
     return {"kind": kind, "text": text}
 
 
-Doubt, doubt = RunWarning, run_warning
-
-
 def failure_in(warnings: Iterable[RunWarning]) -> str | None:
     """Return why the run learned nothing at all, or None if it learned something."""
     return next((warning["text"] for warning in warnings if warning["kind"] in FAILURES), None)

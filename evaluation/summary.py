@@ -6,7 +6,7 @@ from statistics import pstdev
 from typing import Any
 
 from ..node.control.progress import format_metrics, format_score, mean_metrics
-from ..node.deploy import by_hand
+from ..node.deploy.registry import deployment_of
 from ..node.files import write_file
 from ..node.storage.events import EventReader, NodeState
 from ..node.storage.history import History
@@ -36,15 +36,16 @@ def _unfinished(run: RunFolder, nodes: Mapping[str, Mapping[str, Any]]) -> Itera
         if names := [name for name, node in nodes.items() if node["state"] == state]:
             yield run_warning("unfinished", f"{state}: {'all nodes' if len(names) == len(nodes) else listed(names)}")
     if names := [name for name, node in nodes.items() if node["state"] == NodeState.UNKNOWN]:
-        yield run_warning("unfinished", by_hand.advice(run, names))
+        yield run_warning("unfinished", deployment_of(run).unknown_advice(names))
 
 
 def summarise(run: RunFolder) -> Summary:
     """Return the run's summary. `metrics` is the mean over the honest nodes that finished or, until one has, all."""
-    roster = run.roster().roster
+    roster, deployment = run.roster().roster, deployment_of(run)
     histories = {name: History(EventReader(run.node(name).events)) for name in roster.names}
     tallies = {name: tally(name, NodeLog.of(history.refresh())) for name, history in histories.items()}
-    rounds = by_hand.total_of(run, roster, histories.values())
+    rounds = deployment.total_rounds(histories.values())
+    unknown = deployment.unknown_nodes(histories, rounds)
     config = run.config().model_copy(update={"rounds": rounds})
     nodes: dict[str, dict[str, Any]] = {}
     for name, history in histories.items():
@@ -52,7 +53,7 @@ def summarise(run: RunFolder) -> Summary:
         state = history.state(history.exit is None and folder.pid() is not None, rounds)
         saved = newest_model(folder, history, rounds)
         nodes[name] = {
-            "state": NodeState.UNKNOWN if by_hand.is_unknown(run, roster, name, history) else state,
+            "state": NodeState.UNKNOWN if name in unknown else state,
             "round": history.round,
             "model_round": saved and saved.round,
             "missed_rounds": len(tallies[name].missed),
@@ -110,18 +111,16 @@ def describe_warnings(summary: Summary) -> list[str]:
 
 def _next_steps(run: RunFolder, summary: Summary) -> Iterator[str]:
     states = {node["state"] for node in summary["nodes"].values()}
-    kinds, behind = (
-        {warning["kind"] for warning in summary["warnings"]},
-        states - {NodeState.FINISHED, NodeState.UNKNOWN},
-    )
-    is_by_hand, total = run.roster().roster.is_by_hand, 2 * summary["rounds"]
-    longer = by_hand.going_on(total) if is_by_hand else f"{run.resuming()} --rounds {total}"
+    kinds = {warning["kind"] for warning in summary["warnings"]}
+    behind = states - {NodeState.FINISHED, NodeState.UNKNOWN}
+    deployment = deployment_of(run)
+    longer = deployment.resume_command(2 * summary["rounds"])
     lengthen = f"the other nodes have finished, so for every node's data to count, add rounds: {longer}"
     mended = "once the cause is mended, " * (NodeState.FAILED in states)
-    if behind and is_by_hand and behind != states:
+    if behind and deployment.started_by_sites and behind != states:
         yield f"nodes that have finished wait for nobody, so {mended}go on with more rounds: {longer}"
     elif behind:
-        yield f"{mended}go on with: {run.resuming()}"
+        yield f"{mended}go on with: {deployment.resume_command()}"
         if NodeState.FINISHED in states and behind != {NodeState.STOPPED} and run.config().method != "local":
             yield lengthen
     elif has_finished(summary):

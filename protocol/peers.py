@@ -27,7 +27,6 @@ RECONNECT_GRACE = 0.3
 """How long a broken connection may take to come back before its peer counts as dead."""
 MAX_LISTED_TENSORS = 4000
 """In a greeting that explains a mismatch, which must fit in one header."""
-FINISHED = str(Reason(Cause.FINISHED))
 STUCK_GRACE = 30.0
 """How long a node with no other peer waits for a stuck one, which has kept it waiting already."""
 

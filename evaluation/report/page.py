@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from ...errors import InputError
+from ...node.control.headline import describe_method
 from ...node.control.progress import mean_of
 from ...node.control.status import format_bytes
 from ...node.files import make_folder, write_file
@@ -37,7 +38,7 @@ class Brief:
     @classmethod
     def of(cls, record: Record) -> "Brief":
         config, rounds = record.config, f"{record.last_round} of {record.config.rounds}"
-        about = [record.label, Path(config.method).name, config.seed, len(record.roster.names), progress_of(record)]
+        about = [record.label, describe_method(config), config.seed, len(record.roster.names), progress_of(record)]
         kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in record.summary["warnings"]))
         costs = [rounds, format_bytes(record.bytes_sent), f"{record.seconds:.1f}", kinds]
         return cls([*about, *costs], record.summary["metrics"], {key: record.mean(key) for key in record.metrics})

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...errors import CoveyError
 from ...node.config.file import settings_of
 from ...node.config.schema import SECTIONS
-from ...node.control.runs import subject_of
+from ...node.control.headline import describe_method, subject_of
 from ...node.control.status import format_bytes
 from ...node.files import read_file
 from ...node.storage.events import NodeState, StartEvent
@@ -155,7 +154,7 @@ def _added_sections(record: Record) -> Iterator[Section]:
 def chapter(record: Record) -> Chapter:
     config, faulty = record.config, f", {len(record.faulty)} faulty" * bool(record.faulty)
     subject = subject_of(config)
-    about = f"{Path(config.method).name} ({config.mode}) on {subject} · topology {config.topology} · seed {config.seed}"
+    about = f"{describe_method(config)} ({config.mode}) on {subject} · topology {config.topology} · seed {config.seed}"
     tiles = [
         *((f"held-out {key}", shown(value)) for key, value in list(record.summary["metrics"].items())[:2]),
         (f"rounds, {progress_of(record)}", f"{record.last_round} of {config.rounds}"),

@@ -36,9 +36,6 @@ def set_mark(mark: int) -> None:
         resource.setrlimit(resource.RLIMIT_RSS, (mark, resource.getrlimit(resource.RLIMIT_RSS)[1]))
 
 
-wear = set_mark
-
-
 def is_alive(process: psutil.Process) -> bool:
     """Return whether any thread is left. A process is a zombie once its first has ended, but still holds its files."""
     with suppress(psutil.NoSuchProcess):

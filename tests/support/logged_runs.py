@@ -3,7 +3,7 @@
 import json
 
 from covey.node.config.file import load_config
-from covey.node.control.create_run import found, local_members
+from covey.node.control.create_run import create_run, local_members
 from covey.node.storage.run_folder import RunFolder
 from covey.topology.load import load_graph
 
@@ -12,7 +12,7 @@ class LoggedRun(RunFolder):
     @classmethod
     def make(cls, path, names="abc", **settings):
         config, run = load_config(None, {"method": "fedavg", "mode": "gossip", "rounds": 3} | settings), cls(path)
-        found(run, config, load_graph(config.topology, list(names), 0), *local_members(config, list(names)))
+        create_run(run, config, load_graph(config.topology, list(names), 0), *local_members(config, list(names)))
         return run
 
     def log(self, name, event, time=0.0, **fields):
