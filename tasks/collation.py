@@ -1,9 +1,11 @@
 """How chosen samples become a batch for scoring, judging and the audit. It is decided once for each task.
 
-A task's `collate` makes the batch if it has one, and otherwise the samples are stacked. A task's own `batches` may
-augment or resample, so it is used only if the stacked samples are not a pair of tensors that the model and loss accept.
+A task's `collate`, or the collate function of its DataLoader, makes the batch, unless the task has its own `batches`
+and that function augments. Otherwise the samples are stacked, and a hand-written `batches`, which may augment or
+resample, is used only if the stack is not a pair of tensors that the model and the loss accept.
 """
 
+import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,18 +17,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from ..errors import InputError
-from .batches import Batch, Samples, StackingError, batch_length, load_samples, take
+from .batches import Batch, Samples, StackingError, batch_length, load_samples, take, targets_in
 from .hooks import Hooks, describe, is_overridden, where, wrong_return
 from .indexed_batches import IndexedBatches
+from .nests import leaves
 from .randomness import generator_states, generators_kept
 
 INDEXABLE = "give a Dataset with __len__ and __getitem__, or list(samples) if they fit in memory"
 TRIED_SAMPLES = 8
+TRIED_CALLS = 32
+"""Enough to catch a collate function that has a generator of its own, and augments only some of its batches."""
 CHOICE = "_covey_collation"
 """The attribute of a task that holds the decision, so that a copy of the task shares it."""
+
+
+Collate = Callable[[list[Any]], Batch]
 
 
 class NotOneBatchError(InputError):
@@ -62,7 +70,7 @@ def require_indexable(task: Hooks, samples: Samples) -> None:
     )
 
 
-def collate_with(collate: Callable[[list[Any]], Batch], samples: Samples, indices: Tensor) -> Batch:
+def collate_with(collate: Collate, samples: Samples, indices: Tensor) -> Batch:
     """Return the batch that a user's collate function makes of these samples."""
     batch = collate(load_samples(samples, indices))
     if batch is None or isinstance(batch, Iterator | int | float | str):
@@ -140,22 +148,22 @@ def _collates_lists(batches: object) -> bool:
     return is_loader and not isinstance(batches.dataset, IterableDataset)  # type: ignore[attr-defined]
 
 
-def _own_batching(task: Hooks, samples: Samples) -> Callable[[Samples, Tensor], Batch]:
-    """Return the task's `collate`, or the collate function of its DataLoader, or else its whole `batches`."""
+def _collate_function(task: Hooks, samples: Samples, generator: torch.Generator) -> Collate | None:
+    """Return the task's `collate`, or else that of the DataLoader that its `batches` returns, if it does."""
     if is_overridden(task.collate):
-        return partial(collate_with, task.collate)
-    with generators_kept(), suppress(AttributeError):  # it may need what only the training part has
-        loader: Any = training_batches(task, samples, task.setup.batch_size, torch.Generator().manual_seed(0))
+        return task.collate
+    with suppress(Exception):  # it may need what only the training part has
+        loader: Any = copy.copy(task).batches(samples, task.setup.batch_size, generator)  # it may count its calls
         if _collates_lists(loader) and loader.dataset is samples:
-            return partial(collate_with, loader.collate_fn)
-    return partial(_through_batches, task)
+            return loader.collate_fn  # type: ignore[no-any-return]
+    return None
 
 
-def _stack_if_possible(task: Hooks, samples: Samples, indices: Tensor) -> Batch:
+def _stack_if_possible(otherwise: Callable[[Samples, Tensor], Batch], samples: Samples, indices: Tensor) -> Batch:
     try:
         return take(samples, indices)
     except StackingError:  # the samples that were tried had one size by chance
-        return _own_batching(task, samples)(samples, indices)
+        return otherwise(samples, indices)
 
 
 def _stacks_to_pair(samples: Samples, indices: Tensor) -> bool:
@@ -166,27 +174,39 @@ def _stacks_to_pair(samples: Samples, indices: Tensor) -> bool:
     return isinstance(batch, list | tuple) and len(batch) > 1 and all(isinstance(part, Tensor) for part in batch[:2])
 
 
-def _collate_augments(task: Hooks, samples: Samples, indices: Tensor) -> bool:
-    """Whether `collate` draws random numbers, as a helper of that name does that mixes up training batches."""
-    rows, before = load_samples(samples, indices), generator_states()
+def _augments(collate: Collate, samples: Samples, indices: Tensor, generator: torch.Generator) -> bool:
+    """Whether a collate function draws random numbers, or makes more targets than the samples have, as mixup does."""
+    rows, stacked_targets = load_samples(samples, indices), take(samples, indices)[1]
+    states, own_state = generator_states(), generator.get_state()
     try:
-        task.collate(rows)
-    except TypeError:  # a helper that also takes a generator, say
+        first = collate(list(rows))
+    except TypeError:  # a helper named `collate` that also takes a generator, say
         return True
-    return generator_states() != before
+    if isinstance(targets := targets_in(first), Tensor) and targets.numel() > stacked_targets.numel():
+        return True
+    for _ in range(TRIED_CALLS):
+        if generator_states() != states or not generator.get_state().equal(own_state):
+            return True
+        for old, new in zip(leaves(first), leaves(collate(list(rows))), strict=False):
+            if isinstance(old, Tensor) and not old.nan_to_num().equal(new.nan_to_num()):
+                return True
+    return False
 
 
 def _choose(task: Hooks, samples: Samples, accepts: Callable[[Batch], bool] | None) -> Collation:
-    has_collate = is_overridden(task.collate)
     if not is_overridden(task.batches):
-        return Collation(_own_batching(task, samples)) if has_collate else Collation(take, stacks=True)
+        has_collate = is_overridden(task.collate)
+        return Collation(partial(collate_with, task.collate)) if has_collate else Collation(take, stacks=True)
+    generator = torch.Generator().manual_seed(0)
+    collate = _collate_function(task, samples, generator)
+    own = partial(collate_with, collate) if collate else partial(_through_batches, task)
     tried = torch.linspace(0, len(samples) - 1, min(TRIED_SAMPLES, len(samples))).long()
     may_stack = not is_overridden(task.run_batch) and _stacks_to_pair(samples, tried)
-    if may_stack and has_collate:
-        may_stack = _collate_augments(task, samples, tried)
+    if may_stack and collate and collate is not default_collate:
+        may_stack = _augments(collate, samples, tried, generator)
     if may_stack and (accepts is None or accepts(take(samples, tried[:2]))):
-        return Collation(partial(_stack_if_possible, task), stacks=True, is_final=accepts is not None)
-    return Collation(_own_batching(task, samples))
+        return Collation(partial(_stack_if_possible, own), stacks=True, is_final=accepts is not None)
+    return Collation(own)
 
 
 def collation_of(task: Hooks, samples: Samples, accepts: Callable[[Batch], bool] | None = None) -> Collation:

@@ -54,8 +54,8 @@ def _join_samples(values: list[Any]) -> Any:
 
 
 def _run(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> _Results:
-    is_stacked = len(samples) and settle_collation(task, model, samples, device).stacks and runs_plainly(task)
-    if is_stacked or is_overridden(task.outputs):
+    is_stacked = len(samples) and settle_collation(task, model, samples, device, has_targets=False).stacks
+    if (is_stacked and runs_plainly(task)) or is_overridden(task.outputs):
         outputs, targets = task.outputs(model, samples, device)
         return _Results(outputs, targets, [(outputs, targets)])
     # One sample at a time, as the task's batching may sort and pad them, and lay them out in any way.

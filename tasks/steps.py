@@ -104,22 +104,23 @@ def class_logits_of(task: Hooks, outputs: Any, targets: Any) -> tuple[Tensor, Te
     return logits, classes.long()
 
 
-def settle_collation(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> Collation:
-    """Decide how the task's samples are batched for scoring. The first call may run the model on two of them."""
+def settle_collation(
+    task: Hooks, model: nn.Module, samples: Samples, device: torch.device, has_targets: bool = True
+) -> Collation:
+    """Decide how the task's samples are batched for scoring. The first call may run the model on two of them.
 
+    Unless `has_targets`, the samples' targets are placeholders, on which the loss cannot be tried.
+    """
+
+    @torch.no_grad()
     def accepts(batch: Batch) -> bool:
         try:
-            with torch.no_grad():
-                outputs, targets = call_model(task, model, to_device(batch, device))
+            outputs, targets = call_model(task, model, to_device(batch, device))
+            if has_targets:
+                task.loss(outputs, targets)
         except Exception:
             return False
-        if isinstance(outputs, Tensor) and outputs.shape[:1] == targets.shape[:1]:
-            return True  # the loss is not asked, as the targets of `predict` are placeholders
-        try:
-            task.loss(outputs, targets)
-        except Exception:
-            return False
-        return True
+        return has_targets or not isinstance(outputs, Tensor) or outputs.shape[:1] == targets.shape[:1]
 
     return collation_of(task, samples, accepts)
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...methods.common.side_effects import generators_kept
 from ...tasks.base import Task
 from ...tasks.plugins import is_user_code
+from ...tasks.randomness import generators_kept
 from ..config.schema import Config
 
 ADAPTIVE, ADAPTIVE_PRETRAINED, SGD_PRETRAINED = 1e-3, 1e-4, 1e-2
 ADAPTIVE_KINDS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SparseAdam")
 """Torch's optimisers that move each weight by about the rate, whatever the size of its gradient."""
 PRETRAINED_SHARE = 0.25
-"""Of the trainable weights. A new head, or a fixed table in a new model, leaves the share on its side of this."""
+"""A model counts as pretrained if more than this share of its trainable weights is the same in every build."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def default_rate(config: Config, task: Task, model: nn.Module) -> Rate | None:
 
 
 def is_pretrained(model: nn.Module, build: Callable[[], nn.Module]) -> bool:
-    """Whether much of what the model trains comes out the same when it is built with other random numbers."""
+    """Return whether many of the model's trainable weights are the same when it is built with other random numbers."""
     with _OtherRandomNumbers():
         twin = _weight_matrices(build())
     own = _weight_matrices(model)
@@ -65,7 +65,7 @@ def is_pretrained(model: nn.Module, build: Callable[[], nn.Module]) -> bool:
 
 
 def _weight_matrices(model: nn.Module) -> dict[str, Tensor]:
-    """The trainable ones, without those that start as a constant or an identity."""
+    """Return the trainable weight matrices, without those that start as a constant or an identity."""
     built = ((name, value) for name, value in model.named_parameters() if not nn.parameter.is_lazy(value))
     matrices = {name: value.detach() for name, value in built if value.requires_grad and value.ndim > 1}
     return {name: value for name, value in matrices.items() if _has_three_values(value.flatten())}

@@ -1,11 +1,13 @@
 import csv
+import itertools
 import json
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from covey.errors import InputError
 from covey.evaluation.privacy.margins import Records
@@ -71,16 +73,35 @@ def test_scoring_batches_hold_the_samples_asked_for_in_order_and_draw_no_random_
     assert generator_states() == state
 
 
-def mix_up(samples):
-    x, y = torch.utils.data.default_collate(samples)
-    return x.lerp(x.flip(0), torch.rand(())), y
+def mix_up(samples, draw=lambda: torch.rand(())):
+    x, y = default_collate(samples)
+    return x.lerp(x.flip(0), draw()), y
+
+
+def loader_with(collate):
+    return {"batches": lambda self, samples, size, generator: DataLoader(samples, size, collate_fn=collate)}
+
+
+def skewed(self, samples, size, generator):
+    for x, y in DataLoader(samples, size, drop_last=True):
+        yield x + 1, y
+
+
+def smooth_labels(samples):
+    x, y = default_collate(samples)
+    return x, nn.functional.one_hot(y, 2) * 0.8 + 0.1
+
+
+RARELY = partial(next, itertools.cycle([0.0] * 9 + [0.5]))
 
 
 @pytest.mark.parametrize(
     "members",
     [
-        {"batches": lambda self, samples, size, generator: pytest.fail("scoring called the training batches")},
-        {"batches": lambda self, samples, size, generator: DataLoader(samples, size, collate_fn=mix_up)},
+        {"batches": skewed},
+        loader_with(mix_up),
+        loader_with(partial(mix_up, draw=RARELY)),
+        loader_with(smooth_labels),
         {
             "collate": staticmethod(mix_up),
             "batches": lambda self, samples, size, generator: DataLoader(samples, size, collate_fn=self.collate),
@@ -91,6 +112,15 @@ def test_a_task_that_augments_its_batches_is_scored_on_the_plain_samples(members
     task, model = build(Table, **members)
     x, y = kinds.rows()
     assert task.score(model, task.samples(), CPU) == pytest.approx({"loss": task.loss(model(x), y).item()})
+
+
+def test_a_collate_function_that_rescales_the_inputs_is_used_for_scoring_too():
+    def rescale(samples):
+        x, y = default_collate(samples)
+        return x / 255, y
+
+    task, model = build(Table, **loader_with(rescale))
+    assert task.outputs(model, task.samples(), CPU)[0].allclose(model(kinds.rows()[0] / 255))
 
 
 def test_samples_that_only_rarely_differ_in_size_are_still_batched_by_the_task():
@@ -272,3 +302,23 @@ def test_copies_of_a_sample_of_any_form_stay_in_one_part(make):
     parts = build(Table)[0].divide(make(numbers), "0")
     held = [{numbers[index] for index in part.indices} for part in (parts.train, parts.validation, parts.test)]
     assert list(map(len, held)) == [42, 6, 12]
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_is_scored_and_predicted_from_a_batch_encoding(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=9, **sizes)
+
+    def collate(self, samples):
+        tokens, labels = kinds.pad(samples)
+        return transformers.BatchEncoding({"input_ids": tokens, "attention_mask": tokens > 0, "labels": labels})
+
+    members = {"collate": collate, "metrics": accuracy}
+    members["model"] = lambda self: transformers.BertForSequenceClassification(config)
+    own, model = build(kinds.Ragged, **members, loss=Task.loss)
+    other, _ = build(kinds.Ragged, **members, loss=lambda self, found, true: Table.loss(self, found.logits, true))
+    whole = model(**own.collate(own.samples()))
+    for task in (own, other):
+        assert task.score(model, task.samples(), CPU)["loss"] == pytest.approx(whole.loss.item())
+        assert [int(row["class"]) for row in predicted(task, model, tmp_path)] == whole.logits.argmax(1).tolist()
