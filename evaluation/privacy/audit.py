@@ -4,6 +4,7 @@ from typing import Any
 
 from ...errors import InputError
 from ...node.control.runs import reopen
+from ...node.deploy.registry import deployment_of
 from ...node.storage.run_folder import RunFolder
 from ...panels import Bars, Lines, Panel, Table
 from ...tasks.plugins import blame_user_code
@@ -26,12 +27,11 @@ COLUMNS = {
 
 
 def audit(run: RunFolder) -> Privacy:
-    roster = run.roster().roster
-    if not roster.is_local:
+    if not deployment_of(run).on_one_machine:
         raise InputError(f"{run.path}: the audit reads every node's records in one place; audit a run on one machine")
     from .attacks import attack_run
 
-    experiment = reopen(run, roster.names)
+    experiment = reopen(run, run.roster().roster.names)
     with blame_user_code("auditing the uploads"):
         return attack_run(run, experiment)
 

@@ -12,6 +12,7 @@ from covey.evaluation.privacy import attacks, scores
 from covey.evaluation.privacy.audit import audit, describe_audit, panels
 from covey.node.storage.model_files import save_model
 from covey.node.storage.run_folder import RunFolder
+from covey.topology.roster import DeploymentKind
 from support.federation import Federation
 from support.toys import Blobs
 
@@ -142,7 +143,7 @@ def test_a_run_is_audited_and_reported(workplace, monkeypatch):
     assert "Source inference by node" in (workplace.folder / "page.html").read_text()
 
     signed = workplace.run().roster()
-    spread = type("Signed", (), {"roster": replace(signed.roster, is_local=False)})
+    spread = type("Signed", (), {"roster": replace(signed.roster, deployment=DeploymentKind.BY_HAND)})
     monkeypatch.setattr(RunFolder, "roster", lambda self: spread)
     with pytest.raises(InputError, match="one machine"):
         audit(workplace.run())

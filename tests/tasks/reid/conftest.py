@@ -1,7 +1,7 @@
 import pytest
 
 from covey.node.config.schema import Config
-from covey.node.control.create_run import found, local_members
+from covey.node.control.create_run import create_run, local_members
 from covey.node.learning.experiment import prepare
 from covey.node.storage.model_files import save_model
 from covey.node.storage.run_folder import RunFolder
@@ -27,7 +27,7 @@ def finish(tmp_path):
 
     def finish(experiment, state):
         run, config, names = RunFolder(tmp_path / "run"), experiment.config, experiment.names
-        found(run, config, load_graph("full", names, 0), *local_members(config, names))
+        create_run(run, config, load_graph("full", names, 0), *local_members(config, names))
         run.node(names[0]).path.mkdir(parents=True, exist_ok=True)
         save_model(run.node(names[0]).model, state, {"encoding": experiment.task.encoding})
         return run
