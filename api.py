@@ -67,13 +67,13 @@ class Result:
         return trained
 
     def model_round(self, node: str | int | None = None) -> int:
-        """The round of the model that `model`, `evaluate` and `predict` use. Raises `InputError` if there is none."""
+        """Return the round of the model that `model`, `evaluate` and `predict` use, or raise `InputError`."""
         return choose_model(RunFolder(self.path), None if node is None else str(node))[1].round
 
     def model(
         self, node: str | int | None = None, *, device: str = "cpu", settings: Mapping[str, Any] | None = None
     ) -> "nn.Module":
-        """A node's newest model, in evaluation mode."""
+        """Return a node's newest model, in evaluation mode."""
         return self._trained(node, device, settings).model
 
     def evaluate(
@@ -84,7 +84,7 @@ class Result:
         device: str = "cpu",
         settings: Mapping[str, Any] | None = None,
     ) -> dict[str, float]:
-        """A node's newest model's scores on labelled data."""
+        """Return the scores of a node's newest model on labelled data."""
         return self._trained(node, device, settings).evaluate(str(data))
 
     def predict(
@@ -107,7 +107,7 @@ class Result:
 
 
 def load(path: str | Path) -> Result:
-    """The results in a run folder, finished or not."""
+    """Return the results in a run folder, finished or not. Raises `InputError` if it is no run folder."""
     folder = RunFolder.open(Path(path).absolute())
     summary = summarise(folder)
     nodes = {

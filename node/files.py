@@ -37,7 +37,7 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
-    """Yields a temporary path to write to, which then takes the place of `path`."""
+    """Yield a temporary path to write to, which then takes the place of `path`."""
     temporary = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         temporary.touch(mode)
@@ -56,11 +56,13 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
 
 
 def write_file(path: Path, content: str | bytes, mode: int = 0o666, durable: bool = True) -> None:
+    """Replace a file atomically. Raises `CoveyError`, and leaves the old file, if that fails."""
     with replacing(path, mode, durable) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def read_file(path: Path) -> bytes:
+    """Return a file's bytes. Raises `InputError`, with its path, if it cannot be read."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -68,7 +70,7 @@ def read_file(path: Path) -> bytes:
 
 
 def read_piece(path: Path, offset: int, size: int) -> bytes:
-    """Empty if there is no such file."""
+    """Return up to `size` bytes from an offset, or none if there is no such file."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
         return file.read(size)
@@ -76,18 +78,21 @@ def read_piece(path: Path, offset: int, size: int) -> bytes:
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:
+    """Make a folder and its parents, unless it exists. Raises `InputError` if that fails."""
     try:
         path.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make {error.filename}: {error.strerror}") from None
 
 
-def check_format(path: Path, found: object, newest: int) -> None:
-    if type(found) is not int or not 1 <= found <= newest:
-        raise InputError(f"{path}: it has format {found!r}, and this Covey reads format {newest}; upgrade Covey")
+def check_format(path: Path, stored: object, newest: int) -> None:
+    """Raise `InputError` unless a file's format number is one that this release reads."""
+    if type(stored) is not int or not 1 <= stored <= newest:
+        raise InputError(f"{path}: it has format {stored!r}, and this Covey reads format {newest}; upgrade Covey")
 
 
 def write_json(path: Path, format: int, mode: int = 0o666, /, **content: Any) -> None:
+    """Write a JSON object that begins with its format number."""
     write_file(path, json.dumps({"format": format, **content}) + "\n", mode)
 
 
@@ -99,7 +104,7 @@ def read_json(
     problem: str = "it is damaged; put the original back",
     migrations: Mapping[int, Callable[[Any], Any]] | None = None,
 ) -> Any:
-    """One entry of a file that `write_json` wrote. `convert` may refuse it with a ValueError or a TypeError.
+    """Return one entry of a file that `write_json` wrote. `convert` may refuse it with a ValueError or a TypeError.
 
     Each of the `migrations` takes the entry from that format to the next.
     """

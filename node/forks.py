@@ -16,7 +16,7 @@ _withheld: dict[int, os.stat_result] = {}
 
 
 def withhold(*descriptors: int) -> None:
-    """Processes forked from here on do not get these."""
+    """Keep these descriptors from the processes that are forked from now on."""
     _withheld.update({descriptor: os.fstat(descriptor) for descriptor in descriptors})
 
 
@@ -38,7 +38,7 @@ def withholding_sockets() -> Iterator[None]:
 
 
 def _drop_withheld() -> None:
-    """The numbers stay taken, since an object that was copied along with them may yet close them."""
+    """Point the withheld descriptors at /dev/null. They stay open, as a copied object may yet close them."""
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor, opened in _withheld.items():
         with suppress(OSError):

@@ -91,9 +91,9 @@ class Roster(Struct, frozen=True):
         return tuple(dict.fromkeys((*self.founders, *self.added, *self.names)))
 
     def nodes_for(self, name: str) -> tuple[str, ...]:
-        """The `setup.nodes` that a node trains with: `everyone` as it was when the node joined, or will be if it does.
+        """Return the `setup.nodes` that a node trains with: `everyone` as of the time when it joined, or will join.
 
-        Those who join later are left out, or a source that a task splits by their number would be dealt anew.
+        Those who join later are left out, or a source that a task splits by their number would be partitioned anew.
         """
         everyone = tuple(dict.fromkeys((*self.everyone, name)))
         return everyone[: max(len(self.founders), everyone.index(name) + 1)]
@@ -120,19 +120,21 @@ class Roster(Struct, frozen=True):
         return self.deployment == DeploymentKind.BY_HAND
 
     def member(self, name: str) -> Member:
+        """Return the member of that name. Raises `ValueError` if there is none."""
         return self.members[self.names.index(name)]
 
     def voters(self, chosen: tuple[str, ...]) -> tuple[str, ...]:
-        """Those of the chosen that are members or, if none were chosen, all the members."""
+        """Return those of the chosen that are members or, if none were chosen, all the members."""
         return tuple(name for name in self.names if name in chosen or not chosen)
 
     def graph(self, round: int, seed: int = 0, redraw_every: int = 0) -> Graph:
+        """Return the graph of a round, with the nodes in new places every `redraw_every` rounds."""
         era = next((era for era in reversed(self.eras) if era.first_round <= round), self.eras[0])
         draw = (round - 1) // redraw_every if redraw_every else 0
         return _draw(era, derive_seed(seed, "graph", draw) if draw else None)
 
     def graphs_from(self, round: int) -> list[Graph]:
-        """The graph of that round and those that follow it, as they are before any redrawing."""
+        """Return the graph of that round and those that follow it, as they are before any redrawing."""
         first = max((index for index, era in enumerate(self.eras) if era.first_round <= round), default=0)
         return [_draw(era, None) for era in self.eras[first:]]
 
@@ -141,6 +143,7 @@ class Roster(Struct, frozen=True):
         return _draw(self.eras[-1], None)
 
     def amended(self, era: Era, members: tuple[Member, ...] | None = None) -> "Roster":
+        """Return the next version, with a new graph and perhaps new members."""
         eras = (*(old for old in self.eras if old.first_round < era.first_round), era)[-ERAS_KEPT:]
         version, members = self.version + 1, members or self.members
         since = self.members_since if members == self.members else version

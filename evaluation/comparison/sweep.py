@@ -58,7 +58,7 @@ def _complete(trial: Trial, run: RunFolder) -> Summary:
 
 
 def _measure(run: RunFolder, summary: Summary) -> tuple[Row, list[RunWarning]]:
-    """A run's figures, and the reasons to doubt them. One that learned nothing has no scores."""
+    """Return a run's figures and its warnings. A run that learned nothing has no scores."""
     if not summary["metrics"]:
         raise InputError(f"{run.path} has no honest node with a score, so there is nothing to compare")
     metric, warnings = next(iter(summary["metrics"])), list(summary["warnings"])
@@ -107,6 +107,7 @@ def compare(
     out: Path,
     hold_out: str | None = None,
 ) -> list[Row]:
+    """Run every trial that is not yet finished in `out`, and return a row for each method and setting."""
     if "method" in given:
         raise InputError("name the methods to compare with --methods, as in --methods local,fedavg")
     axes = parse_axes(varied) | {"method": list(dict.fromkeys(map(str.strip, methods.split(","))))}
@@ -159,11 +160,12 @@ def _save(out: Path, rows: list[Row]) -> None:
 
 
 def read_comparison(folder: Path) -> list[Row]:
+    """Return the rows that `compare` stored in a folder."""
     return list(read_json(folder / INDEX, FORMAT, "rows", migrations=MIGRATIONS))
 
 
 def table_of(rows: Sequence[Row]) -> list[list[str]]:
-    """A header and a line for each row: means over the seeds, with the standard deviation for the scores."""
+    """Return a header and a line for each row: means over the seeds, and the scores' standard deviations."""
     headline = next(iter(rows[0]["mean"]))
     privacy = [f"privacy.{key}" for key in ("sia_accuracy", "eod") if f"privacy.{key}" in rows[0]["mean"]]
     keys = [headline, *privacy, "worst node", "node spread", "rounds to converge", "bytes", "seconds"]
@@ -183,7 +185,7 @@ def table_of(rows: Sequence[Row]) -> list[list[str]]:
 
 
 def warnings_of(rows: Sequence[Row]) -> list[str]:
-    """Each warning once, after the runs that it is about, unless it is about them all."""
+    """Return each warning once, after the runs that it is about, unless it is about them all."""
     places: dict[str, list[str]] = {}
     for row in rows:
         for warning in row["warnings"]:
@@ -193,9 +195,10 @@ def warnings_of(rows: Sequence[Row]) -> list[str]:
 
 
 def format_comparison(rows: Sequence[Row]) -> str:
+    """Format the rows as a table, followed by their warnings."""
     return "\n".join([columns(table_of(rows)), *(printable(f"warning: {text}") for text in warnings_of(rows))])
 
 
 def exit_status_of(rows: Sequence[Row]) -> int:
-    """The status that the worst of the runs would have given by itself."""
+    """Return the exit status that the worst of the runs would have given by itself."""
     return verdict({"warnings": [warning for row in rows for warning in row["warnings"]]})

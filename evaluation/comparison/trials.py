@@ -56,6 +56,7 @@ class Trial:
 
 
 def parse_axes(varied: Sequence[str]) -> dict[str, list[str]]:
+    """Return the values of each `--vary KEY=A,B`, by key. Raises `InputError` for one that is malformed."""
     axes: dict[str, list[str]] = {}
     for axis in varied:
         key, equals, values = axis.partition("=")
@@ -99,6 +100,7 @@ def _on_this_machine(config: Config) -> Config:
 
 
 def config_to_start(trial: Trial) -> Config:
+    """Return the trial's config, with the old default rate fixed if Covey 0.1.0 began the comparison."""
     from ...node.learning.experiment import check_settings
 
     config = trial.config

@@ -32,7 +32,7 @@ def _sites(config: Config) -> Sequence[str]:
 
 
 def sites_to_hold_out(config: Config, wanted: str) -> list[str]:
-    """`wanted` is `all`, or names with commas between."""
+    """Return the sites that `wanted` names: `all`, or names with commas between."""
     sites = _sites(config)
     if len(sites) < 2:
         raise InputError(f"--hold-out needs two sites or more, and {config.data} matches only {listed(sites)}")
@@ -43,10 +43,12 @@ def sites_to_hold_out(config: Config, wanted: str) -> list[str]:
 
 
 def graph_without(config: Config, site: str) -> Graph:
+    """Return the config's topology, laid out for all sites but this one."""
     return load_graph(config.topology, [name for name in _sites(config) if name != site], config.seed)
 
 
 def data_of(config: Config, site: str) -> str:
+    """Return the path of one site's data."""
     return config.data.replace("{node}", site)
 
 
@@ -69,7 +71,7 @@ def _score(run: RunFolder, nodes: list[str], site: str) -> dict[str, dict[str, f
 
 
 def scored_on(site: str, run: RunFolder, summary: Summary) -> Summary:
-    """The summary, with each node's scores on the unseen site in place of those on its own."""
+    """Return the summary, with each node's scores on the unseen site in place of those on its own."""
     file = run.path / "unseen.json"
     if not file.exists():
         # In a child, since the threads or the GPU that scoring starts would be fatal to daemons forked later.

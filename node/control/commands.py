@@ -31,6 +31,7 @@ Change = tuple[Graph, str, tuple[Member, ...]]
 
 @contextmanager
 def link_to(run: RunFolder, members: Iterable[Member], patience: float = ANSWER_TIME) -> Iterator[OperatorLink]:
+    """Open the operator's connections to these members, each of which gets `patience` seconds to answer."""
     contacts = {
         member.name: Contact(endpoint(run, member), member.key)
         if member.address is None or address_of(run, member)
@@ -48,6 +49,7 @@ def query(run: RunFolder, members: Iterable[Member]) -> Answers:
 
 
 def await_exit(running: Callable[[], list[str]]) -> None:
+    """Wait until `running` names no node. Raises `CoveyError` after `STOP_TIME`."""
     deadline, slow_stop = time.monotonic() + STOP_TIME, SlowStop(lambda text: announce([text]))
     while left := running():
         slow_stop.note(left)
@@ -96,7 +98,7 @@ class _Voters:
         self._record = run.path / ".members-held"
 
     def _lagging(self, roster: Roster, answers: Answers) -> list[str]:
-        """Those that may lack the last change of members, unless a majority is known to have it."""
+        """Return the voters that may lack the last change of members, unless a majority is known to have it."""
         voters, since = roster.voters(self._chosen), str(roster.members_since)
         if not roster.members_since or (self._record.exists() and self._record.read_text() == since):
             return []
@@ -107,10 +109,12 @@ class _Voters:
         return []
 
     def note(self, roster: Roster, answers: Answers) -> None:
+        """Record whether a majority of the voters has acknowledged this roster."""
         if self._are_used:
             self._lagging(roster, answers)
 
     def check(self, old: Roster, new: Roster, answers: Answers) -> None:
+        """Raise `InputError` if the voters would change before a majority has the last change."""
         if not self._are_used or old.voters(self._chosen) == new.voters(self._chosen):
             return
         if self._on_one_machine and not reports_in(answers):
@@ -148,5 +152,6 @@ def amend(run: RunFolder, change: Callable[[Roster], Change], on_one_machine: bo
 
 
 def set_topology(run: RunFolder, spec: str) -> tuple[Roster, Answers]:
+    """Change the run's graph from the next round on, and return the new roster and the nodes' answers."""
     seed = run.config().seed
     return amend(run, lambda roster: (load_graph(spec, roster.names, seed), spec, roster.members))

@@ -1,5 +1,6 @@
 """Reopens a stored run: loads what its nodes need, and checks that they can go on. Only the loading imports torch."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ Histories = Mapping[str, History]
 
 def reopen(run: RunFolder, names: Sequence[str]) -> "Experiment":
     """Load what these nodes need. Raises `InputError` if something has changed that their state cannot follow."""
-    return _load(run, run.histories(names), check_unused=False)
+    return _load(run, run.histories(names), check_unused=False, trial=False)
 
 
 def prepare_nodes(run: RunFolder, histories: Histories, check_unused: bool = False) -> "Experiment":
@@ -36,12 +37,13 @@ def prepare_nodes(run: RunFolder, histories: Histories, check_unused: bool = Fal
 
     run.check_writable()
     _check_total(run.config().rounds, histories)
-    experiment = _load(run, histories, check_unused)
+    # The trial round runs in a forked child, but `covey node` must work where nothing can be forked.
+    experiment = _load(run, histories, check_unused, trial=callable(getattr(os, "fork", None)))
     inputs.record(run, experiment)
     return experiment
 
 
-def _load(run: RunFolder, histories: Histories, check_unused: bool) -> "Experiment":
+def _load(run: RunFolder, histories: Histories, check_unused: bool, trial: bool) -> "Experiment":
     from ..config.unused import refuse_unused
     from ..learning import inputs
     from ..learning.experiment import check_settings, prepare, unused_in
@@ -51,10 +53,12 @@ def _load(run: RunFolder, histories: Histories, check_unused: bool) -> "Experime
     begun = [name for name, history in histories.items() if history.round]
     with locating(run.config_file, {}):
         settled = check_settings(config)
-        for old in filter(None, (inputs.Inputs.load(run.node(name)) for name in begun)):
+        earlier = list(filter(None, (inputs.Inputs.load(run.node(name)) for name in begun)))
+        for old in earlier:
             inputs.check_settings_kept(run, old, settled)  # first, or the data or the model would get the blame
         format_1 = any(next(EventReader(run.node(name).events).new()).get("format") == 1 for name in begun)
-        experiment = prepare(config, names, local, run.encoding(), format_1)
+        frozen = earlier[0].frozen if earlier else None
+        experiment = prepare(config, names, local, run.encoding(), format_1, trial=trial, frozen=frozen)
         if check_unused and not begun:
             refuse_unused(unused_in(experiment, config), frozenset())
     for name in begun:

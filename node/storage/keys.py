@@ -32,6 +32,7 @@ class SecretKey:
 
     @classmethod
     def load(cls, path: Path) -> "SecretKey":
+        """Read a key. Raises `InputError` if the file is no secret key, or other users can read it."""
         problem = "this is not a Covey secret key"
         key: SecretKey = read_json(path, FORMAT, "secret", lambda text: cls(bytes.fromhex(text)), problem)
         if path.stat().st_mode & 0o077:
@@ -39,10 +40,12 @@ class SecretKey:
         return key
 
     def save(self, path: Path) -> None:
+        """Write the key to a file that only its owner can read."""
         make_folder(path.parent, 0o700)
         write_json(path, FORMAT, 0o600, secret=bytes(self._private).hex())
 
     def unseal(self, sealed: bytes) -> bytes:
+        """Decrypt what `seal` encrypted for this key."""
         return SealedBox(self._private).decrypt(sealed)
 
     @property
@@ -54,6 +57,7 @@ class SecretKey:
         return bytes(self._signing.verify_key).hex()
 
     def sign(self, content: bytes) -> str:
+        """Return a signature of `content`, in hex."""
         return self._signing.sign(content).signature.hex()
 
 
@@ -69,16 +73,18 @@ def make_key(path: Path) -> Path:
 
 
 def load_public(path: Path) -> str:
+    """Return the key in a `.pub` file, in Z85. Raises `InputError` if the file is not one."""
     problem = "this is not a Covey public key; give the .pub file of `covey keygen`, and never the secret key"
     return _to_text(bytes(read_json(path, FORMAT, "public", lambda text: PublicKey(bytes.fromhex(text)), problem)))
 
 
 def seal(content: bytes, public: str) -> bytes:
-    """Only the holder of that key's secret can read the result."""
+    """Encrypt `content` so that only the holder of that key's secret can read it."""
     return SealedBox(PublicKey(_from_text(public))).encrypt(content)
 
 
 def is_signed(content: bytes, signature: str, verifier: str) -> bool:
+    """Return whether the signature of `content` was made with the key behind `verifier`."""
     try:
         VerifyKey(bytes.fromhex(verifier)).verify(content, bytes.fromhex(signature))
     except (CryptoError, ValueError):

@@ -34,7 +34,7 @@ CODE_KEYS = ("model", "task", "method", *PART_KEYS)
 
 
 def file_name(name: str) -> str:
-    """A node's name as one safe part of a path. Only what would change the path's meaning is %-escaped."""
+    """Return a node's name as one safe part of a path. Only what would change the path's meaning is %-escaped."""
     safe = re.sub(r"^\.|[/%\x00-\x1f\x7f]", lambda match: quote(match[0], safe="").replace(".", "%2E"), name)
     if len(safe.encode()) > MAX_FILE_NAME:
         return f"{safe[:32]}%-{sha256(name.encode()).hexdigest()[:16]}"
@@ -84,12 +84,13 @@ class NodeFolder:
         return self.path / "uploads" / f"{round:06}.safetensors"
 
     def history(self) -> History:
+        """Read the node's log."""
         history = History(EventReader(self.events))
         history.refresh()
         return history
 
     def claim(self) -> None:
-        """Hold this name until the process ends, however it ends."""
+        """Lock this node until the process ends, however it ends. Raises `InputError` if it is already running."""
         make_folder(self.path)
         descriptor = os.open(self.pid_file, os.O_RDWR | os.O_CREAT, 0o644)
         deadline = time.monotonic() + LOCK_PATIENCE  # for a daemon that is on its way out
@@ -106,7 +107,7 @@ class NodeFolder:
                 leftover.unlink()
 
     def pid(self) -> int | None:
-        """The daemon's process, if it runs. On a shared disk, that may be a process of another machine."""
+        """Return the daemon's process id, if it runs. On a shared disk, that may be a process of another machine."""
         try:
             with self.pid_file.open() as file:
                 return None if _lock(file.fileno(), fcntl.LOCK_SH) else int(file.readline() or 0) or None
@@ -118,6 +119,7 @@ class NodeFolder:
         return there if host.exists() and (there := host.read_text()) != socket.gethostname() else None
 
     def runs_here(self) -> bool:
+        """Return whether the daemon runs on this machine."""
         return self.pid() is not None and self._other_host() is None
 
     def ask_to_stop(self) -> None:
@@ -128,6 +130,7 @@ class NodeFolder:
         self.signal(signal.SIGTERM, signal.SIGCONT)
 
     def signal(self, *numbers: int) -> None:
+        """Send signals to the daemon, if it runs. Raises `InputError` if it runs on another machine."""
         if not (pid := self.pid()):
             return
         if there := self._other_host():
@@ -166,6 +169,7 @@ class RunFolder:
         return run
 
     def check_unused(self) -> None:
+        """Raise `InputError` unless the folder is missing or empty."""
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             raise InputError(f"{self.path} already exists; choose another --out, or go on with `covey resume`")
 
@@ -205,10 +209,11 @@ class RunFolder:
         return self.path / "keys" / "operator.key"
 
     def key_file(self, name: str) -> Path:
+        """Return the path of a node's secret key."""
         return self.own_key or self.path / "keys" / f"node-{file_name(name)}.key"
 
     def fingerprint_file(self, name: str) -> Path:
-        """It lies with the secret keys, as whoever has the hash of a site's data can test guesses at a row."""
+        """Return the path of the hash of a node's data. It is secret, as it lets one test guesses at a row."""
         return self.path / "keys" / f"data-{file_name(name)}.json"
 
     def node(self, name: str) -> NodeFolder:
@@ -219,17 +224,20 @@ class RunFolder:
         return {name: self.node(name).history() for name in names}
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        """Read the run's config, with these settings on top."""
         return _with_code_moved(load_config(self.config_file, overrides, anchor=False), "code/", f"{self.code}/")
 
     def save_config(self, config: Config) -> None:
+        """Write the run's config, with the paths of the copied code relative to the folder."""
         write_file(self.config_file, dump_config(_with_code_moved(config, f"{self.code}/", "code/")))
 
     def save_total(self, rounds: int) -> None:
+        """Write a new total of rounds into the config."""
         with self.locked():
             self.save_config(self.config().model_copy(update={"rounds": rounds}))
 
     def roster(self, name: str | None = None) -> SignedRoster:
-        """The operator's roster or, if that node has since been given a newer one, the node's."""
+        """Return the operator's roster or, if that node has since been given a newer one, the node's."""
         signed = SignedRoster.load(self.roster_file)
         if name is not None and self.node(name).roster.exists():
             learned = SignedRoster.load(self.node(name).roster, signed.signer)
@@ -245,21 +253,24 @@ class RunFolder:
         return f"srun covey node {path}" if roster.is_allocated else "covey node, at each site"
 
     def operator_key(self) -> SecretKey:
+        """Return the operator's secret key. Raises `InputError` in a folder that lacks it, such as a site's."""
         if not self.operator_key_file.exists():
             raise InputError(f"{self.operator_key_file} is missing; only the run's operator, who has it, can do this")
         return SecretKey.load(self.operator_key_file)
 
     def encoding(self) -> dict[str, Any] | None:
+        """Return the encoding of the data that all nodes use, or None if it is not fixed yet."""
         if not self.encoding_file.exists():
             return None
         return dict(read_json(self.encoding_file, ENCODING_FORMAT, "encoding", migrations=ENCODING_MIGRATIONS))
 
     def save_encoding(self, encoding: dict[str, Any]) -> None:
+        """Write the encoding that all nodes will use."""
         write_json(self.encoding_file, ENCODING_FORMAT, encoding=encoding)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps two commands from changing the roster, the encoding or the summary at once."""
+        """Keep other commands from changing the roster, the encoding or the summary during the block."""
         self.check_writable()
         with (self.path / ".lock").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

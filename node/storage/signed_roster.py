@@ -54,6 +54,7 @@ class SignedRoster:
 
     @classmethod
     def sign(cls, roster: Roster, operator: SecretKey) -> "SignedRoster":
+        """Sign a roster. Raises `InputError` if it is too large to pass between nodes."""
         body = msgspec.json.encode(roster)
         content = msgspec.json.encode(_File(FORMAT, operator.verifier, operator.sign(body), msgspec.Raw(body))) + b"\n"
         if len(content) > MAX_CHUNK:
@@ -62,7 +63,7 @@ class SignedRoster:
 
     @classmethod
     def parse(cls, content: bytes, signer: str | None = None) -> "SignedRoster":
-        """Raises ValueError unless it is signed, and by `signer` if one is given."""
+        """Decode a roster. Raises `ValueError` unless it is signed, and by `signer` if one is given."""
         try:
             file = msgspec.json.decode(content, type=_File)
             if signer not in (None, file.signer) or not is_signed(bytes(file.roster), file.signature, file.signer):
@@ -73,6 +74,7 @@ class SignedRoster:
 
     @classmethod
     def load(cls, path: Path, signer: str | None = None) -> "SignedRoster":
+        """Read and `parse` a file. Raises `InputError`, with its path, if that fails."""
         content = read_file(path)
         try:
             check_format(path, msgspec.json.decode(content, type=_Header).format, FORMAT)

@@ -64,6 +64,25 @@ def test_the_python_api_runs_on_a_list_of_hosts(workplace, hosts, monkeypatch):
     assert [len(list(home.rglob("events.jsonl"))) for home in homes] == [1, 1]
 
 
+def test_a_users_part_reaches_the_hosts_and_is_named_in_the_opening_line(workplace, hosts):
+    (workplace.folder / "shares.py").write_text("SHARES = {'0': 1, '1': 3}\n")
+    (workplace.folder / "fixed.py").write_text(
+        "from covey.methods.base import Aggregator\n"
+        "from shares import SHARES\n"
+        "class Fixed(Aggregator):\n"
+        "    def weigh(self, site, update):\n"
+        "        return SHARES[update.name]\n"
+    )
+    spec = ",".join(f"{address} via one" for address in addresses(2))
+    ran = workplace(f"run --out run {SMALL} --aggregator fixed.py:Fixed --hosts", spec, *GATED, first=hosts[0])
+    assert "fedavg with aggregator fixed.py:Fixed (" in ran.out
+    assert [event["used"] for name in "01" for event in workplace.events(name) if event["used"]][-1] == {
+        "0": 0.25,
+        "1": 0.75,
+    }
+    assert len(list(hosts[1][0].glob("covey-runs/*/*/code/aggregator/*.py"))) == 2
+
+
 def test_copies_of_logs_follow_the_hosts_and_outlast_them(workplace, hosts, status):
     ssh, (home, _) = hosts
     (home / "covey").symlink_to(COVEY)

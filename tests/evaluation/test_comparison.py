@@ -156,3 +156,21 @@ def test_a_run_is_not_reused_once_its_code_or_data_has_changed(workplace):
     write_samples(workplace.folder / "rows.npz", 0)
     net.write_text(net.read_text() + "nn.init.constant_ = None\n")
     assert "net.py has changed" in workplace(command, status=2).err
+
+
+def test_none_takes_away_a_methods_own_filter_or_outer_optimiser():
+    axes = parse_axes(["filter=none", "outer=none", "aggregator=none"])
+    (trial,) = plan_trials(None, {"aggregator": "median"}, axes, seeds=1)
+    assert (trial.config.filter, trial.config.outer, trial.config.aggregator) == ("none", "none", None)
+
+
+def test_a_part_that_cannot_train_stops_it_before_the_first_run(workplace):
+    (workplace.folder / "broken.py").write_text(
+        "from covey.methods.base import Aggregator\n"
+        "class Broken(Aggregator):\n"
+        "    def weigh(self, site, update):\n"
+        "        return 1 / 0\n"
+    )
+    refused = workplace(f"{COMMAND} --methods fedavg --vary aggregator=median,broken.py:Broken", status=2)
+    assert "broken.py" in refused.err and "ZeroDivisionError" in refused.err
+    assert not (workplace.folder / "bench").exists()

@@ -54,7 +54,7 @@ def _parse_entry(entry: str) -> tuple[str | None, str, int | None, str]:
 
 
 def parse_hosts(text: str, taken: Sequence[Address] = ()) -> list[Host]:
-    """`[NAME=][USER@]HOST[:PORT][ via LOGIN],…`. Nodes without a port get the lowest that is unused on their host."""
+    """Parse `[NAME=][USER@]HOST[:PORT][ via LOGIN],…`. A node without a port gets its host's lowest unused one."""
     entries = [entry for entry in re.split(r"[,\r\n]", text) if entry.strip()]
     if not entries:
         raise InputError("--hosts names no host; write HOST[:PORT], with commas between")
@@ -73,6 +73,6 @@ def parse_hosts(text: str, taken: Sequence[Address] = ()) -> list[Host]:
 
 
 def by_name(hosts: Sequence[Host], names: Sequence[str]) -> Mapping[str, Host]:
-    """Hosts without a name take the names that are left, in order."""
+    """Return the hosts by node name. Those without a name take the names that are left, in order."""
     left = iter([name for name in names if name not in {host.name for host in hosts}])
     return {host.name if host.name is not None else next(left): host for host in hosts}

@@ -63,17 +63,17 @@ class LocalProcesses:
             self.children[pid] = name
         for descriptor in (start, go, alive):
             os.close(descriptor)
-        self._leave_successor(lifeline)
+        self._fork_backup_supervisor(lifeline)
         os.close(lifeline)
         gc.unfreeze()
         self._handlers = {number: signal.signal(number, self._interrupt) for number in STOP_SIGNALS}
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def _leave_successor(self, lifeline: int) -> None:
+    def _fork_backup_supervisor(self, lifeline: int) -> None:
         """Fork a process, in a session of its own, that supervises the daemons to their end if this one is killed."""
         daemons = {psutil.Process(pid): self._supervisions[name] for pid, name in self.children.items()}
 
-        def succeed() -> int:
+        def take_over() -> int:
             os.close(self._held)
             os.setsid()
             for stream in range(3):
@@ -91,7 +91,7 @@ class LocalProcesses:
                 time.sleep(POLL)
 
         if (pid := os.fork()) == 0:
-            exit_now(succeed)
+            exit_now(take_over)
         os.waitpid(pid, 0)
 
     def _signal_all(self, *numbers: int) -> None:
@@ -101,7 +101,7 @@ class LocalProcesses:
                     os.kill(pid, number)
 
     def _interrupt(self, *_: object) -> None:
-        """The first asks for checkpoints; the third does not wait for them."""
+        """Pass a signal on. The first two ask for checkpoints, and the third kills the daemons."""
         self.interrupts += 1
         self._signal_all(signal.SIGTERM if self.interrupts < 3 else signal.SIGKILL, signal.SIGCONT)
 
@@ -117,7 +117,7 @@ class LocalProcesses:
                 self.statuses[self.children.pop(pid)] = os.waitstatus_to_exitcode(status)
         descendants.end_marked([self._supervisions[name].mark for name in self.statuses.keys() - before])
 
-    def _outwait_frozen(self, say: Callable[[str], None], patience: float) -> None:
+    def _time_out_frozen(self, say: Callable[[str], None], patience: float) -> None:
         """Once only frozen daemons are left, they get a while to thaw, and are then stopped."""
         if not (self.statuses and self.children and self.children.keys() <= self._frozen):
             self._left_frozen_at = None
@@ -127,7 +127,7 @@ class LocalProcesses:
         elif time.monotonic() - self._left_frozen_at > patience:
             self._signal_all(signal.SIGTERM, signal.SIGCONT)
 
-    def _look_after(self, is_stopping: bool) -> None:
+    def _supervise(self, is_stopping: bool) -> None:
         """Wait a moment, then reap the daemons that have exited and supervise the others."""
         all_gone, _, _ = select.select([self._all_gone] if self.children else [], [], [], POLL)
         self._reap(wait=bool(all_gone))
@@ -136,23 +136,23 @@ class LocalProcesses:
         for pid in self.children.keys() - self._frozen:
             self._supervisions[self.children[pid]].check(pid, is_stopping, cap)
 
-    def _any_came_back(self) -> bool:
+    def _any_restarted(self) -> bool:
         return any(self._run.node(name).pid() for name, status in self.statuses.items() if status)
 
-    def wait(self, look: Callable[[], None], say: Callable[[str], None], patience: float) -> None:
-        """Calls `look` every so often until all have exited, also those that `covey node` brought back."""
+    def wait(self, poll: Callable[[], None], say: Callable[[str], None], patience: float) -> None:
+        """Call `poll` regularly until all daemons have exited, also those that `covey node` restarted."""
         slow_stop = SlowStop(say)
         try:
-            while self.children or (not self.interrupts and self._any_came_back()):
-                self._look_after(is_stopping=self.interrupts > 0)
-                look()
-                self._outwait_frozen(say, patience)
+            while self.children or (not self.interrupts and self._any_restarted()):
+                self._supervise(is_stopping=self.interrupts > 0)
+                poll()
+                self._time_out_frozen(say, patience)
                 if self.interrupts:
                     slow_stop.note(self.children.values())
         finally:
             self._signal_all(signal.SIGTERM, signal.SIGCONT)
             while self.children:
-                self._look_after(is_stopping=True)
+                self._supervise(is_stopping=True)
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
             os.close(self._held)

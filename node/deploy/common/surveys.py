@@ -45,6 +45,7 @@ def _survey(task: "Task", names: Iterable[str]) -> Surveys:
 
 
 def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
+    """Return the surveys of these nodes' data, which must be on this machine."""
     return _survey(_task(run), names)
 
 
@@ -63,7 +64,7 @@ def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> list[str]:
 
 
 def source_digest(data: str) -> str | None:
-    """Of the file that the nodes split among themselves, if the data is one."""
+    """Return the digest of the file that the nodes split among themselves, or None if the data is no file."""
     if not (path := Path(data).expanduser()).is_file():
         return None
     with path.open("rb") as file:
@@ -71,6 +72,7 @@ def source_digest(data: str) -> str | None:
 
 
 def write_survey(run: RunFolder, name: str, path: Path) -> None:
+    """Survey one node's data, and write the file for the operator."""
     roster = run.roster(name).roster
     if name not in roster.founders:
         raise InputError("a node that was added uses the run's encoding as it is, and needs no survey")
@@ -80,6 +82,7 @@ def write_survey(run: RunFolder, name: str, path: Path) -> None:
 
 
 def read_surveys(run: RunFolder, paths: Sequence[Path]) -> Surveys:
+    """Return the surveys in these files. Raises `InputError` if they conflict or are for another run."""
     surveys: Surveys = {}
     identity = run.roster().roster.run
     problem = "this is not a survey, or is one from an older Covey; give the file that `covey survey` writes"

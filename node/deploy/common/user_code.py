@@ -1,4 +1,4 @@
-"""Copies the user's model, task and method into a run folder, with the modules beside them that they import."""
+"""Copies the user's model, task, method and parts into a run folder, with the modules beside them that they import."""
 
 import ast
 import importlib.util
@@ -54,7 +54,7 @@ def _with_siblings(file: Path, found: dict[Path, bytes]) -> None:
 
 
 def collect(config: Config) -> tuple[Config, dict[str, bytes]]:
-    """The files by their paths in a run folder, and the config with those paths."""
+    """Return the config with the paths that the user's files get in a run folder, and the files by those paths."""
     specs, files, places = {}, dict[str, bytes](), dict[Path, str]()
     for key in CODE_KEYS:
         written, _, name = (spec := getattr(config, key) or "").rpartition(":")

@@ -34,10 +34,10 @@ _MARGIN = 64
 
 
 def _log_piece(log: Path, offset: int, size: int) -> bytes:
-    """With spaces in place of any hash of the site's data, so that the copy keeps the log's offsets."""
+    """Return part of a log, with spaces in place of any hash of the site's data, so that offsets are kept."""
     before = min(offset, _MARGIN)
     around = read_piece(log, offset - before, before + size + _MARGIN)
-    return _DATA_HASH.sub(lambda found: b" " * len(found[0]), around)[before : before + size]
+    return _DATA_HASH.sub(lambda match: b" " * len(match[0]), around)[before : before + size]
 
 
 class Agent:
@@ -46,21 +46,24 @@ class Agent:
     def __init__(self, channel: tuple[int, int]) -> None:
         self._channel = channel
         self._experiments: list[Experiment] = []
-        self._is_trial = False
+        self._is_unused = False
         """Whether this connection made the folder and has started nothing in it."""
 
     def open(self, folder: str) -> None:
+        """Choose the run folder, by its path in the home folder."""
         self._run = RunFolder(Path.home() / folder)
 
     def install(self, files: dict[str, bytes]) -> None:
-        self._is_trial |= not self._run.path.exists()
+        """Write these files into the run folder."""
+        self._is_unused |= not self._run.path.exists()
         write_files(self._run, files)
 
     def survey(self, names: list[str]) -> tuple[str, str | None]:
+        """Return these nodes' surveys as JSON, and the digest of the data file if they share one."""
         return json.dumps(survey(self._run, names)), source_digest(self._run.config().data)
 
     def prepare(self, addresses: dict[str, str]) -> list[str]:
-        """Find all that would keep these nodes from running. Returns the notices about their data."""
+        """Load and check these nodes, which will listen at these addresses. Returns the notices about their data."""
         self._run.check_writable(addresses)
         roster, groups = self._run.roster().roster, dict[tuple[str, ...], list[str]]()
         for name, address in addresses.items():
@@ -78,10 +81,11 @@ class Agent:
             check_descriptors_in(self._run, experiment)
 
     def start(self) -> None:
+        """Fork the daemons of the nodes that were prepared, and return once each holds its lock."""
         from ...daemon.process import exit_now
 
         self._check_descriptors()
-        self._is_trial = False
+        self._is_unused = False
         all_claimed, claimed = os.pipe()  # signals by closing
         for experiment in self._experiments:
             for name in experiment.data:
@@ -107,21 +111,23 @@ class Agent:
         threads = threads_for(self._run, self._run.roster(name).roster, name)
         return run_daemon(self._run, experiment, name, Placement(threads, OwnSupervision(folder)))
 
-    def look(self, copies: dict[str, tuple[int, bytes]]) -> dict[str, tuple[bool, int, bytes]]:
-        """Given the size and last bytes of the operator's copy of each log: whether that node runs, and its log from
-        an offset. That is 0 if the log was begun afresh. Where it was deleted, the copy is left as it is.
+    def read_logs(self, copies: dict[str, tuple[int, bytes]]) -> dict[str, tuple[bool, int, bytes]]:
+        """Return, for each node, whether it runs, an offset, and the piece of its log from there.
+
+        `copies` has the size and last bytes of the operator's copy of each log. The offset is that size, or 0 if the
+        log was begun afresh. Where the log was deleted, the copy is left as it is.
         """
-        found = {}
+        pieces = {}
         for name, (size, tail) in copies.items():
             folder = self._run.node(name)
             is_running = folder.pid() is not None  # before the log is read, so that none ends unseen
-            goes_on = not folder.events.exists() or _log_piece(folder.events, size - len(tail), len(tail)) == tail
-            offset = size if goes_on else 0
-            found[name] = is_running, offset, _log_piece(folder.events, offset, MAX_PIECE)
-        return found
+            is_same_log = not folder.events.exists() or _log_piece(folder.events, size - len(tail), len(tail)) == tail
+            offset = size if is_same_log else 0
+            pieces[name] = is_running, offset, _log_piece(folder.events, offset, MAX_PIECE)
+        return pieces
 
     def model(self, name: str, offset: int) -> bytes:
-        """A piece of the file that was there at offset 0, though a running node may since have replaced it."""
+        """Return a piece of the model file that was there at offset 0, though the node may since have replaced it."""
         if not offset:
             try:
                 self._model = self._run.node(name).model.open("rb")
@@ -132,11 +138,13 @@ class Agent:
         return piece
 
     def halt(self, names: list[str]) -> None:
+        """Signal these nodes to stop."""
         for name in names:
             self._run.node(name).ask_to_stop()
 
     def leave(self) -> None:
-        if self._is_trial:  # the run never began, so its keys have no business here
+        """Delete the run folder if this connection made it and started nothing in it."""
+        if self._is_unused:  # the run never began, so its keys have no business here
             shutil.rmtree(self._run.path, ignore_errors=True)
             with suppress(OSError):
                 self._run.path.parent.rmdir()

@@ -55,7 +55,7 @@ def _is_proxied(settings: dict[str, str]) -> bool:
 
 
 def _connect_timeout(settings: dict[str, str]) -> int:
-    """The user's own. Otherwise it allows for the jump hosts too, as ssh counts the time that they take."""
+    """Return the user's ConnectTimeout, or else one that allows for the jump hosts, whose time ssh counts."""
     if (own := settings.get("connecttimeout", "")).isdecimal():
         return int(own)
     hops = [f"ssh://{hop.removeprefix('ssh://')}" for hop in settings.get("proxyjump", "").split(",") if hop]
@@ -80,7 +80,7 @@ def _first_server(login: str, settings: dict[str, str]) -> _Server:
 
 
 def _programs() -> list[str]:
-    """Where to look for Covey. A login with no terminal seldom has a virtual environment on its PATH."""
+    """Return the paths at which to look for Covey. A login with no terminal seldom has a virtualenv on its PATH."""
     if chosen := os.environ.get("COVEY_REMOTE"):
         return [re.sub("^~/", "./", chosen)]  # the command starts in the home folder
     own = Path(sys.executable).with_name("covey")
@@ -89,11 +89,13 @@ def _programs() -> list[str]:
 
 
 def packed(value: Any) -> bytes:
+    """Encode a request or an answer."""
     content: bytes = msgpack.packb(value, unicode_errors="surrogateescape")
     return content
 
 
 def unpacker() -> Any:
+    """Return a decoder for a stream of requests or answers."""
     return msgpack.Unpacker(max_buffer_size=1 << 30, max_array_len=1 << 16, unicode_errors="surrogateescape")
 
 
@@ -109,7 +111,7 @@ class Connection:
             raise InputError(f"{login}: it has Covey {theirs}, and this machine {ours}; install the same on both")
 
     def _log_in(self, prompts: bool) -> None:
-        """Others use a jump host too, and it may admit fewer than is usual, so there a drop is tried again."""
+        """Start ssh. A connection that a jump host drops at once is tried again, as that host may be busy."""
         settings = settings_for(self.login)
         timeout, server = _connect_timeout(settings), _first_server(self.login, settings)
         options = [*_NO_SESSION_EXTRAS, *([] if prompts else ["-oBatchMode=yes"])]
@@ -182,7 +184,7 @@ class Connection:
                 self._replies.feed(self._read())
 
     def call(self, request: str, *arguments: Any) -> Any:
-        """What the agent's method of that name returns. Its errors are raised here, under the host's name."""
+        """Return what the agent's method of that name returns. Its errors are raised here, under the host's name."""
         content = memoryview(packed([request, arguments]))
         try:
             while content:
@@ -195,9 +197,11 @@ class Connection:
         return value
 
     def hang_up(self) -> None:
+        """Close the agent's input, which makes it exit."""
         self._input.close()
 
     def close(self) -> None:
+        """Hang up, and wait for ssh to exit or else kill it."""
         self.hang_up()
         try:
             self._ssh.wait(CLOSING_TIME)

@@ -44,7 +44,7 @@ def _descriptors_for(logins: int) -> int:
 
 
 def in_batches(members: Sequence[Member]) -> Iterator[list[Member]]:
-    """As many hosts' members at a time as the limit on descriptors lets a command be connected to."""
+    """Yield the members in groups whose hosts can all be connected to within the limit on descriptors."""
     logins, spare = list(dict.fromkeys(each.login for each in members)), require_spare("ssh", _descriptors_for(1))
     size = max((count for count in range(1, len(logins) + 1) if _descriptors_for(count) <= spare), default=1)
     for start in range(0, len(logins), size):
@@ -72,6 +72,7 @@ class Machine:
         self.call("open", self.folder)
 
     def call(self, request: str, *arguments: Any) -> Any:
+        """Make a request of the agent. Raises `HostLost` if the connection fails."""
         if self.connection is None:
             raise HostLost(f"{self.login}: the connection closed")
         try:
@@ -81,6 +82,7 @@ class Machine:
             raise
 
     def install(self) -> None:
+        """Send the config, the roster, the code and these nodes' keys."""
         self.call("install", site_files(self._run, self.names))
 
     def sync_logs(self) -> None:
@@ -88,16 +90,17 @@ class Machine:
         while True:
             logs = {name: self._run.node(name).events for name in self.names}
             ends = {name: _end_of(log) for name, log in logs.items()}
-            found = self.call("look", ends)
+            pieces = self.call("read_logs", ends)
             for name, log in logs.items():
-                (size, _), (_, offset, piece) = ends[name], found[name]
+                (size, _), (_, offset, piece) = ends[name], pieces[name]
                 if piece:
                     _write_piece(log, offset, piece, afresh=offset < size)
-            if all(len(piece) < MAX_PIECE for *_, piece in found.values()):
-                self.running = frozenset(name for name in logs if found[name][0])
+            if all(len(piece) < MAX_PIECE for *_, piece in pieces.values()):
+                self.running = frozenset(name for name in logs if pieces[name][0])
                 return
 
     def fetch_models(self) -> None:
+        """Copy the nodes' model files into the operator's folder."""
         for name in self.names:
             if piece := self.call("model", name, 0):
                 make_folder(self._run.node(name).path)
@@ -108,7 +111,7 @@ class Machine:
 
 
 class Machines:
-    """`lost` has the error of each machine that cannot be reached."""
+    """The connections to a run's machines. `lost` has the error of each that cannot be reached."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._identity = run, run.roster().roster.run
@@ -122,6 +125,7 @@ class Machines:
         self.close()
 
     def close(self) -> None:
+        """Close all connections."""
         connections = [machine.connection for machine in self.by_login.values() if machine.connection]
         for connection in connections:
             connection.hang_up()
@@ -129,7 +133,7 @@ class Machines:
             pool.map(Connection.close, connections)
 
     def assign(self, members: Iterable[Member]) -> list[Machine]:
-        """Deal with these members from now on. Returns the machines that are new."""
+        """Group these members by machine, in place of those before. Returns the machines that are new."""
         groups: dict[str, list[Member]] = {}
         for member in members:
             if member.login is not None:
@@ -141,7 +145,7 @@ class Machines:
         return new
 
     def connect(self, members: Iterable[Member], prompts: bool = True) -> Self:
-        """All at once, and then one by one to those that may want a password or have a new host key."""
+        """Connect to all at once, and then one by one to those that may want a password or have a new host key."""
         self.assign(members)
         require_spare(f"connecting to {counted(len(self.by_login), 'host')}", _descriptors_for(len(self.by_login)))
         self.each(Machine.connect)
@@ -160,7 +164,7 @@ class Machines:
         return [name for machine in self.reached for name in machine.names if name in machine.running]
 
     def each(self, job: Callable[[Machine], Value]) -> Mapping[str, Value]:
-        """The job's result on each machine that is reached, by login. If it fails on some, all are named."""
+        """Run the job on all reachable machines at once, and return its results by login. Raises all errors as one."""
         pool = ThreadPoolExecutor(AT_ONCE)
         futures = {machine.login: pool.submit(job, machine) for machine in self.reached}
         pool.shutdown(wait=False)
