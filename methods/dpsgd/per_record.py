@@ -94,8 +94,7 @@ class RecordGradients:
         self._copies = 1 if accepts_one_record(site, self._alone) else 2
         self._clear()
         self._undo_writes()
-        records = LATER_TRIAL_RECORDS if ONE_BY_ONE in site.memory else FIRST_TRIAL_RECORDS
-        self._one_by_one = site.memory[ONE_BY_ONE] = site.memory.get(ONE_BY_ONE) or not self._opacus_is_right(records)
+        self._one_by_one = site.memory[ONE_BY_ONE] = site.memory.get(ONE_BY_ONE) or not self._opacus_is_right()
         self._precision = autocast(site)
         site.model.train()
 
@@ -175,7 +174,7 @@ class RecordGradients:
             if "grad_sample" in vars(parameter):
                 vars(parameter)["grad_sample"] = None
 
-    def _opacus_is_right(self, records: int) -> bool:
+    def _opacus_is_right(self) -> bool:
         """Return whether Opacus gives some records the gradients that they have alone."""
         site = self._site
         if not _opacus_supports(site.model):
@@ -184,10 +183,34 @@ class RecordGradients:
             site.model.eval()  # which stops dropout
             for layer in site.model.modules():  # Opacus ignores a layer that is not in training mode
                 layer.training = any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
-        trial = draw_indices(site, records, site.generator("trial"))
+        is_first = ONE_BY_ONE not in site.memory
+        trial = draw_indices(site, FIRST_TRIAL_RECORDS if is_first else LATER_TRIAL_RECORDS, site.generator("trial"))
         # Batches of two sizes tell the axis of records from one of the same length, such as time.
         pieces = *trial[:3].split(3), *trial[3:].split(max(2, site.batch_size))
-        return all(self._agree_on(indices) for indices in pieces if len(indices) > 1)
+        if not all(self._agree_on(indices) for indices in pieces if len(indices) > 1):
+            return False
+        return not is_first or len(trial) == len(site.data.train) or self._agree_on(self._most_suspect_batch())
+
+    @torch.no_grad()
+    def _most_suspect_batch(self) -> Tensor:
+        """Return the batch, of a whole epoch's, whose loss is furthest from the mean of its two halves' losses.
+
+        This finds the rare record that a sample would miss, such as one of a class with a large weight.
+        """
+        site = self._site
+
+        def summed_loss(indices: Tensor) -> Tensor:
+            loss = self._loss(training_batch(site, indices))
+            self._undo_writes()
+            return len(indices) * loss.double()
+
+        def gap(indices: Tensor) -> float:
+            with generators_kept():
+                whole = summed_loss(indices)
+            return float((whole - sum(map(summed_loss, indices.tensor_split(2)))).abs().nan_to_num(torch.inf))
+
+        order = draw_indices(site, len(site.data.train), site.generator("epoch"))
+        return max(order.tensor_split(max(1, len(order) // max(4, site.batch_size))), key=gap)
 
     @torch.no_grad()
     def _is_random(self) -> bool:

@@ -38,9 +38,8 @@ class TailAverage:
 
     def add(self) -> None:
         """Take the parameters, as they are now, into the mean."""
-        state, values = self._site.memory[TAIL_AVERAGE], self._values()
-        state["means"] = [mean.to(value.device) for mean, value in zip(state["means"], values, strict=True)]
-        torch._foreach_lerp_(state["means"], values, 3 / (state["steps"] + 3))
+        state = self._site.memory[TAIL_AVERAGE]
+        torch._foreach_lerp_(state["means"], self._values(), 3 / (state["steps"] + 3))
         state["steps"] += 1
 
     @torch.no_grad()

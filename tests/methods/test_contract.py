@@ -131,8 +131,13 @@ REFUSALS = {
 ON_KINDS = {"dpsgd": {"noise": 0.01, "clip": 2}, "finp": {"penalty_every": 2, "hessian_records": 16}}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", METHODS)
+def method_on_kind(name, kind):
+    """The quick suite has every kind for the methods that look into a step, and two kinds for the others."""
+    is_quick = name in ("dpsgd", "fedalign", "finp", "murmura", "trust") or kind in ("OwnLoss", "FrozenBase")
+    return pytest.param(name, kind, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "kind"), [method_on_kind(name, kind) for name in METHODS for kind in KINDS])
 def test_each_kind_of_task_is_learnt_or_refused(name, kind):
     settings = TERMS.get(name, Terms()).settings | ON_KINDS.get(name, {})
     if refusal := REFUSALS.get((name, kind)):

@@ -223,6 +223,18 @@ def test_class_weights_do_not_scale_a_record_by_the_others(monkeypatch):
     assert_a_step_is_the_mean_of_the_clipped_gradients(private(QUIET, **ONE_STEP))
 
 
+@pytest.mark.parametrize("rare", [3, -100])
+def test_one_record_of_a_weighted_or_ignored_class_is_found_among_many(monkeypatch, rare):
+    weights = torch.tensor([1.0, 1, 1, 9])
+    monkeypatch.setattr(Blobs, "loss", lambda _, *pair: nn.functional.cross_entropy(*pair, weights))
+    federation = private(train=2000, steps=1)
+    for name in federation.names:
+        federation.site(name).data.train.tensors[1].clamp_(max=2)
+    federation.site("0").data.train.tensors[1][1234] = rare
+    federation.step()
+    assert [federation.site(name).memory[ONE_BY_ONE] for name in federation.names] == [True, False]
+
+
 def test_a_loss_that_only_compares_records_is_refused(monkeypatch):
     monkeypatch.setattr(Blobs, "loss", lambda _, risks, targets: (risks[:, 0].logcumsumexp(0) - risks[:, 0]).mean())
     with pytest.raises(InputError, match="compares the records"):
@@ -274,7 +286,7 @@ class Unreadable:
 
 
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
-@pytest.mark.parametrize("validation", [16])
+@pytest.mark.parametrize("validation", [0, 16])
 def test_under_trust_only_the_noisy_gradients_read_the_training_rows(monkeypatch, mode, validation):
     tables = {"toy": {"validation": validation}}
     federation = Federation(trainer="dpsgd", mode=mode, task=f"{__file__}:Chosen", model="plain", tables=tables)

@@ -1,4 +1,4 @@
-"""One tiny task for each form of batch and of output. Each is easy to learn, and has no BatchNorm."""
+"""One tiny task for each form of batch and of output. Each is easy to learn, and has one common class."""
 
 import torch
 from torch import nn
@@ -33,7 +33,7 @@ class Kind(Task):
 
     def data(self, node):
         torch.manual_seed(derive_seed(0, node))
-        return Parts(*([self.sample(index % CLASSES) for index in range(size)] for size in SIZES))
+        return Parts(*([self.sample(index % 4 % CLASSES) for index in range(size)] for size in SIZES))
 
     def sample(self, label):
         return features(label), label
@@ -163,7 +163,7 @@ class MultiLabel(Kind):
 
 class OneLogit(MultiLabel):
     def sample(self, label):
-        return features(label), torch.tensor([float(label > 0)])
+        return features(label), torch.tensor([float(label == 1)])
 
     def model(self):
         return layers(1)
