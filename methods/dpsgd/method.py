@@ -99,7 +99,7 @@ class PrivateSgd(Trainer):
                 sums = gradients.clipped_sum(chosen.tensor_split(site.loop.accumulate))
                 self._set_noisy_gradients(gradients.parameters, sums, rate * records)
                 stepper.step()
-                site.model.zero_grad()
+                gradients.clear()
                 if saver and saver.is_due():
                     saver.save({"steps": step})
         return {"steps": steps, "epsilon": epsilon_spent(tallies, self.delta)}

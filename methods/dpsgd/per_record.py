@@ -6,12 +6,14 @@ padding may change the outputs, and a parameter may be used outside its layer. S
 two ways, and a node on which they have ever differed takes its records one at a time.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from ...tasks.base import Batch
 from ..base import Site
@@ -77,7 +79,9 @@ def _forget_unfinished_calls(model: nn.Module) -> None:
 
 
 def _norms(gradients: Gradients) -> Tensor:
-    norms: Tensor = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients]).norm(dim=0)
+    norms: Tensor = vector_norm(
+        torch.stack([vector_norm(each.reshape(len(each), -1), dim=1) for each in gradients]), dim=0
+    )
     return norms
 
 
@@ -92,7 +96,7 @@ class RecordGradients:
         self._saved: SavedTensors | None = None
         self._save()
         self._copies = 1 if accepts_one_record(site, self._alone) else 2
-        self._clear()
+        self.clear()
         self._undo_writes()
         self._one_by_one = site.memory[ONE_BY_ONE] = site.memory.get(ONE_BY_ONE) or not self._opacus_is_right()
         self._precision = autocast(site)
@@ -113,7 +117,9 @@ class RecordGradients:
         Each piece of indices makes one batch. A gradient that is not finite adds nothing.
         """
         self._save()
-        sums = [torch.zeros_like(widen(parameter.detach())) for parameter in self.parameters]
+        sums = [
+            each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)) for each in self.parameters
+        ]
         for indices in filter(len, pieces):
             together = None if self._one_by_one else self._together(indices)
             if together is None or not self._add_clipped(sums, together):
@@ -124,10 +130,11 @@ class RecordGradients:
     def _add_clipped(self, sums: list[Tensor], gradients: Gradients) -> bool:
         """Add the gradients and return True, unless any is not finite."""
         norms = _norms(gradients)
-        if not norms.isfinite().all():
+        if not math.isfinite(norms.max()):
             return False
         factors = (self._clip / (norms + 1e-6)).clamp(max=1)
-        torch._foreach_add_(sums, [torch.tensordot(factors.to(each), each, 1) for each in gradients])
+        for total, each in zip(sums, gradients, strict=True):
+            total.view(-1).addmv_(each.reshape(len(each), -1).T, factors.to(each))
         return True
 
     def _save(self) -> None:
@@ -150,7 +157,7 @@ class RecordGradients:
         """Return the gradient of one record's batch, from autograd."""
         self._backpropagate(batch)
         found = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in self.parameters]
-        self._clear()
+        self.clear()
         self._undo_writes()
         return [widen(gradient)[None] for gradient in found]
 
@@ -163,12 +170,13 @@ class RecordGradients:
             each.new_zeros(len(indices), *each.shape) if each.grad is None else vars(each).get("grad_sample")
             for each in self.parameters
         ]
-        self._clear()
+        self.clear()
         gradients = [widen(each) for each in found if isinstance(each, Tensor) and len(each) == len(indices)]
         # Through what the pass wrote, one record may have changed the others' gradients.
         return None if self._undo_writes() or len(gradients) < len(found) else gradients
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        """Drop the gradients that the parameters hold."""
         for parameter in self.parameters:
             parameter.grad = None
             if "grad_sample" in vars(parameter):
@@ -229,7 +237,7 @@ class RecordGradients:
             with _opacus_hooks(self._site.model):
                 together = self._together(indices)
         except Exception:  # Opacus fails in many ways on layers that it does not know; `_alone` raises the task's own
-            self._clear()
+            self.clear()
             self._undo_writes()
             return False
         if together is None:

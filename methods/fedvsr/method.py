@@ -42,7 +42,7 @@ def _videos(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         raise SettingError(
             "method",
             "the wavelet loss needs video as outputs and targets; "
-            "use --task vsr, another --trainer, or fedvsr.wavelet_weight=0",
+            "use --task vsr, or for the aggregation alone --method fedavg --aggregator loss-aware",
         )
     return predicted, true
 
