@@ -84,6 +84,3 @@ def create_run(
         key.save(run.key_file(name))
     run.save_config(config.model_copy(update={"nodes": len(graph.names)}))
     write_file(run.roster_file, signed.content)
-
-
-found = create_run

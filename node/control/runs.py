@@ -13,7 +13,6 @@ from ..config.schema import Config
 from ..storage.events import EventReader
 from ..storage.history import History
 from ..storage.run_folder import RunFolder
-from .headline import subject_of as subject_of
 
 if TYPE_CHECKING:
     from ..learning.experiment import Experiment
@@ -100,7 +99,3 @@ def new_total(run: RunFolder, rounds: int | None, histories: Histories | None = 
         if rounds not in (None, old):
             run.save_total(old)
         raise
-
-
-def take_up(run: RunFolder, names: Sequence[str]) -> "Experiment":
-    return prepare_nodes(run, run.histories(names))

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Mapping
 from ...errors import CoveyError, InputError
 from ...text import columns, printable
 from ...topology.graph import listed, quoted
-from ...topology.roster import DeploymentKind, Roster
+from ...topology.roster import DeploymentKind
 from ..config.schema import Config
 from ..control.status import NOT_ASKED
 from ..daemon.addresses import Address
 from ..daemon.answers import Answers, reports_in
 from ..storage.history import History
-from ..storage.run_folder import RunFolder, file_name
+from ..storage.run_folder import file_name
 from .common.listed_hosts import ListedHosts
 from .local import resume_here
 
@@ -112,19 +112,3 @@ def _last_counted(histories: Mapping[str, History], rounds: int) -> dict[str, st
 def _describe_end(history: History) -> str:
     """Say where a log without an `exit` event stops."""
     return f"breaks off after round {history.round}" if history.round else "breaks off in round 1"
-
-
-def is_unknown(run: RunFolder, roster: Roster, name: str, history: History) -> bool:
-    return roster.is_by_hand and bool(ByHand(run).unknown_nodes({name: history}, 0))
-
-
-def total_of(run: RunFolder, roster: Roster, histories: Iterable[History]) -> int:
-    return ByHand(run).total_rounds(histories if roster.is_by_hand else ())
-
-
-def going_on(total: int) -> str:
-    return f"covey node FOLDER --rounds {total}, at each site"
-
-
-def advice(run: RunFolder, names: Collection[str]) -> str:
-    return ByHand(run).unknown_advice(names)
