@@ -8,7 +8,8 @@ import pytest
 
 from covey.errors import CoveyError, InputError
 from covey.evaluation.summary import exit_status
-from covey.methods.base import Method
+from covey.methods.base import Aggregator, Filter, Method, MethodPart, OuterOptimiser, Trainer
+from covey.methods.common.registry import KINDS, built_in_parts
 from covey.node.daemon.process import EXIT_STATUS
 from covey.tasks.base import Task
 from covey.tasks.plugins import built_in_classes
@@ -32,7 +33,8 @@ def rows(page):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_each_setting_of_a_built_in_method_or_task_is_in_a_table(name):
     for key in SETTINGS[name].model_fields:
-        owners = [other for other, kind in SETTINGS.items() if issubclass(SETTINGS[name], kind)]  # it may inherit it
+        kinds = [*SETTINGS.items(), *(entry for option in KINDS for entry in built_in_parts(option).items())]
+        owners = [other for other, kind in kinds if issubclass(SETTINGS[name], kind)]  # it may inherit it
         assert any(re.search(rf"`({owner}\.)?{key}[`=]", rows(HOMES.get(owner, "methods"))) for owner in owners), key
 
 
@@ -46,7 +48,13 @@ def test_each_built_in_method_is_listed_with_its_modes():
     assert dict(listed) == {name: ", ".join(kind.modes) for name, kind in built_in_classes(Method).items()}
 
 
-@pytest.mark.parametrize("base", [Method, Task])
+@pytest.mark.parametrize("option", KINDS)
+def test_each_built_in_part_is_listed(option):
+    listed = rows("methods").partition(f"| `--{option}` |")[2].partition("\n| `--")[0]
+    assert [name for name in built_in_parts(option) if f"`{name}`" not in listed] == []
+
+
+@pytest.mark.parametrize("base", [MethodPart, Trainer, Filter, Aggregator, OuterOptimiser, Method, Task])
 def test_each_function_that_a_user_may_give_is_described(base):
     own = {name for name, member in vars(base).items() if callable(member) and not name.startswith(("_", "model_"))}
     assert not own - set(re.findall(r"`(\w+)[(`]", PAGES["extending"]))

@@ -47,9 +47,15 @@ def rows_of(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
-def test_the_docs_show_the_examples_code_as_it_is():
-    files = ["own_task/task.py", "own_task/extras.py", "own_method/method.py"]
-    assert blocks("extending.md", "python") == [(ROOT / "examples" / file).read_text() for file in files]
+@pytest.mark.parametrize(
+    ("page", "files"),
+    [
+        ("extending.md", ["own_task/task.py", "own_task/extras.py", "own_method/method.py", "own_method/parts.py"]),
+        ("models.md", ["own_batches/task.py", "lora/task.py", "own_loop/task.py"]),
+    ],
+)
+def test_the_docs_show_the_examples_code_as_it_is(page, files):
+    assert blocks(page, "python") == [(ROOT / "examples" / file).read_text() for file in files]
 
 
 def test_the_tutorial(workplace):
@@ -93,6 +99,26 @@ def test_the_own_method(workplace):
     assert "it is too far away" in page.texts
 
 
+def test_the_own_part(workplace):
+    follow(workplace, "own_method", "extending.md", "## A part")
+    summary = workplace.summary("runs/bounded")
+    honest = [name for name, node in summary["nodes"].items() if node["honest"]]
+    assert (
+        summary["metrics"]["accuracy"] > 0.6
+        and list(workplace.events(honest[0], run="runs/bounded")[-1]["used"]) == honest
+    )
+
+
+def test_the_own_batches(workplace):
+    follow(workplace, "own_batches", "models.md", "## Batches and the step")
+    assert workplace.summary("runs/sentences")["metrics"]["accuracy"] > 0.7
+
+
+def test_the_own_loop(workplace):
+    follow(workplace, "own_loop", "models.md", "## Your own training loop")
+    assert workplace.summary("runs/waves")["metrics"]["loss"] < 0.05  # always guessing the mean gives 0.5
+
+
 def spoil(workplace, file, old, new):
     """Returns the number of the changed line."""
     copy("own_task", workplace)
@@ -115,10 +141,18 @@ def test_a_model_that_does_not_fit_is_caught_before_any_daemon_starts(workplace)
     assert not workplace.run().path.exists()
 
 
-def test_an_error_inside_a_daemon_shows_the_users_line(workplace):
+def test_an_error_in_a_score_shows_its_line_before_any_daemon_starts(workplace):
     line = spoil(workplace, "task.py", ".abs().mean()", ".abs().average()")
+    said = workplace("run --task task.py:Period --nodes 2 --out run", status=2).err
+    assert f'task.py", line {line}' in said and ".abs().average()" in said
+    assert not workplace.run().path.exists()
+
+
+def test_an_error_inside_a_daemon_shows_the_users_line(workplace):
+    late = '.abs().mean() if "COVEY_TRIAL" in __import__("os").environ else outputs.average()'
+    line = spoil(workplace, "task.py", ".abs().mean()", late)
     failed = workplace.start("run --task task.py:Period --nodes 2 --rounds 1 --out run")
-    assert f'task.py", line {line}' in failed.wait(1).err and ".abs().average()" in failed.err
+    assert f'task.py", line {line}' in failed.wait(1).err and "outputs.average()" in failed.err
 
 
 @pytest.mark.parametrize(
