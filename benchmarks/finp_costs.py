@@ -20,8 +20,8 @@ from covey.methods.finp import FinP
 from covey.methods.finp.curvature import Curvature
 from covey.methods.finp.ranks import relative_ranks
 from covey.node.config.file import load_config
-from covey.node.learning.experiment import prepare
 from covey.node.learning.learner import Learner
+from covey.node.learning.preparation import prepare
 
 CHECKED_ROUNDS = (4, 8, 12)
 IMAGES = {"classify.samples": 600, "classify.test_samples": 50}

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from covey.node.config.schema import Config
-from covey.node.learning.experiment import prepare
+from covey.node.learning.preparation import prepare
 from covey.tasks.reid.ranking import Seen, retrieval_scores
 
 SIZES = {"Market-1501": (3_368, 15_913, 750, 6), "MSMT17": (11_659, 82_161, 3_060, 15)}

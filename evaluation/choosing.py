@@ -1,6 +1,7 @@
 """Chooses whose model a command uses. It does not import torch."""
 
 from ..errors import InputError
+from ..node.deploy.registry import deployment_of
 from ..node.storage.run_folder import RunFolder
 from ..node.storage.saved_models import SavedModel, newest_model
 from ..topology.graph import quoted
@@ -19,12 +20,10 @@ def choose_model(run: RunFolder, name: str | None) -> tuple[str, SavedModel]:
     if found:
         return max(found.items(), key=lambda item: item[1].round)
     whose = "no honest node has a model" if name is None else f"node {quoted(name)} has no model"
-    roster = run.roster().roster
-    if roster.is_over_ssh:
-        raise InputError(f"{run.path}: {whose} here; fetch the hosts' models with `covey gather`")
-    if not roster.is_local and not roster.is_allocated:
-        raise InputError(f"{run.path}: {whose} here; copy a site's nodes/NAME/model.safetensors into this folder")
+    deployment = deployment_of(run)
+    if deployment.model_advice:
+        raise InputError(f"{run.path}: {whose} here; {deployment.model_advice}")
     if name is None and not any(run.node(each).history().honest for each in names):
         raise InputError(f"{run.path}: every node is faulty; choose one with --node")
     why = ", nor a checkpoint to take it from; train it again" if reached else " yet; go on"
-    raise InputError(f"{run.path}: {whose}{why} with `{run.resuming()}`")
+    raise InputError(f"{run.path}: {whose}{why} with `{deployment.resume_command()}`")

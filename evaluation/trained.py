@@ -11,13 +11,14 @@ from torch import nn
 from ..errors import InputError
 from ..methods.common.frozen import changed_tensors, frozen_mismatch
 from ..methods.common.model_state import load_entries
+from ..methods.common.random_state import seed_everything
 from ..methods.common.strategy import Strategy
 from ..node.config.parts import build_strategy
 from ..node.config.schema import PART_KEYS, Config
 from ..node.control.progress import announce
 from ..node.learning.compiling import uncompiled
 from ..node.learning.devices import check_device
-from ..node.learning.experiment import build_task, seed_everything
+from ..node.learning.experiment import build_task
 from ..node.learning.inputs import Inputs, check_model_kept, code_changes
 from ..node.storage.checkpoints import model_in_checkpoint
 from ..node.storage.model_files import StoredModel, load_model

@@ -103,22 +103,6 @@ class Roster(Struct, frozen=True):
         names = set(self.names)
         return tuple(name for name in self.founders if name in names)
 
-    @property
-    def is_local(self) -> bool:
-        return self.deployment == DeploymentKind.LOCAL
-
-    @property
-    def is_over_ssh(self) -> bool:
-        return self.deployment == DeploymentKind.SSH
-
-    @property
-    def is_allocated(self) -> bool:
-        return self.deployment == DeploymentKind.SLURM
-
-    @property
-    def is_by_hand(self) -> bool:
-        return self.deployment == DeploymentKind.BY_HAND
-
     def member(self, name: str) -> Member:
         """Return the member of that name. Raises `ValueError` if there is none."""
         return self.members[self.names.index(name)]

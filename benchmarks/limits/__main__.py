@@ -24,7 +24,7 @@ from covey.errors import InputError
 from covey.methods.base import Method
 from covey.node.config.schema import Config
 from covey.node.daemon.process import cores
-from covey.node.learning.experiment import prepare
+from covey.node.learning.preparation import prepare
 from covey.tasks.plugins import built_in_classes
 
 NODES = 4

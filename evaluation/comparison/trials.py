@@ -101,7 +101,7 @@ def _on_this_machine(config: Config) -> Config:
 
 def config_to_start(trial: Trial) -> Config:
     """Return the trial's config, with the old default rate fixed if Covey 0.1.0 began the comparison."""
-    from ...node.learning.experiment import check_settings
+    from ...node.learning.preparation import check_settings
 
     config = trial.config
     if trial.follows_older and "lr" not in check_settings(_on_this_machine(config)).model_fields_set:
@@ -128,7 +128,7 @@ def _check_inputs_kept(trials: Sequence[Trial], out: Path) -> None:
 def _with_settings_checked(trials: Sequence[Trial], out: Path) -> list[Trial]:
     """Check each trial's settings. One that has an effect in only some of them is no error in the others."""
     from ...node.config.unused import given_keys, refuse_unused, unused_settings
-    from ...node.learning.experiment import check_settings
+    from ...node.learning.preparation import check_settings
 
     configs = [_on_this_machine(trial.config) for trial in trials]
     unused = [unused_settings(config, check_settings(config)) for config in configs]
@@ -150,7 +150,7 @@ def _training_of(config: Config) -> tuple[str | None, ...]:
 
 def _check_can_train(trials: Sequence[Trial], out: Path) -> None:
     """Raise now, and not hours in, if a method or a part cannot train this model, or a held-out site is unreadable."""
-    from ...node.learning.experiment import prepare_new
+    from ...node.learning.preparation import prepare_new
 
     waiting = [trial for trial in trials if not (out / trial.folder).exists() and _trains_here(trial.config)]
     tried = {_training_of(trial.config) for trial in waiting[:1]}  # the very first is about to be prepared anyway

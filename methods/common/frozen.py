@@ -38,7 +38,7 @@ def describe_change(names: Collection[str], consequence: str) -> str:
     """Return a message that says which frozen tensors have changed, and how to have them shared."""
     return (
         f"{_listed(names)} seemed frozen at the start and changed later, {consequence}; to send and mix such "
-        "tensors, start a new run with --set share_frozen=REGEX, which matches their names"
+        "tensors, start a new run with --share-frozen REGEX, which matches their names"
     )
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...tasks.randomness import generators_kept as generators_kept
 from .frozen import FrozenChangedError, changed_tensors, digest, is_dense, marked_frozen
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

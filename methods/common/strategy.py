@@ -6,7 +6,7 @@ trainer -> the network -> filters -> aggregator -> outer optimiser
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -16,8 +16,10 @@ from ...tasks.hooks import wrong_return
 from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
 from .weights import Weights
 
+Value = TypeVar("Value")
 
-def _returned(hook: Callable[..., Any], value: Any, kind: type, expected: str) -> Any:
+
+def _returned(hook: Callable[..., Any], value: Value, kind: type, expected: str) -> Value:
     if not isinstance(value, kind):
         raise wrong_return(hook, value, expected)
     return value

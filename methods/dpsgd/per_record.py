@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from ...tasks.base import Batch
+from ...tasks.randomness import generators_kept
 from ..base import Site
 from ..common.layers import tensors_in
 from ..common.random_state import random_state
 from ..common.records import draw_indices, first_records, training_batch
-from ..common.side_effects import SavedTensors, generators_kept, only_reads_parameters
+from ..common.side_effects import SavedTensors, only_reads_parameters
 from ..common.stepping import autocast
 from ..common.weights import widen
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ...tasks.forward import uses_models_loss
+from ...tasks.randomness import generators_kept
 from ...tasks.steps import run_step, runs_plainly
 from ..base import Site
 from ..common.layers import WEIGHT_LAYERS, main_tensor, with_tensor
 from ..common.records import draw_indices, first_records
-from ..common.side_effects import generators_kept
 from .logits import class_logits, logits_over
 
 PRIOR_RECORDS = 256

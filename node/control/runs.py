@@ -1,6 +1,5 @@
 """Reopens a stored run: loads what its nodes need, and checks that they can go on. Only the loading imports torch."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -36,8 +35,7 @@ def prepare_nodes(run: RunFolder, histories: Histories, check_unused: bool = Fal
 
     run.check_writable()
     _check_total(run.config().rounds, histories)
-    # The trial round runs in a forked child, but `covey node` must work where nothing can be forked.
-    experiment = _load(run, histories, check_unused, trial=callable(getattr(os, "fork", None)))
+    experiment = _load(run, histories, check_unused, trial=True)
     inputs.record(run, experiment)
     return experiment
 
@@ -45,7 +43,7 @@ def prepare_nodes(run: RunFolder, histories: Histories, check_unused: bool = Fal
 def _load(run: RunFolder, histories: Histories, check_unused: bool, trial: bool) -> "Experiment":
     from ..config.unused import refuse_unused
     from ..learning import inputs
-    from ..learning.experiment import check_settings, prepare, unused_in
+    from ..learning.preparation import check_settings, prepare_checked, unused_in
 
     roster, config, local = run.roster().roster, run.config(), list(histories)
     names = max(map(roster.nodes_for, local), key=len)
@@ -57,7 +55,7 @@ def _load(run: RunFolder, histories: Histories, check_unused: bool, trial: bool)
             inputs.check_settings_kept(run, old, settled)  # first, or the data or the model would get the blame
         format_1 = any(next(EventReader(run.node(name).events).new()).get("format") == 1 for name in begun)
         frozen = earlier[0].frozen if earlier else None
-        experiment = prepare(config, names, local, run.encoding(), format_1, trial=trial, frozen=frozen)
+        experiment = prepare_checked(settled, names, local, run.encoding(), format_1, trial=trial, frozen=frozen)
         if check_unused and not begun:
             refuse_unused(unused_in(experiment, config), frozenset())
     for name in begun:

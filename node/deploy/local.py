@@ -32,7 +32,7 @@ class Local(Launcher):
         run, graph = self.run, graph or first_graph(config)
         check_members(config, graph.names)
         from ..learning import inputs
-        from ..learning.experiment import prepare_new
+        from ..learning.preparation import prepare_new
 
         experiment = prepare_new(config.model_copy(update={"nodes": len(graph.names)}), graph.names)
         check_descriptors(experiment, [graph])

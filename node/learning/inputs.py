@@ -16,6 +16,7 @@ from torch.utils import _pytree
 from torch.utils.data import TensorDataset
 
 from ...errors import InputError
+from ...methods.common.random_state import seed_everything
 from ...tasks.base import Parts, Samples
 from ...tasks.plugins import file_of, is_user_code
 from ...tasks.user_modules import imported_from
@@ -25,7 +26,7 @@ from ..config.schema import PART_KEYS, Config
 from ..files import make_folder, read_json, write_json
 from ..storage.checkpoints import check_frozen_kept
 from ..storage.run_folder import CODE_KEYS, NodeFolder, RunFolder
-from .experiment import Experiment, seed_everything
+from .experiment import Experiment
 
 FORMAT = 1
 PROBED_SAMPLES = 16

@@ -215,9 +215,9 @@ class Learner:
         """Return a copy of the node's state, which shares only what is never changed in place."""
         site = self.site
         private = self._training_state() | {"feedback": site.feedback}
-        unsent = dict(self.compressor.memory) if self.compressor else {}
+        residuals = dict(self.compressor.memory) if self.compressor else {}
         private = copy.deepcopy(private) | {"carried": copy_structure(site.carried)}
-        self._newest = Snapshot(site.start, site.weights, private, unsent)
+        self._newest = Snapshot(site.start, site.weights, private, residuals)
         return self._newest
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -227,4 +227,4 @@ class Learner:
         self._load_training_state(private)
         site.memory, site.carried, site.feedback = private["memory"], private["carried"], private["feedback"]
         if self.compressor:
-            self.compressor.memory = dict(snapshot.unsent)
+            self.compressor.memory = dict(snapshot.residuals)

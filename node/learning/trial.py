@@ -171,6 +171,8 @@ def try_round(experiment: Experiment) -> list[str]:
     Raises an `InputError` that names the user's own line if the run would fail, and `FrozenChangedError` if training
     changes tensors that were taken to be frozen.
     """
+    if not callable(getattr(os, "fork", None)):  # `covey node` works where nothing can be forked
+        return []
     small = _attempt(experiment, Size.SMALL)
     if small and not small.error:
         return small.unread

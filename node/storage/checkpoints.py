@@ -126,7 +126,7 @@ class Checkpoints:
         state = {
             "frozen": {name: digest for name, digest in frozen if name not in learner.private["tensors"]},
             "learner": [learner.start.buffer, learner.weights.buffer, learner.private],
-            "unsent": {key: weights.buffer for key, weights in learner.unsent.items()},
+            "unsent": {key: weights.buffer for key, weights in learner.residuals.items()},
             "adopted": _flatten(saved.adopted),
             "updates": [_flatten(update) for update in saved.updates],
             "skip": sorted(saved.skip),
@@ -148,12 +148,12 @@ class Checkpoints:
         start, weights, private = state["learner"]
         if "frozen" not in state:  # format 1
             private["tensors"] = migration.private_tensors(weights, private["tensors"])
-        unsent = {key: migration.weights(buffer) for key, buffer in state["unsent"].items()}
+        residuals = {key: migration.weights(buffer) for key, buffer in state["unsent"].items()}
         updates = tuple(_blob(flat, migration.buffer) for flat in state["updates"])
         adopted = _blob(state["adopted"], migration.buffer)
         held, base = (state[key] and _blob(state[key], migration.buffer) for key in ("held", "base"))
         return Checkpoint(
-            Snapshot(migration.weights(start), migration.weights(weights), private, unsent),
+            Snapshot(migration.weights(start), migration.weights(weights), private, residuals),
             Saved(adopted, updates, frozenset(state["skip"]), held, state["held_term"], base),
         )
 

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import shlex
 import signal
 import socket
 import time
@@ -245,12 +244,6 @@ class RunFolder:
         if name is not None and name not in signed.roster.names:
             raise InputError(f"{self.path} has no node {quoted(name)}; its nodes are {listed(signed.roster.names, 20)}")
         return signed
-
-    def resuming(self) -> str:
-        roster, path = self.roster().roster, shlex.quote(str(self.path))
-        if roster.is_local or roster.is_over_ssh:
-            return f"covey resume {path}"
-        return f"srun covey node {path}" if roster.is_allocated else "covey node, at each site"
 
     def operator_key(self) -> SecretKey:
         """Return the operator's secret key. Raises `InputError` in a folder that lacks it, such as a site's."""

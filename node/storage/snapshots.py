@@ -13,4 +13,4 @@ class Snapshot:
     start: Weights
     weights: Weights
     private: dict[str, Any]
-    unsent: dict[str, Weights] = field(default_factory=dict)
+    residuals: dict[str, Weights] = field(default_factory=dict)

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load, load_file
 
 from covey.node.config.schema import Config
-from covey.node.learning.experiment import prepare
+from covey.node.learning.preparation import prepare
 from covey.seeds import derive_seed
 from support.clusters import init
 from support.gated_task import Oddities

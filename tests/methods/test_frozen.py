@@ -16,7 +16,7 @@ from covey.methods.common.model_state import PrivateState
 from covey.methods.common.side_effects import SavedTensors
 from covey.methods.common.weights import Binding, Layout
 from covey.node.config.schema import Config
-from covey.node.learning.experiment import prepare_new
+from covey.node.learning.preparation import prepare_new
 from covey.node.learning.tensor_roles import guess_frozen
 from covey.node.storage.layout_migration import LayoutMigration
 from covey.node.storage.state_files import read_state, write_state

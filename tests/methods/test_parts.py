@@ -7,7 +7,7 @@ from covey.errors import InputError
 from covey.methods.common.registry import KINDS, built_in_parts
 from covey.node.config.file import load_config
 from covey.node.config.parts import build_strategy
-from covey.node.learning.experiment import check_new_settings, check_settings
+from covey.node.learning.preparation import check_new_settings, check_settings
 from support.federation import Federation
 from support.toys import __file__ as toys
 from support.toys import combine_points, same_models, toy

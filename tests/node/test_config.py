@@ -7,7 +7,7 @@ from covey.errors import InputError
 from covey.node.config.file import dump_config, load_config, parse_assignments
 from covey.node.config.node_names import first_graph
 from covey.node.config.schema import OPTIONS, SECTIONS, Config
-from covey.node.learning.experiment import check_settings
+from covey.node.learning.preparation import check_settings
 
 CLEAN = 'rounds = 7\nbatch_size = 8\nmode = "leader"\n[leader]\ncount = 2\n[murmura]\nself_weight = 0.6\n'
 

@@ -5,7 +5,7 @@ import torch
 
 from covey.errors import InputError
 from covey.node.config.schema import Config
-from covey.node.learning.experiment import check_settings
+from covey.node.learning.preparation import check_settings
 
 
 def test_the_process_that_will_fork_the_daemons_never_counts_cuda_devices(monkeypatch):

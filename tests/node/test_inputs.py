@@ -11,7 +11,7 @@ from covey.node.config.node_names import first_graph
 from covey.node.control import runs
 from covey.node.control.create_run import create_run, local_members
 from covey.node.learning import inputs
-from covey.node.learning.experiment import prepare_new
+from covey.node.learning.preparation import prepare_new
 from covey.node.storage.events import EventLog
 from covey.node.storage.run_folder import RunFolder
 

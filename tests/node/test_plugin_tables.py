@@ -7,7 +7,7 @@ import pytest
 from covey.errors import InputError
 from covey.node.config.file import dump_config, load_config, parse_assignments
 from covey.node.config.parts import build_strategy
-from covey.node.learning.experiment import check_settings
+from covey.node.learning.preparation import check_settings
 
 METHODS = """
 from collections.abc import Callable

@@ -70,7 +70,7 @@ def test_one_bad_round_costs_a_node_that_round_and_no_more(how, mode, optimiser)
 @pytest.mark.parametrize("how", ["loss", "note"])
 @pytest.mark.parametrize("mode", ["gossip", "leader"])
 @pytest.mark.parametrize("compress", ["int8", "topk:0.2"])
-def test_what_compression_left_unsent_outlasts_a_bad_round(how, mode, compress):
+def test_the_residual_outlasts_a_bad_round(how, mode, compress):
     federation = stumbling(how, mode=mode, compress=compress).step()
     compressor = federation.learners["1"].compressor
     owed = compressor.memory["owed"].vector().clone()

@@ -11,7 +11,7 @@ import torch
 from covey.errors import InputError
 from covey.node.config.file import load_config, parse_assignments
 from covey.node.learning.child import ChildDiedError, call_in_child
-from covey.node.learning.experiment import prepare_new
+from covey.node.learning.preparation import prepare_new
 from support.processes import wait_for
 
 CODE = """

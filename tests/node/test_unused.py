@@ -4,7 +4,7 @@ import pytest
 
 from covey.errors import InputError
 from covey.node.config.file import dump_config, load_config, parse_assignments
-from covey.node.learning.experiment import prepare_new
+from covey.node.learning.preparation import prepare_new
 from support.clusters import write_samples
 
 TASKS = """

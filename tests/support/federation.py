@@ -5,9 +5,9 @@ from statistics import fmean
 
 from covey.methods.common.attacks import faulty_nodes
 from covey.node.config.schema import Config
-from covey.node.learning.experiment import prepare
 from covey.node.learning.in_process import InProcessRun
 from covey.node.learning.learner import Learner
+from covey.node.learning.preparation import prepare
 from covey.topology.load import load_graph
 
 

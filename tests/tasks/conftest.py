@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from covey.node.config.schema import Config
-from covey.node.learning.experiment import prepare
+from covey.node.learning.preparation import prepare
 
 
 @pytest.fixture(autouse=True)

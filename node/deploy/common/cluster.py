@@ -40,7 +40,7 @@ def _checked_config(config: Config, names: Sequence[str]) -> Config:
     check_members(config, names)
     from ....methods.common.attacks import faulty_nodes
     from ....tasks.plugins import is_user_code, load_object
-    from ...learning.experiment import check_new_settings
+    from ...learning.preparation import check_new_settings
 
     faulty_nodes(config.attack, names, config.seed)
     if config.model and is_user_code(config.model):

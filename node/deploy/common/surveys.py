@@ -28,7 +28,8 @@ Surveys = dict[str, dict[str, Any]]
 def _task(run: RunFolder) -> "Task":
     import torch
 
-    from ...learning.experiment import build_task, seed_everything
+    from ....methods.common.random_state import seed_everything
+    from ...learning.experiment import build_task
 
     config = run.config()
     torch.set_num_threads(1)  # daemons may be forked from this process

@@ -2,7 +2,7 @@ import pytest
 
 from covey.node.config.schema import Config
 from covey.node.control.create_run import create_run, local_members
-from covey.node.learning.experiment import prepare
+from covey.node.learning.preparation import prepare
 from covey.node.storage.model_files import save_model
 from covey.node.storage.run_folder import RunFolder
 from covey.topology.load import load_graph

@@ -1,0 +1,165 @@
+"""Turns a config into an experiment, and finds what is wrong before any daemon starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ...errors import InputError
+from ...methods.common.attacks import faulty_nodes
+from ...methods.common.frozen import FrozenChangedError
+from ...methods.common.keep_local import recording_calls
+from ...methods.common.random_state import seed_everything
+from ...methods.common.side_effects import left_unchanged
+from ...methods.common.strategy import Strategy
+from ...seeds import derive_seed
+from ...settings import SettingError
+from ...tasks.auditable import check_auditable
+from ...tasks.base import Json, Parts, Task
+from ...tasks.holdout import FORMAT_1
+from ...tasks.plugins import blame_user_code, find_class, section_of
+from ..config.file import as_saved
+from ..config.parts import build_strategy, choose_mode, part_classes
+from ..config.plugin_tables import settle_tables
+from ..config.schema import Config
+from ..config.unused import Unused, given_keys, refuse_unused, unused_by_task, unused_settings
+from .compiling import build_uncompiled
+from .devices import check_device
+from .experiment import Experiment, build_task, load_parts
+from .learning_rate import default_rate
+from .tensor_roles import first_weights, guess_frozen, unused_role_settings
+from .trial import try_round
+
+
+def check_settings(config: Config) -> Config:
+    """Check what needs torch but no data. Returns the config with all settings filled in, as a run folder holds it."""
+    torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
+    seed_everything(derive_seed(config.seed, "data"))  # a user's file may draw numbers on import
+    check_device(config.device, before_fork=True)
+    task = find_class(config.task, Task)
+    config = config.model_copy(update={"tables": settle_tables(config, part_classes(config), task)})
+    strategy = build_strategy(config)
+    config = config.with_defaults(task.defaults | strategy.defaults)
+    mode = choose_mode(config, strategy)
+    if mode == "async" and config.gossip.redraw_every:
+        raise SettingError("gossip.redraw_every", "needs the nodes to be in the same round; use --mode gossip")
+    undecided = {"lr"} - config.model_fields_set  # `prepare` chooses the rate, as it depends on the model
+    return as_saved(Config.parse(config.model_dump(exclude=undecided) | {"mode": mode}))
+
+
+def check_new_settings(config: Config) -> Config:
+    """`check_settings` for a new run, in which a setting that has no effect is an error."""
+    settled = check_settings(config)
+    refuse_unused(unused_settings(config, settled), config.optional)
+    return settled
+
+
+def prepare_new(config: Config, names: Sequence[str]) -> Experiment:
+    """`prepare` a new run on one machine."""
+    experiment = prepare_checked(check_new_settings(config), names, names, trial=True)
+    refuse_unused(unused_in(experiment, config), config.optional)
+    return experiment
+
+
+def unused_in(experiment: Experiment, given: Config) -> Unused:
+    """The settings that turn out to have no effect once the data is loaded and the model is built."""
+    strategy, model, unused = experiment.strategy, experiment.model, Unused()
+    with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
+        site = experiment.site(next(iter(experiment.data)), model, torch.device("cpu"))
+        for part in (part for part in strategy.parts if type(part) in part_classes(experiment.config)):
+            unused |= {f"{section_of(type(part))}.{key}": why for key, why in part.unused_settings(site).items()}
+    if not experiment.first.layout.size:
+        idle = given_keys(given) & {"filter", "aggregator", "outer"}
+        unused |= dict.fromkeys(sorted(idle), "no tensor leaves the node")
+    unused |= dict.fromkeys(experiment.unread, "the training has a loop of its own, which does not read it")
+    unused |= unused_role_settings(experiment.config, model, strategy, experiment.first.layout)
+    return unused_by_task(given, experiment.task, model, strategy) | unused
+
+
+def prepare(config: Config, names: Sequence[str], local: Sequence[str], encoding: Json | None = None) -> Experiment:
+    """Check the settings, and load and check all that the `local` nodes need."""
+    return prepare_checked(check_settings(config), names, local, encoding)
+
+
+def prepare_checked(
+    config: Config,
+    names: Sequence[str],
+    local: Sequence[str],
+    encoding: Json | None = None,
+    format_1: bool = False,
+    trial: bool = False,
+    frozen: Sequence[str] | None = None,
+) -> Experiment:
+    """`prepare`, for a config that `check_settings` returned.
+
+    Without an `encoding`, their data decides it. `format_1` is for a run that began with that format of encoding, and
+    stored none. With `trial`, a small round is run. That also happens for a model that seems to have frozen tensors,
+    to see whether training changes them, unless an earlier start has found which are `frozen`.
+    """
+    seed_everything(derive_seed(config.seed, "data"))
+    strategy, task = build_strategy(config), build_task(config, names)
+    faulty = faulty_nodes(config.attack, names, config.seed)
+    if config.audit and not task.classifies:
+        raise SettingError("audit", f"the audit is for classifiers, and {config.task} is not one")
+
+    with blame_user_code("surveying the data"):
+        if encoding is None:
+            task.encoding = mark = {FORMAT_1: True} if format_1 else {}
+            encoding = task.agree({name: task.survey(name) for name in local})
+            encoding = encoding | mark if format_1 else encoding
+        task.encoding = encoding
+    data = {name: load_parts(task, name) for name in local}
+    changing, notices = frozenset[str](), list(task.notices)
+    while True:
+        try:
+            experiment = _with_model(config, tuple(names), task, strategy, data, faulty, changing, frozen)
+            if trial or (frozen is None and experiment.first.layout.frozen_digests):
+                return replace(experiment, unread=tuple(try_round(experiment)))
+            return experiment
+        except FrozenChangedError as error:  # no copy of them exists, so the model is built again
+            changing, task.notices[:] = changing | error.names, notices
+
+
+def _with_model(
+    config: Config,
+    names: tuple[str, ...],
+    task: Task,
+    strategy: Strategy,
+    data: Mapping[str, Parts],
+    faulty: frozenset[str],
+    changing: frozenset[str],
+    frozen: Sequence[str] | None,
+) -> Experiment:
+    """Build and check the model. Raises `FrozenChangedError` if tensors change that are not known to be `changing`."""
+    cpu = torch.device("cpu")
+    seed_everything(derive_seed(config.seed, "model"), cpu)
+    with blame_user_code("building the model"):
+        model = build_uncompiled(task)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
+        if "lr" not in config.model_fields_set:
+            if rate := default_rate(config, task, model):
+                task.notices.append(rate.notice)
+            config = config.model_copy(update={"lr": rate.lr if rate else config.lr})
+    task.check_batch_size(config.batch_size)
+    if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
+        raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
+    guess_frozen(model, config, changing, frozen)
+    with (
+        blame_user_code("trying the model on the data"),
+        torch.no_grad(),
+        left_unchanged(model),
+        recording_calls() as calls,
+    ):
+        for parts in data.values():
+            task.check(model.eval(), parts)
+            if config.audit:
+                check_auditable(task, model, parts.train)
+    with blame_user_code(f"setting up the method {config.method}"):
+        first = first_weights(model, config, strategy, calls, task.notices)
+        experiment = Experiment(config, names, task, strategy, data, model, first, faulty)
+        with left_unchanged(model):
+            for name in data:
+                experiment.strategy_of(name).check(experiment.site(name, model, cpu))
+    return experiment
