@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import missing_extra
 from ..node.storage.events import RoundEvent
 from ..node.storage.run_folder import file_name
-from ..tasks.predictions import write_columns
+from ..tasks.common.scoring.csv_columns import write_columns
 from .record import Record
 
 LABELS = ("run", "node", "honest", "round", "time", "leader", "bytes_sent")

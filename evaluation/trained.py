@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ..errors import InputError
-from ..methods.common.frozen import changed_tensors, frozen_mismatch
-from ..methods.common.model_state import load_entries
 from ..methods.common.random_state import seed_everything
-from ..methods.common.strategy import Strategy
+from ..methods.common.tensors.frozen import changed_tensors, frozen_mismatch
+from ..methods.common.tensors.private_state import load_entries
+from ..methods.composition.strategy import Strategy
 from ..node.config.parts import build_strategy
 from ..node.config.schema import PART_KEYS, Config
 from ..node.control.progress import announce
@@ -27,9 +27,9 @@ from ..node.storage.saved_models import DAMAGE, checkpoint_files
 from ..seeds import derive_seed
 from ..settings import SettingError
 from ..tasks.base import Json, Task
-from ..tasks.plugins import blame_user_code, find_class, section_of
-from ..tasks.randomness import generators_kept
-from ..tasks.scoring import checked_scores
+from ..tasks.common.plugins import blame_user_code, find_class, section_of
+from ..tasks.common.randomness import generators_kept
+from ..tasks.common.scoring.scores import checked_scores
 from ..text import counted
 from .choosing import choose_model
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..tasks.base import Json
 from .base import Aggregate, Filter, Method, Outcome, Site, Update
-from .common.filtering import length, mix_with_neighbours, own_weights
-from .common.weights import Weights
+from .common.tensors.weights import Weights
+from .composition.filtering import length, mix_with_neighbours, own_weights
 
 
 class BalanceFilter(Filter):

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from ..panels import Panel, RunView
 from ..settings import Settings
 from ..tasks.base import Batch, Parts, Task
-from ..tasks.hooks import checked_loss, wrong_return
-from ..tasks.steps import Criterion, run_step
+from ..tasks.common.batching.steps import Criterion, run_step
+from ..tasks.common.hooks import checked_loss, wrong_return
 from .common.site import TALLY as TALLY
 from .common.site import Mode as Mode
 from .common.site import Outcome as Outcome
 from .common.site import Site as Site
 from .common.site import Update as Update
-from .common.training import fit, fit_outputs
+from .common.training.loop import fit, fit_outputs
 from .mixing import RunningMean
 
 Aggregate = Callable[[Iterable[Update]], Outcome]

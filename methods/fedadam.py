@@ -10,7 +10,7 @@ As in the paper, there is no bias correction. v begins at 0, as in Flower and FL
 from pydantic import Field
 from torch import Tensor
 
-from .common.outer import ElementwiseOptimiser
+from .composition.outer import ElementwiseOptimiser
 from .fedavg import FedAvg
 
 

@@ -29,7 +29,7 @@ from .common.layers import (
     with_tensor,
 )
 from .common.records import first_records
-from .common.weights import widen
+from .common.tensors.weights import widen
 from .fedavg import FedAvg
 
 POWER_ITERATIONS = 10

@@ -8,7 +8,7 @@ theta += lr (d + beta m)     with `nesterov`, as in DiLoCo (Douillard et al., 20
 from pydantic import Field
 from torch import Tensor
 
-from .common.outer import ElementwiseOptimiser
+from .composition.outer import ElementwiseOptimiser
 from .fedavg import FedAvg
 
 

@@ -26,8 +26,8 @@ from ..settings import SettingError
 from ..tasks.base import Batch
 from .base import Aggregator, Method, Outcome, Site, Trainer, Update
 from .common.layers import full_precision, is_trained, recording_calls
-from .common.training import fit
-from .common.weights import Kind, widen
+from .common.tensors.weights import Kind, widen
+from .common.training.loop import fit
 from .mixing import RunningMean
 
 

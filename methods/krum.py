@@ -11,8 +11,8 @@ from pydantic import Field
 
 from ..tasks.base import Json
 from .base import Aggregate, Filter, Method, Outcome, Site, Update
-from .common.filtering import distance, own_weights, with_judgements
-from .common.weights import Weights
+from .common.tensors.weights import Weights
+from .composition.filtering import distance, own_weights, with_judgements
 
 
 def krum_scores(models: Sequence[Weights], faulty: int) -> list[float]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common.weights import Kind, Weights, widen
+from .common.tensors.weights import Kind, Weights, widen
 
 
 class RunningMean:

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ..settings import SettingError
 from ..tasks.base import Json
-from ..tasks.steps import Criterion, class_logits_of
+from ..tasks.common.batching.steps import Criterion, class_logits_of
 from .base import Aggregate, Filter, Method, MethodPart, Outcome, Site, Trainer, Update
 from .common.evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
-from .common.filtering import mix_with_neighbours, own_weights
 from .common.probe import Probe
+from .composition.filtering import mix_with_neighbours, own_weights
 
 AUTHORS_RUNS = {
     "self_weight": 0.6,

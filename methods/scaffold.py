@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..settings import SettingError
 from .base import Method, Outcome, Site, Update, minimise
 from .common.gradients import gradients_of, shared_parameters
-from .common.stepping import summed_rates
-from .common.weights import Kind, widen
+from .common.tensors.weights import Kind, widen
+from .common.training.stepping import summed_rates
 from .mixing import RunningMean
 
 VARIATE = "variate of "

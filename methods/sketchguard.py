@@ -13,7 +13,7 @@ from torch import Tensor
 from ..seeds import derive_seed
 from .balance import BalanceFilter
 from .base import Method, Site
-from .common.weights import Weights
+from .common.tensors.weights import Weights
 
 
 @lru_cache(maxsize=1)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..activity import note_step
 from .base import Aggregator, Method, Outcome, Site, Update
-from .common.weights import Weights, widen
+from .common.tensors.weights import Weights, widen
 
 COORDINATES_AT_ONCE = 2**16
 

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from ..tasks.base import Json
 from .base import Aggregate, Filter, Method, Outcome, Site, Update
-from .common.filtering import distance, mix_with_neighbours, own_weights
 from .common.probe import Probe
+from .composition.filtering import distance, mix_with_neighbours, own_weights
 
 
 class UbarFilter(Filter):

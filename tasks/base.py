@@ -13,22 +13,22 @@ from ..errors import InputError
 from ..panels import Panel, RunView
 from ..seeds import derive_seed
 from ..settings import Settings
-from .baseline import Baseline
-from .batches import Batch as Batch
-from .batches import Samples as Samples
-from .batches import stack_samples, take
-from .collation import INDEXABLE, batches_at, require_indexable
-from .holdout import FORMAT_1, divide_rows
-from .hooks import describe
-from .logits import class_rows
-from .own_loop import Training
-from .plugins import load_object
-from .predicting import Explain as Explain
-from .predicting import prediction_columns
-from .predictions import write_columns
-from .scoring import RunningMetric, gather_outputs, score_part
-from .steps import Step as Step
-from .steps import default_step, first_batches, run_step
+from .common.batching.batches import Batch as Batch
+from .common.batching.batches import Samples as Samples
+from .common.batching.batches import stack_samples, take
+from .common.batching.collation import INDEXABLE, batches_at, require_indexable
+from .common.batching.own_loop import Training
+from .common.batching.steps import Step as Step
+from .common.batching.steps import default_step, first_batches, run_step
+from .common.holdout import FORMAT_1, divide_rows
+from .common.hooks import describe
+from .common.plugins import load_object
+from .common.scoring.baseline import Baseline
+from .common.scoring.csv_columns import write_columns
+from .common.scoring.logits import class_rows
+from .common.scoring.predictions import Explain as Explain
+from .common.scoring.predictions import prediction_columns
+from .common.scoring.scores import RunningMetric, gather_outputs, score_part
 
 Json = dict[str, Any]
 

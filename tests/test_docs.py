@@ -9,10 +9,10 @@ import pytest
 from covey.errors import CoveyError, InputError
 from covey.evaluation.summary import exit_status
 from covey.methods.base import Aggregator, Filter, Method, MethodPart, OuterOptimiser, Trainer
-from covey.methods.common.registry import KINDS, built_in_parts
+from covey.methods.composition.registry import KINDS, built_in_parts
 from covey.node.daemon.process import EXIT_STATUS
 from covey.tasks.base import Task
-from covey.tasks.plugins import built_in_classes
+from covey.tasks.common.plugins import built_in_classes
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}

@@ -9,8 +9,8 @@ import zipfile
 
 import numpy as np
 
-from covey.tasks.classify.files import unpickle_arrays
-from covey.tasks.classify.wearables import WATCH_FILE
+from covey.tasks.classify.datasets.downloads import unpickle_arrays
+from covey.tasks.classify.datasets.wearables import WATCH_FILE
 
 
 def main() -> None:

@@ -19,13 +19,13 @@ import torch
 from timing import as_a_program, covey_run, in_a_fork, round_of, run_options, seconds
 
 import covey.node.deploy.common.local_processes  # these two, so that no fork has them to import
-import covey.tasks.classify.tables  # noqa: F401
+import covey.tasks.classify.formats.tables.reader  # noqa: F401
 from covey.errors import InputError
 from covey.methods.base import Method
 from covey.node.config.schema import Config
 from covey.node.daemon.process import cores
 from covey.node.learning.preparation import prepare
-from covey.tasks.plugins import built_in_classes
+from covey.tasks.common.plugins import built_in_classes
 
 NODES = 4
 NETS = ("conv", "transformer")

@@ -17,7 +17,7 @@ from ...node.control import runs
 from ...node.deploy.registry import launcher_for
 from ...node.files import read_file
 from ...node.storage.run_folder import RunFolder
-from ...tasks.plugins import blame_user_code
+from ...tasks.common.plugins import blame_user_code
 from ...topology.graph import Graph
 from . import unseen
 

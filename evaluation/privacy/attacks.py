@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...methods.common.model_state import load_entries
+from ...methods.common.tensors.private_state import load_entries
 from ...node.learning.experiment import Experiment
 from ...node.storage.model_files import load_model
 from ...node.storage.run_folder import RunFolder

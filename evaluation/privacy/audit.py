@@ -7,7 +7,7 @@ from ...node.control.runs import reopen
 from ...node.deploy.registry import deployment_of
 from ...node.storage.run_folder import RunFolder
 from ...panels import Bars, Lines, Panel, Table
-from ...tasks.plugins import blame_user_code
+from ...tasks.common.plugins import blame_user_code
 
 Privacy = dict[str, Any]
 

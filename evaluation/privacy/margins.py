@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...tasks.auditable import audited_logits
 from ...tasks.base import Samples, Task
-from ...tasks.steps import counted_batches, scoring_size, settle_collation
+from ...tasks.common.batching.steps import counted_batches, scoring_size, settle_collation
+from ...tasks.common.scoring.auditable import audited_logits
 from .scores import Array
 
 

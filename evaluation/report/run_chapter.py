@@ -13,7 +13,7 @@ from ...node.control.status import format_bytes
 from ...node.files import read_file
 from ...node.storage.events import NodeState, StartEvent
 from ...panels import Lines, Panel, Table, values_by_round
-from ...tasks.plugins import blame_user_code, only_familiar_code
+from ...tasks.common.plugins import blame_user_code, only_familiar_code
 from ..curves import declared_direction
 from ..diagnosis import failure_in
 from ..privacy import audit

@@ -1,1 +1,1 @@
-"""What the methods share: weights, the training loop, and the joining of parts."""
+"""What `base.py` and the methods build on: the site, tensors and the training loop."""

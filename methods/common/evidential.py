@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from .weights import widen
+from .tensors.weights import widen
 
 Evidence = Literal["softplus", "exp"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..base import Site
+from .site import Site
 
 
 def shared_parameters(site: Site) -> dict[str, nn.Parameter]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ...activity import note_step
-from ...tasks.batches import Batch, Samples, to_device
-from ...tasks.collation import collation_of
-from ...tasks.scoring import loss_weight
-from ...tasks.steps import class_logits_of, counted_batches, outputs_of, run_step, scoring_size
-from ..base import Site
-from .weights import Weights
+from ...tasks.common.batching.batches import Batch, Samples, to_device
+from ...tasks.common.batching.collation import collation_of
+from ...tasks.common.batching.steps import class_logits_of, counted_batches, outputs_of, run_step, scoring_size
+from ...tasks.common.scoring.scores import loss_weight
+from .site import Site
+from .tensors.weights import Weights
 
 
 def _have_equal_rows(batches: list[Batch]) -> bool:

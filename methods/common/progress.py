@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from ...tasks.batches import Batch
+from ...tasks.common.batching.batches import Batch
 
 LOOP_KEYS = {
     "steps": "steps",

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tasks.batches import Batch, to_device
-from ...tasks.steps import batch_of, outputs_of
-from ..base import Site
+from ...tasks.common.batching.batches import Batch, to_device
+from ...tasks.common.batching.steps import batch_of, outputs_of
+from .site import Site
 
 
 def training_batch(site: Site, indices: Tensor) -> Batch:

@@ -11,7 +11,7 @@ from ...seeds import derive_seed
 from ...tasks.base import Json, Parts, Task
 from .optimisers import Optimiser
 from .progress import Loop, Progress
-from .weights import Binding, Weights
+from .tensors.weights import Binding, Weights
 
 Mode = Literal["gossip", "async", "leader"]
 TALLY = "tally"

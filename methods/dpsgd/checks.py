@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from ...settings import SettingError
 from ...tasks.base import Batch, Task
-from ...tasks.randomness import generators_kept
-from ...tasks.steps import outputs_of
+from ...tasks.common.batching.steps import outputs_of
+from ...tasks.common.randomness import generators_kept
 from ..base import Site
 from ..common.layers import main_tensor, tensors_in
 from ..common.records import draw_indices, first_records, training_batch
-from ..common.side_effects import SavedTensors, only_reads_parameters
+from ..common.tensors.side_effects import SavedTensors, only_reads_parameters
 from .per_record import FIRST_TRIAL_RECORDS, Loss, accepts_one_record
 
 COMPARED_LOSSES = 8

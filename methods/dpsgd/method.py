@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from ...errors import missing_extra
 from ...settings import SettingError
-from ...tasks.collation import collation_of
-from ...tasks.hooks import is_overridden
+from ...tasks.common.batching.collation import collation_of
+from ...tasks.common.hooks import is_overridden
 from ..base import Site, Trainer
-from ..common.stepping import Stepper, steps_in_round
-from ..common.task_loop import refuse_own_loop
+from ..common.training.stepping import Stepper, steps_in_round
+from ..common.training.task_loop import refuse_own_loop
 from ..fedavg import FedAvg
 from .checks import check_model
 from .per_record import RecordGradients

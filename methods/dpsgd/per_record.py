@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from ...tasks.base import Batch
-from ...tasks.randomness import generators_kept
+from ...tasks.common.randomness import generators_kept
 from ..base import Site
 from ..common.layers import tensors_in
 from ..common.random_state import random_state
 from ..common.records import draw_indices, first_records, training_batch
-from ..common.side_effects import SavedTensors, only_reads_parameters
-from ..common.stepping import autocast
-from ..common.weights import widen
+from ..common.tensors.side_effects import SavedTensors, only_reads_parameters
+from ..common.tensors.weights import widen
+from ..common.training.stepping import autocast
 
 FIRST_TRIAL_RECORDS = 64
 LATER_TRIAL_RECORDS = 4

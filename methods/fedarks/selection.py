@@ -14,7 +14,7 @@ from torch.nn import functional
 from ...seeds import derive_seed
 from ...settings import SettingError
 from ...tasks.base import Json
-from ...tasks.steps import outputs_of
+from ...tasks.common.batching.steps import outputs_of
 from ..base import Outcome, Site, Update
 from ..common.layers import main_tensor
 from ..common.records import draw_indices, training_batch

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...panels import Lines, Panel, RunView, by_round, weights_by_round
 from ...settings import SettingError
 from ...tasks.base import Batch
-from ...tasks.steps import run_step
+from ...tasks.common.batching.steps import run_step
 from ..base import Aggregator, Method, Outcome, OuterOptimiser, Site, Trainer, Update
 from ..common.layers import full_precision, main_tensor
 from ..common.records import trial_outputs

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ...tasks.vsr.scores import EPSILON, charbonnier
-from ..common.weights import widen
+from ..common.tensors.weights import widen
 
 
 @lru_cache(maxsize=64)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...tasks.forward import uses_models_loss
-from ...tasks.randomness import generators_kept
-from ...tasks.steps import run_step, runs_plainly
+from ...tasks.common.batching.forward import uses_models_loss
+from ...tasks.common.batching.steps import run_step, runs_plainly
+from ...tasks.common.randomness import generators_kept
 from ..base import Site
 from ..common.layers import WEIGHT_LAYERS, main_tensor, with_tensor
 from ..common.records import draw_indices, first_records

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..base import Site
 from ..common.gradients import shared_parameters
-from ..common.weights import widen
+from ..common.tensors.weights import widen
 
 TAIL_AVERAGE = "tail average"
 FORGETTING = 0.02

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...activity import note_step
-from ..common.weights import widen
+from ..common.tensors.weights import widen
 
 Product = Callable[[Tensor], Tensor]
 """From a flat vector v to Hv."""

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...settings import SettingError
-from ...tasks.batches import Batch, to_device
-from ...tasks.steps import class_logits_of, outputs_of, scoring_batches
+from ...tasks.common.batching.batches import Batch, to_device
+from ...tasks.common.batching.steps import class_logits_of, outputs_of, scoring_batches
 from ..base import Site
 from ..common.layers import full_precision
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ...settings import SettingError
-from ...tasks.batches import Batch, targets_in
+from ...tasks.common.batching.batches import Batch, targets_in
 from ..common.layers import WEIGHT_LAYERS, tensors_in, with_tensor
-from ..common.weights import widen
+from ..common.tensors.weights import widen
 
 NO_JACOBIAN = "the model has no input or embedding by which to take a Jacobian; use rownorm"
 

@@ -10,15 +10,15 @@ from pydantic import Field
 from torch import Tensor
 
 from ...settings import SettingError
-from ...tasks.batches import Batch, batch_length
-from ...tasks.collation import collation_of
-from ...tasks.nests import leaves, map_tensors
-from ...tasks.steps import class_logits_of, outputs_of, run_step, runs_plainly
+from ...tasks.common.batching.batches import Batch, batch_length
+from ...tasks.common.batching.collation import collation_of
+from ...tasks.common.batching.nests import leaves, map_tensors
+from ...tasks.common.batching.steps import class_logits_of, outputs_of, run_step, runs_plainly
 from ..base import Site, Trainer
 from ..common.layers import WEIGHT_LAYERS, main_tensor
 from ..common.records import draw_indices, first_records, training_batch
-from ..common.task_loop import refuse_own_loop
-from ..common.training import fit
+from ..common.training.loop import fit
+from ..common.training.task_loop import refuse_own_loop
 from .balance import label_shift, logit_layer, shifting
 from .blending import TailAverage
 from .logits import class_logits, twice_differentiable

@@ -14,9 +14,9 @@ from torch.nn.functional import one_hot
 
 from ..base import Site
 from ..common.evidential import concentration, vacuity
-from ..common.filtering import distance, length
 from ..common.probe import Probe
-from ..common.weights import Weights
+from ..common.tensors.weights import Weights
+from ..composition.filtering import distance, length
 from .label_prior import LabelPrior
 
 LEAST_SKILL = 0.01

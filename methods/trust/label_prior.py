@@ -10,11 +10,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ...tasks.batches import targets_in
-from ...tasks.steps import training_batches
+from ...tasks.common.batching.batches import targets_in
+from ...tasks.common.batching.steps import training_batches
 from ..base import Site
 from ..common.probe import Probe
-from ..common.weights import Weights
+from ..common.tensors.weights import Weights
 
 
 @dataclass(frozen=True)

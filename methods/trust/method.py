@@ -16,10 +16,10 @@ from torch import Tensor
 from ...errors import InputError
 from ...settings import SettingError
 from ...tasks.base import Json
-from ...tasks.plugins import find_class
+from ...tasks.common.plugins import find_class
 from ..base import Aggregate, Filter, Method, Outcome, Site, Update
 from ..common.evidential import vacuity
-from ..common.filtering import own_weights, with_judgements
+from ..composition.filtering import own_weights, with_judgements
 from .cross_evaluation import CrossEvaluation, Grade, dirichlet
 from .label_prior import LabelPrior, add_prior_to_start, install_prior
 from .mixtures import Mixtures

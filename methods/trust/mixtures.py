@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from ..base import Outcome, Site
-from ..common.filtering import blend
 from ..common.probe import Probe
-from ..common.weights import Kind, Weights
+from ..common.tensors.weights import Kind, Weights
+from ..composition.filtering import blend
 
 CANDIDATES = (0, 1 / 3, 2 / 3, 1)
 VALIDATION_ROWS = 128

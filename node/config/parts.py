@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from ...methods.base import Method, MethodPart, Mode
-from ...methods.common.outer import ElementwiseOptimiser
-from ...methods.common.registry import KINDS, find_part
-from ...methods.common.strategy import Strategy
+from ...methods.composition.outer import ElementwiseOptimiser
+from ...methods.composition.registry import KINDS, find_part
+from ...methods.composition.strategy import Strategy
 from ...settings import SettingError
-from ...tasks.plugins import find_class, section_of
+from ...tasks.common.plugins import find_class, section_of
 from .plugin_tables import settings_for
 from .schema import PART_KEYS, Config
 

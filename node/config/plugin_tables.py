@@ -9,10 +9,10 @@ import tomli_w
 
 from ...errors import InputError
 from ...methods.base import Method, MethodPart
-from ...methods.common.registry import built_in_parts
+from ...methods.composition.registry import built_in_parts
 from ...settings import Settings, unknown_key
 from ...tasks.base import Task
-from ...tasks.plugins import built_in_classes, section_of
+from ...tasks.common.plugins import built_in_classes, section_of
 from .schema import LATER_OPTIONS, OPTIONS, PART_KEYS, SECTIONS, Config
 
 RESERVED = frozenset({*Config.model_fields, "format"})

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ...methods.common.strategy import Strategy
+from ...methods.composition.strategy import Strategy
 from ...settings import SettingError
 from ...tasks.base import NODE, Setup, Task
-from ...tasks.plugins import find_class, section_of
+from ...tasks.common.plugins import find_class, section_of
 from ...topology.load import is_shape
 from .file import flatten, settings_of
 from .parts import build_strategy, part_classes, replaced_settings

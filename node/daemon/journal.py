@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ...methods.common.weights import Weights
+from ...methods.common.tensors.weights import Weights
 from ...protocol.effects import Store
 from ..learning.experiment import Experiment
 from ..storage.checkpoints import Checkpoint, Checkpoints, model_in

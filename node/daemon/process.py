@@ -15,7 +15,7 @@ import torch
 import uvloop
 
 from ...errors import CoveyError
-from ...tasks.plugins import users_lines
+from ...tasks.common.plugins import users_lines
 from ...text import printable
 from ..forks import STOP_SIGNALS, reset_signals_in_forks
 from ..learning.experiment import Experiment

@@ -11,7 +11,7 @@ from ...protocol.effects import Blob
 from ...protocol.messages import MAX_CHUNK, Offer, Setup
 from ...protocol.rules import Plan, Rules, Saved
 from ...protocol.transfer import MIN_CHUNK
-from ...tasks.plugins import section_of
+from ...tasks.common.plugins import section_of
 from ...topology.roster import Roster
 from ..config.file import settings_of
 from ..config.schema import PART_KEYS, Config

@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import activity
-from ...methods.common.training import training_loop
+from ...methods.common.training.loop import training_loop
 from ...protocol.messages import Job
 from .stacks import is_installed
 from .threads import Stack

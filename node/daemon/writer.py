@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...methods.common.weights import Weights
+from ...methods.common.tensors.weights import Weights
 from ..learning.experiment import Experiment
 from ..storage.checkpoints import Checkpoint, Checkpoints
 from ..storage.model_files import load_model, save_model

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...methods.common.weights import ALIGNMENT, widen
+from ...methods.common.tensors.weights import ALIGNMENT, widen
 from ...protocol.wire import Malformed
 from ...tasks.base import Json
 from .metadata import as_json, from_json

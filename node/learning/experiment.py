@@ -9,17 +9,17 @@ from torch import nn
 
 from ...errors import InputError
 from ...methods.base import Method, Mode, Site
-from ...methods.common.attacks import corrupt
 from ...methods.common.optimisers import build_optimiser
 from ...methods.common.progress import Loop
 from ...methods.common.random_state import seed_everything
-from ...methods.common.strategy import Strategy
-from ...methods.common.weights import Binding, Weights
+from ...methods.common.tensors.weights import Binding, Weights
+from ...methods.composition.attacks import corrupt
+from ...methods.composition.strategy import Strategy
 from ...seeds import derive_seed
 from ...tasks.base import Parts, Task
-from ...tasks.collation import require_indexable
-from ...tasks.hooks import is_overridden, wrong_return
-from ...tasks.plugins import blame_user_code, find_class
+from ...tasks.common.batching.collation import require_indexable
+from ...tasks.common.hooks import is_overridden, wrong_return
+from ...tasks.common.plugins import blame_user_code, find_class
 from ..config.plugin_tables import settings_for
 from ..config.schema import Config
 from ..config.unused import WatchedSetup

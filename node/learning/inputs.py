@@ -18,8 +18,8 @@ from torch.utils.data import TensorDataset
 from ...errors import InputError
 from ...methods.common.random_state import seed_everything
 from ...tasks.base import Parts, Samples
-from ...tasks.plugins import file_of, is_user_code
-from ...tasks.user_modules import imported_from
+from ...tasks.common.plugins import file_of, is_user_code
+from ...tasks.common.user_modules import imported_from
 from ...topology.load import is_shape
 from ..config.file import flatten, settings_of
 from ..config.schema import PART_KEYS, Config

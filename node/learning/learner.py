@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ...methods.base import TALLY, Outcome, Update
-from ...methods.common.dropout import speed_up_dropout
-from ...methods.common.model_state import PrivateState
 from ...methods.common.progress import Progress
 from ...methods.common.random_state import seed_everything
-from ...methods.common.weights import Binding, Weights, widen
+from ...methods.common.tensors.private_state import PrivateState
+from ...methods.common.tensors.weights import Binding, Weights, widen
+from ...methods.common.training.dropout import speed_up_dropout
 from ...seeds import derive_seed
-from ...tasks.plugins import is_user_code
-from ...tasks.scoring import checked_scores
+from ...tasks.common.plugins import is_user_code
+from ...tasks.common.scoring.scores import checked_scores
 from ..config.schema import PART_KEYS
 from ..storage.snapshots import Snapshot
 from .carried import copy_structure

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...tasks.base import Task
-from ...tasks.plugins import is_user_code
-from ...tasks.randomness import generators_kept
+from ...tasks.common.plugins import is_user_code
+from ...tasks.common.randomness import generators_kept
 from ..config.schema import Config
 
 ADAPTIVE, ADAPTIVE_PRETRAINED, SGD_PRETRAINED = 1e-3, 1e-4, 1e-2

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from ...errors import CoveyError
-from ...methods.common.weights import ALIGNMENT
+from ...methods.common.tensors.weights import ALIGNMENT
 from ...protocol.transfer import ATTACHMENT, MAX_ATTACHMENT
 from ...protocol.wire import Malformed
 from ...tasks.base import Json

@@ -7,18 +7,18 @@ import torch
 from torch import nn
 
 from ...errors import InputError
-from ...methods.common.attacks import faulty_nodes
-from ...methods.common.frozen import FrozenChangedError
-from ...methods.common.keep_local import recording_calls
 from ...methods.common.random_state import seed_everything
-from ...methods.common.side_effects import left_unchanged
-from ...methods.common.strategy import Strategy
+from ...methods.common.tensors.frozen import FrozenChangedError
+from ...methods.common.tensors.keep_local import recording_calls
+from ...methods.common.tensors.side_effects import left_unchanged
+from ...methods.composition.attacks import faulty_nodes
+from ...methods.composition.strategy import Strategy
 from ...seeds import derive_seed
 from ...settings import SettingError
-from ...tasks.auditable import check_auditable
 from ...tasks.base import Json, Parts, Task
-from ...tasks.holdout import FORMAT_1
-from ...tasks.plugins import blame_user_code, find_class, section_of
+from ...tasks.common.holdout import FORMAT_1
+from ...tasks.common.plugins import blame_user_code, find_class, section_of
+from ...tasks.common.scoring.auditable import check_auditable
 from ..config.file import as_saved
 from ..config.parts import build_strategy, choose_mode, part_classes
 from ..config.plugin_tables import settle_tables
@@ -97,7 +97,6 @@ def prepare_checked(
     stored none. With `trial`, a small round is run. That also happens for a model that seems to have frozen tensors,
     to see whether training changes them, unless an earlier start has found which are `frozen`.
     """
-    seed_everything(derive_seed(config.seed, "data"))
     strategy, task = build_strategy(config), build_task(config, names)
     faulty = faulty_nodes(config.attack, names, config.seed)
     if config.audit and not task.classifies:

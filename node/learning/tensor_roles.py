@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from torch import nn
 
 from ...errors import InputError
-from ...methods.common.frozen import frozen_candidates, is_dense, mark_frozen, marked_frozen, with_siblings
-from ...methods.common.keep_local import LAST_LAYER, NORMALISATION, local_names, matching
-from ...methods.common.strategy import Strategy
-from ...methods.common.weights import Binding, Kind, Layout, Weights
+from ...methods.common.tensors.frozen import frozen_candidates, is_dense, mark_frozen, marked_frozen, with_siblings
+from ...methods.common.tensors.keep_local import LAST_LAYER, NORMALISATION, local_names, matching
+from ...methods.common.tensors.weights import Binding, Kind, Layout, Weights
+from ...methods.composition.strategy import Strategy
 from ..config.schema import Config
 from ..config.unused import Unused
 from ..storage.state_files import UnstorableError, pack_state

@@ -18,11 +18,11 @@ from typing import Any
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from ...errors import CoveyError, InputError
-from ...methods.common.frozen import FrozenChangedError, changed_tensors
+from ...methods.common.tensors.frozen import FrozenChangedError, changed_tensors
 from ...settings import SettingError
 from ...tasks.base import Parts, Samples
-from ...tasks.hooks import is_overridden, where
-from ...tasks.plugins import blame_user_code, is_user_code, load_object, users_lines
+from ...tasks.common.hooks import is_overridden, where
+from ...tasks.common.plugins import blame_user_code, is_user_code, load_object, users_lines
 from ..storage.state_files import read_state, write_state
 from .child import ChildDiedError, call_in_child
 from .experiment import Experiment

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...activity import note_step
 from ...methods.base import Outcome, Update
-from ...methods.common.weights import Weights
+from ...methods.common.tensors.weights import Weights
 from ...protocol.effects import Adopt, Blob, Close, Combine, Feed, Payload, Train
 from ...protocol.wire import Malformed
 from ..storage.events import RoundRecord

@@ -11,9 +11,9 @@ from msgspec import structs
 from torch import Tensor, nn
 
 from ...errors import CoveyError, InputError
-from ...methods.common.frozen import frozen_mismatch
-from ...methods.common.model_state import on_cpu
-from ...methods.common.weights import Layout, Weights
+from ...methods.common.tensors.frozen import frozen_mismatch
+from ...methods.common.tensors.private_state import on_cpu
+from ...methods.common.tensors.weights import Layout, Weights
 from ...protocol.effects import Blob, RecordVote
 from ...protocol.messages import Offer
 from ...protocol.rules import Saved

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...methods.common.weights import Layout, Weights, widen
+from ...methods.common.tensors.weights import Layout, Weights, widen
 
 ROUNDING = 0.01
 """How far mixing and compression may have moved a frozen tensor, as a fraction of its largest value."""

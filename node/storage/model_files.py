@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from ...methods.common.frozen import is_dense
+from ...methods.common.tensors.frozen import is_dense
 from .saved_models import DAMAGE
 from .state_files import pack_state, unpack_state
 from .tensor_files import open_tensors, write_tensors

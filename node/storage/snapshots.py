@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...methods.common.weights import Weights
+from ...methods.common.tensors.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import xxhash
 from torch import Tensor
 
 from ...errors import CoveyError
-from ...methods.common.frozen import is_dense
+from ...methods.common.tensors.frozen import is_dense
 from .tensor_files import open_tensors, write_tensors
 
 FORMAT = 2

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from .encoding.repairs import columns_named
 from .pool import Array, Pool
-from .repairs import columns_named
 
 SAMPLE_ROWS, STRETCHES = 2000, 10
 FEWEST_TO_JUDGE = 30

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...settings import SettingError
-from ..plugins import is_user_code, load_object
+from ..common.plugins import is_user_code, load_object
 
 Shape = Sequence[int]
 

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 
 from ..base import Json
-from ..holdout import FORMAT_1
-from .arrays import Arrays, agree_on_arrays
-from .features import Features, agree_on_table
-from .moments import exact_scaling
+from ..common.holdout import FORMAT_1
+from .encoding.features import Features, agree_on_table
+from .encoding.moments import exact_scaling
+from .formats.arrays import Arrays, agree_on_arrays
 from .pool import Array, Pool
 
 FEWEST_VALUES = 3

@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from ..base import Json
-from .classes import common_classes
-from .codings import compare_codings
-from .features import Features
-from .moments import FEWEST_ROWS, exact_scaling, figures_of
+from .encoding.classes import common_classes
+from .encoding.codings import compare_codings
+from .encoding.features import Features
+from .encoding.moments import FEWEST_ROWS, exact_scaling, figures_of
+from .encoding.outliers import Outliers, find_outliers
+from .encoding.scaling import agree_on_scaling
 from .options import ClassifyOptions
-from .outliers import Outliers, find_outliers
 from .pool import Array, Pool, is_as_is
-from .scaling import agree_on_scaling
 from .splits import Rows
 
 MOST_SITES_COMPARED = 100

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...text import natural_key
 from ..base import Json, Samples
-from ..copies import find_copies, hash_columns
+from ..common.copies import find_copies, hash_columns
 from .options import ClassifyOptions
 
 Array = NDArray[Any]

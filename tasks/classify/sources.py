@@ -7,11 +7,11 @@ from typing import Self
 from ...errors import InputError
 from ...tabular.decoding import format_suffix
 from ..base import NODE
-from ..image_files import is_image
+from ..common.image_files import is_image
 from ..partition import overlap
-from .arrays import read_npz
-from .datasets import DATASETS, NamedDataset
-from .images import read_images
+from .datasets.catalogue import DATASETS, NamedDataset
+from .formats.arrays import read_npz
+from .formats.images import read_images
 from .pool import Pool, Request
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".jsonl", ".ndjson", ".xlsx", ".parquet", ".pq")
@@ -64,7 +64,7 @@ def _read_own(path: Path, request: Request) -> Pool:
     if path.suffix.lower() in OTHER_SPREADSHEETS:
         raise InputError(f"{path}: {path.suffix} files are not read; save it as .xlsx or CSV")
     if format_suffix(path) in TABLE_SUFFIXES or request.label:  # published tables go by any name, such as adult.test
-        from .tables import read_table
+        from .formats.tables.reader import read_table
 
         return read_table(path, request)
     raise InputError(

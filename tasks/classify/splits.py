@@ -16,8 +16,8 @@ from numpy.random import Generator
 from ...errors import InputError
 from ...seeds import derive_seed
 from ...settings import SettingError
-from ..copies import has_copy, parts_in_order
-from .classes import number_labels
+from ..common.copies import has_copy, parts_in_order
+from .encoding.classes import number_labels
 from .options import ClassifyOptions
 from .pool import Array, Pool, listing
 

@@ -12,26 +12,26 @@ from torch.utils.data import StackDataset, TensorDataset
 from ...errors import InputError
 from ...text import counted
 from ..base import Batch, Explain, Json, Parts, Samples, Setup, Task
-from ..batches import take
-from ..collation import batches_at
-from ..holdout import FORMAT_1
-from ..memory import require_memory
+from ..common.batching.batches import take
+from ..common.batching.collation import batches_at
+from ..common.holdout import FORMAT_1
+from ..common.memory import require_memory
+from ..common.plugins import blame_user_code, is_user_code
+from ..common.scoring.csv_columns import class_columns, write_columns
 from ..partition import NOT_HELD_OUT
-from ..plugins import blame_user_code, is_user_code
-from ..predictions import class_columns, write_columns
-from .arrays import agree_on_arrays
-from .classes import agree_on_classes, classes_at_hand, common_classes, of_named_classes, targets_of
-from .codings import coding_warnings, compare_codings
-from .features import agree_on_table, with_categories_at_hand
+from .encoding.classes import agree_on_classes, classes_at_hand, common_classes, of_named_classes, targets_of
+from .encoding.codings import coding_warnings, compare_codings
+from .encoding.features import agree_on_table, with_categories_at_hand
+from .encoding.moments import FEWEST_ROWS
+from .encoding.repairs import columns_named, name_outliers, ranges_in, repair_new, repair_site, site_warnings
+from .encoding.scaling import ROBUST
+from .formats.arrays import agree_on_arrays
 from .leaks import find_leaks
 from .models import build_model, suited_to
-from .moments import FEWEST_ROWS
 from .old_encoding import old_encoding
 from .options import ClassifyOptions
 from .partitioned import PartitionedSource
 from .pool import Array, Pool, Request, is_as_is, listing, never_repeats
-from .repairs import columns_named, name_outliers, ranges_in, repair_new, repair_site, site_warnings
-from .scaling import ROBUST
 from .sources import Source
 from .splits import Rows, Split, describe_groups, partition
 

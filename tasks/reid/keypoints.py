@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ...errors import InputError
-from ..image_files import files_under
+from ..common.image_files import files_under
 
 JOINTS = 17
 PIFPAF_SUFFIX = ".predictions.json"

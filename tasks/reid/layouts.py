@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...errors import InputError
-from ..image_files import files_under, is_image
+from ..common.image_files import files_under, is_image
 
 Part = Literal["train", "query", "gallery"]
 

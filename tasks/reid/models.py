@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ..base import Json
-from ..plugins import blame_user_code, is_user_code, load_object
+from ..common.plugins import blame_user_code, is_user_code, load_object
 from .options import ReidOptions
 from .pretrained import IMAGENET_MEAN, IMAGENET_STD, library, load_weights
 

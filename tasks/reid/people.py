@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..image_files import pixels_of
+from ..common.image_files import pixels_of
 from .layouts import Shot
 
 NOBODY = -1

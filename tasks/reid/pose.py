@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ...errors import InputError
 from ..base import Json
-from ..image_files import pixels_of, size_of
+from ..common.image_files import pixels_of, size_of
 from .keypoints import JOINTS, USUAL_NAME
 from .layouts import images_in, place_of
 from .pretrained import IMAGENET_MEAN, IMAGENET_STD, library, load_weights

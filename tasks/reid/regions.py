@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..image_files import size_of
+from ..common.image_files import size_of
 from .keypoints import Sighting, read_keypoints
 from .layouts import images_in
 from .people import People

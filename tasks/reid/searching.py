@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...settings import SettingError
-from ..predictions import write_columns
+from ..common.scoring.csv_columns import write_columns
 from .layouts import Shot, images_in, place_of
 from .options import ReidOptions
 from .people import People

@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import NODE, Batch, Explain, Json, Parts, Samples, Setup, Task
-from ..holdout import FORMAT_1
+from ..common.holdout import FORMAT_1
 from ..partition import Partitioner, overlap
 from .batches import training_batches
 from .layouts import Shot, read_site

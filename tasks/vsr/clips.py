@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...text import natural_key
-from ..image_files import opened, upright
+from ..common.image_files import opened, upright
 
 MAX_SIDE = 8192
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...text import natural_key
-from ..image_files import is_image
+from ..common.image_files import is_image
 from .clips import Clip, FrameFolder, describe
 from .scaling import SCALE, degrade, to_floats
 from .video import VIDEO_SUFFIXES, VideoFile

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...errors import InputError
-from ..plugins import is_user_code, load_object
+from ..common.plugins import is_user_code, load_object
 from .motion import CLUES, GRID, clues, smooth
 from .scaling import LUMA, SCALE, bicubic, luma
 

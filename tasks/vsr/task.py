@@ -11,8 +11,8 @@ from ...errors import InputError
 from ...panels import Panel, RunView
 from ...settings import SettingError
 from ..base import Batch, Explain, Parts, Samples, Setup, Task
+from ..common.plugins import blame_user_code
 from ..partition import NOT_HELD_OUT, Partitioner, overlap
-from ..plugins import blame_user_code
 from .assessment import Clips, HeldOut
 from .library import find_footage
 from .models import build_model

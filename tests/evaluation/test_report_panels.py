@@ -10,7 +10,7 @@ from covey.evaluation.privacy import audit
 from covey.evaluation.report.page import write_report
 from covey.panels import Bars, Lines, Panel, Pictures, Table, by_round
 from covey.tasks.classify.task import Classify
-from covey.tasks.plugins import load_object
+from covey.tasks.common.plugins import load_object
 from support.logged_runs import LoggedRun
 from support.pages import Page
 

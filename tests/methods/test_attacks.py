@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.methods.common.attacks import KINDS, corrupt, faulty_nodes
 from covey.methods.common.evidential import concentration, vacuity
-from covey.methods.common.strategy import Strategy
+from covey.methods.composition.attacks import KINDS, corrupt, faulty_nodes
+from covey.methods.composition.strategy import Strategy
 from covey.methods.murmura import Murmura
 from covey.node.learning.learner import fault_in
 from support.toys import same_models, toy

@@ -1,6 +1,6 @@
 import pytest
 
-from covey.methods.common.filtering import distance
+from covey.methods.composition.filtering import distance
 from covey.methods.sketchguard import Sketchguard
 from support.toys import combine_points, toy
 

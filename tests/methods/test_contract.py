@@ -10,8 +10,8 @@ from safetensors.torch import load
 
 from covey.errors import InputError
 from covey.methods.base import Method
-from covey.methods.common.registry import built_in_parts
-from covey.tasks.plugins import built_in_classes
+from covey.methods.composition.registry import built_in_parts
+from covey.tasks.common.plugins import built_in_classes
 from support.batch_kinds import KINDS, on_kind
 from support.federation import Federation
 from support.processes import TOY

@@ -13,7 +13,7 @@ from covey.errors import InputError
 from covey.methods.dpsgd.method import epsilon_spent, secret_uniform
 from covey.methods.dpsgd.per_record import ONE_BY_ONE
 from covey.tasks.base import Task
-from covey.tasks.steps import batch_of, run_step
+from covey.tasks.common.batching.steps import batch_of, run_step
 from support.batch_kinds import on_kind
 from support.federation import Federation
 from support.toys import Blobs, same_models

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from covey.methods.common.dropout import Masks, speed_up_dropout
+from covey.methods.common.training.dropout import Masks, speed_up_dropout
 
 
 def test_fast_dropout_has_the_distribution_of_torchs():

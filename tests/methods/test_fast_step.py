@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrizations, prune
 
-from covey.methods.common import fast_step
-from covey.methods.common.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.common.evidential import evidential_loss
-from covey.methods.common.fast_step import FastStep, fast_step_for
 from covey.methods.common.optimisers import PlainSgd
 from covey.methods.common.progress import Loop
-from covey.methods.common.training import fit, fit_outputs
+from covey.methods.common.training import fast_step
+from covey.methods.common.training.dropout import FastDropout, Masks, speed_up_dropout
+from covey.methods.common.training.fast_step import FastStep, fast_step_for
+from covey.methods.common.training.loop import fit, fit_outputs
 from covey.methods.fedavg import FedAvg
 from support import toys
 from support.federation import Federation

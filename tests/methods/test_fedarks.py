@@ -7,7 +7,7 @@ from torch import nn
 
 from covey.errors import InputError
 from covey.methods.base import Update
-from covey.methods.common.weights import Layout
+from covey.methods.common.tensors.weights import Layout
 from covey.methods.fedarks import FedArks
 from covey.methods.fedarks.parts import PartBranch, pool
 from covey.methods.fedarks.selection import select

@@ -10,11 +10,17 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.common.frozen import FrozenChangedError, frozen_candidates, mark_frozen, marked_frozen, with_siblings
-from covey.methods.common.keep_local import local_names, recording_calls
-from covey.methods.common.model_state import PrivateState
-from covey.methods.common.side_effects import SavedTensors
-from covey.methods.common.weights import Binding, Layout
+from covey.methods.common.tensors.frozen import (
+    FrozenChangedError,
+    frozen_candidates,
+    mark_frozen,
+    marked_frozen,
+    with_siblings,
+)
+from covey.methods.common.tensors.keep_local import local_names, recording_calls
+from covey.methods.common.tensors.private_state import PrivateState
+from covey.methods.common.tensors.side_effects import SavedTensors
+from covey.methods.common.tensors.weights import Binding, Layout
 from covey.node.config.schema import Config
 from covey.node.learning.preparation import prepare_new
 from covey.node.learning.tensor_roles import guess_frozen

@@ -9,8 +9,8 @@ from torch import nn
 
 from covey.evaluation.trained import Trained
 from covey.methods.base import Method
-from covey.methods.common.attacks import KINDS
-from covey.tasks.plugins import built_in_classes
+from covey.methods.composition.attacks import KINDS
+from covey.tasks.common.plugins import built_in_classes
 from support.federation import Federation
 from support.footage import SMALL, save_frames, scene, video_federation
 from support.processes import TOY

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from covey.methods.base import Outcome, Update
-from covey.methods.common.outer import STATE
-from covey.methods.common.weights import Kind
+from covey.methods.common.tensors.weights import Kind
+from covey.methods.composition.outer import STATE
 from covey.methods.fedadam import Adam
 from covey.methods.fedavg import FedAvg
 from covey.methods.fedavgm import Momentum, Nesterov

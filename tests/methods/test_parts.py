@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from covey.errors import InputError
-from covey.methods.common.registry import KINDS, built_in_parts
+from covey.methods.composition.registry import KINDS, built_in_parts
 from covey.node.config.file import load_config
 from covey.node.config.parts import build_strategy
 from covey.node.learning.preparation import check_new_settings, check_settings

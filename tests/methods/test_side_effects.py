@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from covey.methods.common.side_effects import left_unchanged
+from covey.methods.common.tensors.side_effects import left_unchanged
 from covey.methods.fedavg import FedAvg
 from covey.tasks.classify.models import BUILT_IN
 from support.federation import Federation

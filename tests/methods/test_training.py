@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from covey.methods.common import round_batches
 from covey.methods.common.optimisers import PlainSgd
-from covey.methods.common.stepping import summed_rates
-from covey.methods.common.training import fit
+from covey.methods.common.training import round_batches
+from covey.methods.common.training.loop import fit
+from covey.methods.common.training.stepping import summed_rates
 from covey.methods.fedavg import FedAvg
 from covey.settings import SettingError
 from support.loop_tasks import SAMPLES, Noisy, Plain, federation, flat

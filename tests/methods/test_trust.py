@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from covey.errors import InputError
-from covey.methods.common.attacks import KINDS
+from covey.methods.composition.attacks import KINDS
 from covey.methods.fedavg import FedAvg
 from covey.methods.trust import Trust
 from covey.methods.trust.label_prior import LabelPrior

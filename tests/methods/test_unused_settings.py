@@ -1,7 +1,7 @@
 import pytest
 
 from covey.methods.base import Method
-from covey.tasks.plugins import built_in_classes
+from covey.tasks.common.plugins import built_in_classes
 from support.toys import toy
 
 NEEDED = {"fedvsr": {"wavelet_weight": 0}, "fedarks": {"rk": False}}

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from covey.methods.common.filtering import distance
-from covey.methods.common.weights import Binding, Layout, Weights
+from covey.methods.common.tensors.weights import Binding, Layout, Weights
+from covey.methods.composition.filtering import distance
 from covey.methods.mixing import RunningMean
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]

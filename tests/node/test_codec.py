@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from covey.methods.common.weights import Binding, Kind, Layout
+from covey.methods.common.tensors.weights import Binding, Kind, Layout
 from covey.node.config.schema import Config
 from covey.node.learning.compression import codec as codecs
 from covey.node.learning.compression.error_feedback import codec_for

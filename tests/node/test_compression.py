@@ -5,7 +5,7 @@ import torch
 
 from covey.methods.base import Method, OuterOptimiser
 from covey.node.learning.compression.error_feedback import RESIDUAL
-from covey.tasks.plugins import built_in_classes
+from covey.tasks.common.plugins import built_in_classes
 from support.federation import Federation
 from support.processes import TOY
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from covey.methods.base import minimise
-from covey.methods.common.training import fit
+from covey.methods.common.training.loop import fit
 from covey.methods.fedavg import FedAvg
 from covey.node.learning.partial_round import FILE_NAME, PartialRound
 from covey.node.storage.state_files import read_state

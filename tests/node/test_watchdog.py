@@ -10,7 +10,7 @@ from torch import nn
 
 from covey import activity
 from covey.methods.common.optimisers import PlainSgd
-from covey.methods.common.training import training_loop
+from covey.methods.common.training.loop import training_loop
 from covey.node.daemon.stacks import pause_advice
 from covey.node.daemon.watchdog import Reading, Watchdog
 

@@ -3,7 +3,7 @@
 import copy
 from statistics import fmean
 
-from covey.methods.common.attacks import faulty_nodes
+from covey.methods.composition.attacks import faulty_nodes
 from covey.node.config.schema import Config
 from covey.node.learning.in_process import InProcessRun
 from covey.node.learning.learner import Learner

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from covey.errors import InputError
-from covey.tasks import memory
-from covey.tasks.classify.features import Features
+from covey.tasks.classify.encoding.features import Features
+from covey.tasks.common import memory
 
 
 @pytest.fixture

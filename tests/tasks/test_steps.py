@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 from covey.errors import InputError
 from covey.evaluation.privacy.margins import Records
 from covey.settings import SettingError, Settings
-from covey.tasks.auditable import check_auditable
 from covey.tasks.base import Setup, Task
-from covey.tasks.randomness import generator_states
-from covey.tasks.scoring import checked_scores
-from covey.tasks.steps import batch_of, class_logits_of, run_step, scoring_batches, training_batches
+from covey.tasks.common.batching.steps import batch_of, class_logits_of, run_step, scoring_batches, training_batches
+from covey.tasks.common.randomness import generator_states
+from covey.tasks.common.scoring.auditable import check_auditable
+from covey.tasks.common.scoring.scores import checked_scores
 from support import batch_tasks as kinds
 from support.batch_tasks import CLASSIFIERS, COUNT, Table
 

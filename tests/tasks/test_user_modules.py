@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from covey.errors import InputError
-from covey.tasks.plugins import load_object
-from covey.tasks.user_modules import imported_from
+from covey.tasks.common.plugins import load_object
+from covey.tasks.common.user_modules import imported_from
 
 NET = """
 from knobs import WIDTH

@@ -38,8 +38,8 @@ def _checked_config(config: Config, names: Sequence[str]) -> Config:
     if config.audit:
         raise SettingError("audit", "it reads every node's records in one place; audit a run on one machine instead")
     check_members(config, names)
-    from ....methods.common.attacks import faulty_nodes
-    from ....tasks.plugins import is_user_code, load_object
+    from ....methods.composition.attacks import faulty_nodes
+    from ....tasks.common.plugins import is_user_code, load_object
     from ...learning.preparation import check_new_settings
 
     faulty_nodes(config.attack, names, config.seed)

@@ -39,7 +39,7 @@ def _task(run: RunFolder) -> "Task":
 
 
 def _survey(task: "Task", names: Iterable[str]) -> Surveys:
-    from ....tasks.plugins import blame_user_code
+    from ....tasks.common.plugins import blame_user_code
 
     with blame_user_code("surveying the data"):
         return {name: task.survey(name) for name in names}
@@ -52,7 +52,7 @@ def survey(run: RunFolder, names: Iterable[str]) -> Surveys:
 
 def agree(run: RunFolder, surveys: Mapping[str, dict[str, Any]]) -> list[str]:
     """Store the encoding that the founders' surveys come to. Prints the task's notices, and returns them."""
-    from ....tasks.plugins import blame_user_code
+    from ....tasks.common.plugins import blame_user_code
 
     founders = run.roster().roster.remaining_founders
     if missing := set(founders) - set(surveys):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ....errors import InputError
-from ....tasks.plugins import file_of
+from ....tasks.common.plugins import file_of
 from ...config.schema import Config
 from ...files import read_file
 from ...storage.run_folder import CODE_KEYS

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ....methods.common.weights import Kind, Layout, Slot, Weights, widen
+from ....methods.common.tensors.weights import Kind, Layout, Slot, Weights, widen
 from ....protocol.wire import Malformed
 from .quantisers import Fields, Int8, Quantiser
 

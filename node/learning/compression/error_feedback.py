@@ -15,7 +15,7 @@ counting it twice makes the public copies oscillate.
 import torch
 
 from ....methods.base import Site
-from ....methods.common.weights import Layout, Weights
+from ....methods.common.tensors.weights import Layout, Weights
 from .codec import Codec
 from .quantisers import quantiser_for
 

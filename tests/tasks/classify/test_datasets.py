@@ -21,12 +21,12 @@ from PIL import Image
 from covey.errors import InputError
 from covey.methods.base import Outcome
 from covey.node.learning.learner import Learner
-from covey.tasks.classify import wearables
-from covey.tasks.classify.datasets import DATASETS
-from covey.tasks.classify.files import unpickle_arrays
+from covey.tasks.classify.datasets import wearables
+from covey.tasks.classify.datasets.catalogue import DATASETS
+from covey.tasks.classify.datasets.downloads import unpickle_arrays
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Request
-from covey.tasks.holdout import FORMAT_1
+from covey.tasks.common.holdout import FORMAT_1
 
 
 def write(path, content):

@@ -8,9 +8,9 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from covey.errors import InputError
-from covey.tasks.batches import take
-from covey.tasks.classify import images
-from covey.tasks.image_files import pixels_of
+from covey.tasks.classify.formats import images
+from covey.tasks.common.batching.batches import take
+from covey.tasks.common.image_files import pixels_of
 
 
 def paint(folder, colours=("red", "blue")):

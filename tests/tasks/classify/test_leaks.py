@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from covey.tasks.base import Setup, Task
-from covey.tasks.holdout import FORMAT_1
+from covey.tasks.common.holdout import FORMAT_1
 
 
 def named(x):

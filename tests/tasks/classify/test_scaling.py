@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from covey.node.learning.inputs import fingerprint
-from covey.tasks.classify.outliers import find_outliers
-from covey.tasks.classify.repairs import ranges_in
+from covey.tasks.classify.encoding.outliers import find_outliers
+from covey.tasks.classify.encoding.repairs import ranges_in
 
 SITES = ["north", "south", "east", "west"]
 LAYOUTS = ["{node}.csv", "all.csv", "{node}.npz", "all.npz"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from covey.errors import InputError
-from covey.tasks.classify.arrays import Arrays
+from covey.tasks.classify.formats.arrays import Arrays
 from covey.tasks.classify.options import ClassifyOptions
 from covey.tasks.classify.pool import Pool
 from covey.tasks.classify.splits import Split, partition

@@ -9,9 +9,9 @@ import pytest
 from covey.errors import InputError
 from covey.tasks.base import Setup
 from covey.tasks.classify import Classify
-from covey.tasks.classify.moments import figures_of
+from covey.tasks.classify.encoding.moments import figures_of
+from covey.tasks.classify.encoding.outliers import Outliers
 from covey.tasks.classify.options import ClassifyOptions
-from covey.tasks.classify.outliers import Outliers
 
 
 @pytest.fixture

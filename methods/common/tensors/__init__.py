@@ -1,0 +1,1 @@
+"""A model's shared, private and frozen tensors."""

@@ -1,0 +1,1 @@
+"""Joins parts into a round, and holds what the parts of one kind share."""

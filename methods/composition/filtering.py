@@ -1,0 +1,74 @@
+"""What the filters have in common: distances between models, and the final mix."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...activity import note_step
+from ...tasks.base import Json
+from ..base import Aggregate, Outcome, Site, Update
+from ..common.tensors.weights import Weights
+from ..mixing import RunningMean
+
+FAR = torch.finfo(torch.float32).max
+FLOATS_AT_ONCE = 2**20
+
+
+Judge = Callable[[Update], Json]
+"""Gives an update's `trust` from 0 to 1, a `reason`, and any numbers behind it."""
+
+
+def mix_with_neighbours(
+    site: Site, own: Weights, self_weight: float, updates: Iterable[Update], judge: Judge, aggregate: Aggregate
+) -> Outcome:
+    """theta <- self_weight * theta + (1 - self_weight) * the aggregate of the neighbours, weighted by trust alone."""
+    judgements: dict[str, Json] = {}
+
+    def accepted() -> Iterator[Update]:
+        for update in updates:
+            if update.name != site.name:
+                judgement = judgements[update.name] = judge(update)
+                if judgement["trust"]:
+                    yield replace(update, samples=1, mixing=judgement["trust"])
+            del update  # frees its buffer while the next one arrives
+
+    others = aggregate(accepted())
+    return with_judgements(blend(site, own, self_weight if others.used else 1.0, others), judgements)
+
+
+def with_judgements(outcome: Outcome, judgements: dict[str, Json]) -> Outcome:
+    """Add a filter's judgements. A later part's word on an update stands, since it had the last say."""
+    later = outcome.judgements
+    merged = {name: judgements.get(name, {}) | later.get(name, {}) for name in judgements | later}
+    return replace(outcome, judgements=merged)
+
+
+def blend(site: Site, own: Weights, self_weight: float, others: Outcome) -> Outcome:
+    """Mix the own model with the aggregate of the others."""
+    if self_weight == 1:
+        return replace(others, weights=own, used={site.name: 1.0})
+    mix = RunningMean(own)
+    mix.add("own", own, self_weight)
+    mix.add("others", others.weights, 1 - self_weight)
+    used = {name: share * (1 - self_weight) for name, share in others.used.items()} | {site.name: self_weight}
+    return replace(others, weights=mix.result()[0], used={name: used[name] for name in sorted(used) if used[name]})
+
+
+def own_weights(site: Site) -> Weights:
+    """The node's trained weights or, if training broke them, those that it began the round with."""
+    return site.start if site.weights.fault() else site.weights
+
+
+def length(vector: Tensor) -> float:
+    """The Euclidean norm, which stays finite however large a finite model is."""
+    squared = float(vector.dot(vector))
+    return math.sqrt(squared) if math.isfinite(squared) else float(vector.double().nan_to_num(FAR, FAR, -FAR).norm())
+
+
+def distance(one: Weights, other: Weights) -> float:
+    note_step()
+    pieces = zip(one.vector().split(FLOATS_AT_ONCE), other.vector().split(FLOATS_AT_ONCE), strict=True)
+    return math.hypot(*(length(own - others) for own, others in pieces))

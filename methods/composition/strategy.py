@@ -1,0 +1,123 @@
+"""The parts that a run has chosen, joined into a round.
+
+trainer -> the network -> filters -> aggregator -> outer optimiser
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ...panels import Panel, RunView
+from ...tasks.base import Parts, Task
+from ...tasks.common.hooks import wrong_return
+from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
+from ..common.tensors.weights import Weights
+
+Value = TypeVar("Value")
+
+
+def _returned(hook: Callable[..., Any], value: Value, kind: type, expected: str) -> Value:
+    if not isinstance(value, kind):
+        raise wrong_return(hook, value, expected)
+    return value
+
+
+def _merged(hooks: Iterable[Callable[..., Any]], kind: type, *arguments: Any) -> dict[str, Any]:
+    """Join the dicts that these hooks return."""
+    merged, expected = {}, f"a dict with a {kind.__name__} under each name"
+    for hook in hooks:
+        for name, value in _returned(hook, hook(*arguments), Mapping, expected).items():
+            merged[name] = _returned(hook, value, kind, expected)
+    return merged
+
+
+def _outcome_of(hook: Callable[..., Outcome], site: Site, given: Any, then: tuple[Aggregate, ...] = ()) -> Outcome:
+    """Call a hook that makes an outcome, and check the types of what it returned."""
+    outcome: Outcome = _returned(hook, hook(site, given, *then), Outcome, "an Outcome")
+    _returned(hook, outcome.weights, Weights, "an Outcome of Weights, such as a changed site.start.clone()")
+    for name in ("used", "carried", "feedback", "judgements"):
+        _returned(hook, getattr(outcome, name), Mapping, f"an Outcome whose `{name}` is a dict")
+    return outcome
+
+
+@dataclass(frozen=True)
+class Strategy:
+    method: Method
+    trainer: Trainer
+    filters: tuple[Filter, ...]
+    """Updates pass them in this order."""
+    aggregator: Aggregator
+    outer: OuterOptimiser | None
+
+    @classmethod
+    def of(cls, method: Method) -> "Strategy":
+        """Return the method's own choice of parts."""
+        filters = (method,) if isinstance(method, Filter) else ()
+        if inner := method.inner_method():
+            own = cls.of(inner)
+            return cls(method, own.trainer, filters + own.filters, own.aggregator, own.outer)
+        return cls(method, method, filters, method, method if isinstance(method, OuterOptimiser) else None)
+
+    @property
+    def parts(self) -> list[MethodPart]:
+        """Each object once, though it may play several parts."""
+        chosen = self.method, self.trainer, *self.filters, self.aggregator, self.outer
+        return list({id(part): part for part in chosen if part is not None}.values())
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {key: value for part in self.parts for key, value in part.defaults.items()}
+
+    def _site_for(self, part: MethodPart, site: Site) -> Site:
+        """A filter's choices shape later updates. So under private training it gets validation rows alone."""
+        if self.trainer.is_differentially_private and isinstance(part, Filter):
+            return replace(site, data=replace(site.data, train=site.data.validation))
+        return site
+
+    def check(self, site: Site) -> None:
+        for part in self.parts:
+            part.check_beside(self.trainer, self.aggregator, self.outer)
+            part.check(self._site_for(part, site))
+
+    def shares(self, tensor: str) -> bool:
+        return all(part.shares(tensor) for part in self.parts)
+
+    def extras(self, model: nn.Module) -> dict[str, Tensor]:
+        return _merged((part.extras for part in self.parts), Tensor, model)
+
+    def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
+        return _merged((part.private for part in self.parts), nn.Module, task, model, parts)
+
+    def train(self, site: Site) -> dict[str, float]:
+        for part in self.filters:
+            part.before_training(self._site_for(part, site))
+        return self.trainer.train(site)
+
+    def send(self, site: Site, update: Update) -> Update:
+        for part in self.filters:
+            update = part.before_sending(site, update)
+        update = _returned(self.trainer.send, self.trainer.send(site, update), Update, "an Update")
+        _returned(self.trainer.send, update.weights, Weights, "an Update whose weights are Weights")
+        return update
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        aggregate: Aggregate = partial(_outcome_of, self.aggregator.combine, site)
+        for part in reversed(self.filters):
+            aggregate = partial(_outcome_of, part.screen, self._site_for(part, site), then=(aggregate,))
+        outcome = aggregate(updates)
+        return _outcome_of(self.outer.apply, site, outcome) if self.outer else outcome
+
+    def adopt(self, site: Site, counted: bool) -> None:
+        for part in self.parts:
+            part.adopt(site, counted)
+
+    def explain(self, logits: Tensor) -> dict[str, Tensor]:
+        """The trainer decides what logits mean. One that says nothing of them leaves that to the method."""
+        is_silent = type(self.trainer).explain is Trainer.explain
+        return (self.method if is_silent else self.trainer).explain(logits)
+
+    def panels(self, run: RunView) -> Iterable[Panel]:
+        return (panel for part in self.parts for panel in part.panels(run))

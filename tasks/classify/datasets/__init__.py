@@ -1,0 +1,1 @@
+"""The published data sets that Covey knows by name."""

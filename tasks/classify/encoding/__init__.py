@@ -1,0 +1,1 @@
+"""How all sites turn their columns and labels into the same numbers."""

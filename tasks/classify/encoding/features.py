@@ -1,0 +1,262 @@
+"""A table's feature columns: what a site tells of them, what the sites agree on, and the model's inputs."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....errors import InputError
+from ...base import Json
+from ...common.memory import require_memory
+from ..pool import Array, Describe, Request, copies_behind_ids, listing, natural_order, never_repeats
+from .moments import FEWEST_ROWS
+from .scaling import ROBUST, Classes, agree_on_scaling, saturate
+
+NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "\N{EN DASH}", "\N{EM DASH}")
+"""What stands for an empty cell among numbers, in lower case."""
+MOST_CATEGORIES = 100
+MOST_DECLARED_CATEGORIES = 1000
+LONGEST_CATEGORY = 64
+ID_NAME = re.compile(r"(.*[ _.-])?(id|no\.?)|index|row[ _]?(number)?|#")
+BLOCK_CELLS = 2**22
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A column of text: each row's place in `values`, which are in lower case."""
+
+    places: Array
+    values: list[str]
+
+    def counts(self, rows: Array | slice) -> Counter[str]:
+        """Of the values that the rows have. An empty cell has none."""
+        counts = np.bincount(self.places[rows], minlength=len(self.values))
+        return Counter(
+            {self.values[place]: int(counts[place]) for place in np.flatnonzero(counts) if self.values[place]}
+        )
+
+
+@dataclass(frozen=True)
+class Features:
+    source: str
+    columns: dict[str, Array | Texts]
+    request: Request
+    units: dict[str, str] = field(default_factory=dict)
+    """Of the columns whose cells name one."""
+    width: int | None = None
+    """The file's number of columns, if it has no header to tell them apart."""
+
+    @cached_property
+    def numbers(self) -> dict[str, Array]:
+        return {name: column for name, column in self.columns.items() if not isinstance(column, Texts)}
+
+    def put(self, name: str, rows: Array, values: Array) -> None:
+        self.numbers[name] = self.columns[name] = np.require(self.numbers[name], requirements="W")
+        self.numbers[name][rows] = values
+
+    @cached_property
+    def _in_use(self) -> dict[str, Array]:
+        return {
+            name: column.places if isinstance(column, Texts) else column
+            for name, column in self.columns.items()
+            if (
+                self._of_texts(name, column, slice(None), 1)["type"] == "category"
+                if isinstance(column, Texts)
+                else not _is_identifier(name, column, slice(None))
+            )
+        }
+
+    def columns_in_use(self) -> Mapping[str, Array]:
+        return self._in_use
+
+    def originals(self, labels: Array) -> Array | None:
+        return copies_behind_ids(self._in_use.values(), labels)
+
+    def categories(self, rows: Array) -> dict[str, Counter[str]]:
+        """How many of the rows have each value, for the text columns that may be categories."""
+        return {
+            name: column.counts(rows)
+            for name, column in self.columns.items()
+            if isinstance(column, Texts) and (len(column.values) <= MOST_CATEGORIES + 1 or name in self._in_use)
+        }
+
+    def _unit(self, name: str) -> Json:
+        # A unit is noted if half of the cells have it, so this many put ten rows behind it.
+        is_told = (
+            name in self.units and name in self.numbers and (~np.isnan(self.numbers[name])).sum() >= 2 * FEWEST_ROWS
+        )
+        return {"unit": self.units[name]} if is_told else {}
+
+    def survey(self, rows: Array, describe: Describe, fewest: int = FEWEST_ROWS) -> Json:
+        columns = [
+            {"name": name}
+            | self._unit(name)
+            | (
+                self._of_texts(name, column, rows, fewest)
+                if isinstance(column, Texts)
+                else self._of_numbers(name, column, rows, describe)
+            )
+            for name, column in self.columns.items()
+        ]
+        return {"columns": columns} | ({"width": self.width} if self.width else {})
+
+    def _of_numbers(self, name: str, column: Array, rows: Array, describe: Describe) -> Json:
+        if np.isnan(column[rows[:1]]).all() and np.isnan(column[rows]).all():
+            return {"type": "empty"}
+        return {"type": "identifier"} if _is_identifier(name, column, rows) else {"type": "number"} | describe(name)
+
+    def _of_texts(self, name: str, column: Texts, rows: Array | slice, fewest: int) -> Json:
+        seen = column.counts(rows)
+        if all(value in NO_VALUE for value in seen):
+            return {"type": "empty"}
+        common = [value for value, count in seen.items() if count >= fewest]
+        if name in self.request.categorical:
+            if fewest > 1 and len(common) > MOST_DECLARED_CATEGORIES:
+                raise InputError(
+                    f"{self.source}, column {name!r}: has {len(common)} categories, and the limit is "
+                    f"{MOST_DECLARED_CATEGORIES}; merge some, or take it out of classify.categorical"
+                )
+        elif len(seen) > MOST_CATEGORIES or max(map(len, seen)) > LONGEST_CATEGORY:
+            return {"type": "identifier"}
+        elif len(seen) > sum(seen.values()) / 2:
+            return {"type": "scattered"}  # as categories are at a small site, so the other sites decide
+        return {"type": "category", "values": sorted(common)}
+
+    def check_size(self, rows: int, encoding: Json) -> None:
+        widths = {agreed["name"]: len(agreed["values"]) for agreed in encoding["columns"] if "values" in agreed}
+        widest, (width,) = sorted(widths, key=widths.__getitem__, reverse=True)[:3], encoding["shape"]
+        advice = f"each category is an input, so add columns such as {listing(widest)} to classify.ignore, or "
+        require_memory(
+            4 * rows * width,
+            f"{self.source}: {rows:,} rows of {len(encoding['columns']):,} columns, as {width:,} inputs each,",
+            advice * bool(widest) + "use fewer rows, as with classify.samples",
+        )
+
+    def encode(self, rows: Array, encoding: Json) -> Tensor:
+        """A column whose type is not the agreed one has no training value here, and stays zero."""
+        inputs, numbers, start = np.zeros((len(rows), *encoding["shape"]), np.float32), {}, 0
+        for agreed in encoding["columns"]:
+            column = self.columns[agreed["name"]]
+            if isinstance(column, Texts) and "values" in agreed:
+                places = {value: start + place for place, value in enumerate(agreed["values"])}
+                found = np.array([places.get(value, -1) for value in column.values])[column.places[rows]]
+                inputs[np.flatnonzero(found >= 0), found[found >= 0]] = 1
+            elif not isinstance(column, Texts) and "values" not in agreed:
+                numbers[start] = agreed
+            start += _width(agreed)
+        if numbers:
+            self._encode_numbers(rows, numbers, ROBUST in encoding, inputs)
+        for start, agreed in numbers.items():
+            for place, code in enumerate(_indicated(agreed), start + 1):
+                coded = self.numbers[agreed["name"]][rows] == code
+                inputs[coded, start] = 0
+                inputs[:, place] = np.where(coded, 1, -1)  # learned as fast as a standardised column, unlike 0 and 1
+        return torch.from_numpy(inputs)
+
+    def _encode_numbers(self, rows: Array, columns: Mapping[int, Json], robust: bool, inputs: Array) -> None:
+        means = np.array([agreed.get("mean", 0.0) for agreed in columns.values()])
+        scales = np.array([agreed.get("scale", 1.0) for agreed in columns.values()])
+        places = slice(None) if len(columns) == inputs.shape[1] else list(columns)
+        step = max(1, BLOCK_CELLS // len(columns))
+        # Filling a block column by column, then turning it, is many times faster than striding through the whole.
+        for first in range(0, len(rows), step):
+            lines = [self.numbers[agreed["name"]][rows[first : first + step]] for agreed in columns.values()]
+            block = np.array(lines, np.float64).T
+            block -= means
+            block /= scales
+            block[np.isnan(block)] = 0
+            if robust and self.request.options.scale:
+                saturate(block)
+            inputs[first : first + step, places] = block
+
+
+def _indicated(agreed: Json) -> list[float]:
+    """The codes that have an input of their own, after the column's."""
+    return list(agreed["codes"]) if "indicators" in agreed else []
+
+
+def _width(agreed: Json) -> int:
+    return len(agreed["values"]) if "values" in agreed else 1 + len(_indicated(agreed))
+
+
+def _is_identifier(name: str, column: Array, rows: Array | slice) -> bool:
+    # `PassengerId` is told from `paid` by counting upwards. In a file sorted by class it would give the class away.
+    if not (ID_NAME.fullmatch(name) or (name.endswith("id") and (np.diff(column) > 0).all())):
+        return False
+    return never_repeats(column[rows])
+
+
+def _agree_on_column(name: str, sites: Mapping[str, Json], classes: Classes, notices: list[str]) -> Json | None:
+    types = {site["type"]: node for node, site in sites.items()}
+    values = natural_order({value for site in sites.values() for value in site.get("values", ())})
+    if "identifier" in types or ("scattered" in types and not values and "number" not in types):
+        notices.append(
+            f"column {listing([name])} is left out, as it looks like ids, dates or free text; "
+            "to use it, add it to classify.categorical"
+        )
+        return None
+    if "number" in types and (text := types.get("category") or types.get("scattered")):
+        raise InputError(
+            f"column {listing([name])} holds numbers at node {types['number']} and text at node {text}; "
+            "correct one, or add it to classify.categorical or classify.ignore"
+        )
+    if len(units := {site["unit"]: node for node, site in sites.items() if "unit" in site}) > 1:
+        where = " and in ".join(f"{unit!r} at node {node}" for unit, node in units.items())
+        raise InputError(f"column {listing([name])} is in {where}; write it in one unit, or add it to classify.ignore")
+    if "number" in types:
+        return {"name": name} | ({"unit": min(units)} if units else {}) | agree_on_scaling(sites, classes)
+    if values:
+        return {"name": name, "values": values}
+    notices.append(
+        f"column {listing([name])} is left out, as no value of it is in {FEWEST_ROWS} training rows of a site"
+    )
+    return None
+
+
+def with_categories_at_hand(surveys: Mapping[str, Json], sites: Iterable[Mapping[str, Counter[str]]]) -> Json:
+    """The surveys, with the categories that have enough training rows at all the `sites` together."""
+    totals: dict[str, Counter[str]] = {}
+    for categories in sites:
+        for name, counts in categories.items():
+            totals.setdefault(name, Counter()).update(counts)
+
+    def widened(column: Json) -> Json:
+        counts = totals.get(column["name"], Counter())
+        if column["type"] not in ("category", "scattered") or len(counts) > counts.total() / 2:
+            return column
+        common = {value for value, count in counts.items() if count >= FEWEST_ROWS}
+        return column | {"values": sorted(common.union(column.get("values", ())))}
+
+    return {node: survey | {"columns": list(map(widened, survey["columns"]))} for node, survey in surveys.items()}
+
+
+def agree_on_table(
+    surveys: Mapping[str, Json], classes: Classes, in_file_order: bool, notices: list[str], indicators: bool = False
+) -> Json:
+    """With `indicators`, each of a column's codes gets an input of its own."""
+    sites = {node: {column["name"]: column for column in survey["columns"]} for node, survey in surveys.items()}
+    holders = {name: node for node, columns in sites.items() for name in columns}
+    for node, columns in sites.items():
+        if missing := [name for name in holders if name not in columns]:
+            raise InputError(
+                f"node {node}'s table lacks {listing(missing)}, which node {holders[missing[0]]}'s has; "
+                "give all sites the same columns, or add the extra ones to classify.ignore"
+            )
+    agreed = [
+        _agree_on_column(name, {node: columns[name] for node, columns in sites.items()}, classes, notices)
+        for name in (holders if in_file_order else natural_order(holders))
+    ]
+    kept = [column | ({"indicators": True} if indicators and "codes" in column else {}) for column in agreed if column]
+    if not kept:
+        raise InputError(
+            f"no column is left to learn from (of {listing(list(holders)) or 'none besides the label'}); "
+            "give columns of numbers, or of categories that repeat"
+        )
+    encoding = {"shape": [sum(map(_width, kept))], "columns": kept}
+    width, *others = {survey.get("width") for survey in surveys.values()}
+    return encoding | ({"width": width} if width and not others else {})

@@ -1,0 +1,1 @@
+"""Tables: finds the header, the label and the features, and what the cells mean."""

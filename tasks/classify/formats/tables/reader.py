@@ -1,0 +1,238 @@
+"""Turns a sheet into a pool: finds the label, the groups and the features, and counts what is empty."""
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from .....errors import InputError
+from .....text import counted
+from ...encoding.classes import number_labels
+from ...encoding.features import NO_VALUE, Features, Texts
+from ...pool import Array, Pool, Request, key_of, listing
+from .cells import Cells, decimal_mark
+from .headers import Expected, numbered_names
+from .missing import codes_among
+from .sheets import Sheet, read_sheet
+
+MOST_CLASSES = 1000
+INDEX_COLUMNS = ("", "unnamed: 0", "__index_level_0__")
+"""The names under which data-frame libraries write their row numbers."""
+SUMMARY_LABELS = ("total", "totals", "grand total", "sum")
+
+
+def _places_by_key(sheet: Sheet, request: Request) -> dict[str, int]:
+    places: dict[str, int] = {}
+    seen: Counter[str] = Counter()
+    for place, key in enumerate(map(key_of, sheet.names)):
+        seen[key] += 1
+        if key not in INDEX_COLUMNS:
+            places[key if seen[key] == 1 else f"{key} #{seen[key]}"] = place
+    for name in filter(None, (request.label, request.group)):
+        if seen[key_of(name)] > 1:
+            raise InputError(f"{sheet.source}: {seen[key_of(name)]} columns are named {name!r}; rename all but one")
+    if unnamed := len(sheet.names) - len(places):
+        request.notices.append(f"{sheet.source}: left out {counted(unnamed, 'column')} without a name")
+    if repeated := [key for key, count in seen.items() if count > 1 and key not in INDEX_COLUMNS]:
+        request.notices.append(f"{sheet.source}: columns that share a name go by their order: {listing(repeated, 3)}")
+    return places
+
+
+def _lacking(sheet: Sheet, what: str) -> InputError:
+    if not sheet.has_header:
+        return InputError(f"{sheet.source}: {what}; it has no header, so its columns are 1 to {len(sheet.names)}")
+    return InputError(f"{sheet.source}: {what}; its columns are {listing(sheet.names, 40)}")
+
+
+def _refuse_second_header(labels: Cells, row: int) -> None:
+    sheet = labels.sheet
+    if len(sheet.names) > 1 and [column[row].as_py() for column in sheet.columns] == sheet.names:
+        raise labels.fault(row, "repeats the header, as when files are joined; remove the line")
+
+
+def _labels(cells: Cells, request: Request) -> tuple[Array, Array, list[str]]:
+    """The rows that have a label, their places among the class names, and those."""
+    places, texts = cells.texts()
+    path, named = cells.sheet.source, [text for text in texts if text.lower() not in NO_VALUE]
+    among_numbers = named and all(text.lstrip("-").isdecimal() for text in named)
+    codes = {} if cells.is_old or len(named) > MOST_CLASSES else codes_among(named)
+    lacking = [code for code, is_sure in codes.items() if is_sure and among_numbers and code not in request.classes]
+    no_label = np.array([text.lower() in NO_VALUE or text in lacking if among_numbers else not text for text in texts])
+    rows = np.flatnonzero(~no_label[places])
+    if not len(rows):
+        raise InputError(f"{path}: no row has a label in column {cells.name!r}; fill it in")
+    if unlabelled := np.flatnonzero(no_label[places]).tolist():
+        where = cells.sheet.places(unlabelled[:3]) + ", ..." * (len(unlabelled) > 3)
+        request.notices.append(f"{path}: left out {counted(len(unlabelled), 'row')} without a label ({where})")
+    if lacking:
+        request.notices.append(f"{path}: {listing(lacking)} is taken for no label, unless classify.classes lists it")
+    if cells.sheet.has_header and cells.name.strip() in texts:
+        _refuse_second_header(cells, int((places == texts.index(cells.name.strip())).argmax()))
+    if not request.classes:
+        if len(named) > MOST_CLASSES or (len(named) > 10 and 2 * len(named) > len(rows)):
+            raise InputError(
+                f"{path}, column {cells.name!r}: {len(named)} distinct labels in {len(rows)} rows look like ids or "
+                "amounts; use another --label, list them in classify.classes, or write a --task for regression"
+            )
+        if texts[places[-1]].lower() in SUMMARY_LABELS and (places == places[-1]).sum() == 1:
+            raise cells.fault(len(places) - 1, "looks like a row of totals; remove it")
+        kept = itertools.compress(texts, ~no_label)
+        if doubtful := [text for text in kept if text.lower() in NO_VALUE or text in codes]:
+            request.notices.append(f"{path}: {listing(doubtful)} is taken as a class; an empty cell means no label")
+    used, places = np.unique(places[rows], return_inverse=True)
+    numbers, classes = number_labels(np.array([texts[place] for place in used], object))
+    lone = [classes[number] for number in np.flatnonzero(np.bincount(numbers[places]) == 1)]
+    if lone and not request.classes:
+        request.notices.append(f"{path}: these classes have one row each, so may be misspelt: {listing(lone, 5)}")
+    return rows, numbers[places], classes
+
+
+def _groups(cells: Cells) -> Array:
+    places, texts = cells.texts()
+    if "" in texts:
+        raise cells.fault((places == texts.index("")).argmax(), "is empty, but the split needs it; fill it in")
+    spellings: dict[str, str] = {}
+    groups: Array = np.array([spellings.setdefault(key_of(text), text) for text in texts])[places]
+    return groups
+
+
+def _feature(cells: Cells, key: str, agreed: dict[str, bool], mark: str | None, request: Request) -> Array | Texts:
+    """`agreed` says of each column in the encoding whether it holds numbers."""
+    may_be_numbers = agreed.get(key, key not in request.categorical)
+    if may_be_numbers and (numbers := cells.numbers(mark, required=key in agreed)) is not None:
+        return numbers
+    places, texts = cells.texts()
+    values: dict[str, int] = {}
+    merged = np.array([values.setdefault(key_of(text), len(values)) for text in texts])
+    return Texts(merged[places], list(values))
+
+
+def _count_empty(column: Array | Texts) -> int:
+    if isinstance(column, Texts):
+        return int((column.places == column.values.index("")).sum()) if "" in column.values else 0
+    return int(np.isnan(column).sum())
+
+
+def _tell_of_gaps(path: Path, features: dict[str, Array | Texts], request: Request) -> None:
+    if empty := {key: count for key, column in features.items() if (count := _count_empty(column))}:
+        worst = ", ".join(f"{count} in {listing([key])}" for key, count in Counter(empty).most_common(5))
+        request.notices.append(
+            f"{path}: {counted(sum(empty.values()), 'empty cell')} ({worst}{', ...' * (len(empty) > 5)}), read as "
+            f"{'the training mean' if request.options.scale else '0'} or as no category"
+        )
+    for agreed in request.encoding.get("columns", ()):
+        if isinstance(column := features[agreed["name"]], Texts):
+            known = {"", *agreed["values"]}
+            if unknown := int(np.array([value not in known for value in column.values])[column.places].sum()):
+                request.notices.append(
+                    f"{path}: {counted(unknown, 'cell')} in {listing([agreed['name']])} with a category that the run "
+                    "does not know, read as no category"
+                )
+
+
+def _refuse_other_units(path: Path, units: dict[str, str], request: Request) -> None:
+    for agreed in request.encoding.get("columns", ()):
+        if "unit" in agreed and (unit := units.get(agreed["name"], agreed["unit"])) != agreed["unit"]:
+            raise InputError(
+                f"{path}, column {listing([agreed['name']])}: is in {unit!r}, but the run knows it in "
+                f"{agreed['unit']!r}; convert it"
+            )
+
+
+def _feature_keys(sheet: Sheet, places: dict[str, int], agreed: dict[str, bool], request: Request) -> list[str]:
+    if missing := [key for key in agreed if key not in places]:
+        raise _lacking(sheet, f"the run needs {listing(missing)}, which it lacks")
+    if agreed:
+        return list(agreed)
+    if missing := [name for name in request.options.categorical if key_of(name) not in places]:
+        raise _lacking(sheet, f"classify.categorical names {listing(missing)}, which it lacks")
+    # Only a notice, since one site may have a column that the others do not.
+    if missing := [name for name in request.options.ignore if key_of(name) not in places]:
+        request.notices.append(f"{sheet.source}: has no {listing(missing)}, which classify.ignore names")
+    others = {key_of(name) for name in (request.label or "", request.group or "", *request.options.ignore)}
+    return [key for key in places if key not in others]
+
+
+def _numbered(sheet: Sheet, expected: Expected, request: Request) -> Sheet:
+    """The sheet with its columns named as a run that goes by their numbers knows them."""
+    keys, width = set(map(key_of, sheet.names)), len(sheet.names)
+    if not sheet.has_header:
+        request.notices.append(f"{sheet.source}: has no header, so its columns are numbered from 1 to {width}")
+    elif expected.by_name or not expected.label:
+        return sheet
+    elif sheet.lines:
+        request.notices.append(f"{sheet.source}: took the row of {listing(sheet.names, 4)} for its header")
+    if not expected.features or expected.by_name or not expected.label:
+        return sheet
+    if sheet.has_header and keys.issuperset(expected.features):
+        return sheet
+    label, names = int(expected.label), numbered_names(width)
+    last = max(int(key) for key in map(key_of, [*expected.keys, *request.options.ignore]) if key.isdecimal())
+    run_width = request.encoding.get("width", last)
+    if not request.labelled and width == run_width - 1:
+        names = [name for name in numbered_names(run_width) if name != str(label)]
+        request.notices.append(f"{sheet.source}: has one column fewer than the run's, so lacks the label, {label}")
+    elif width != request.encoding.get("width", width):
+        raise InputError(
+            f"{sheet.source}: has {counted(width, 'column')}, but the run's table had {run_width}, with the label in "
+            f"column {label}; give the same columns in the same order"
+        )
+    return replace(sheet, names=names, has_header=False)
+
+
+def _label_key(sheet: Sheet, places: dict[str, int], label: str) -> str:
+    """A number that is no column's name is a column's position."""
+    if (key := key_of(label)) not in places and key.isdecimal() and sheet.has_header:
+        return next((name for name, place in places.items() if str(place + 1) == key), key)
+    return key
+
+
+def read_table(path: Path, request: Request) -> Pool:
+    if request.encoding and "columns" not in request.encoding:
+        raise InputError(f"{path}: is a table, but the run was not trained on one; give data of the run's own kind")
+    agreed = {column["name"]: "values" not in column for column in request.encoding.get("columns", ())}
+    expected = Expected(request.label and key_of(request.label), agreed, is_old=not request.reads_units)
+    sheet = read_sheet(path, expected, request.options.decimal)
+    request.notices.extend(f"{path}: {notice}" for notice in sheet.notices)
+    sheet = _numbered(sheet, expected, request)
+    places = _places_by_key(sheet, request)
+    if request.label and (key := _label_key(sheet, places, request.label)) != expected.label:
+        request = replace(request, label=key)
+    if not sheet.columns or not (count := len(sheet.columns[0])):
+        raise InputError(f"{sheet.source}: has no rows below its header; give a row for each sample")
+    rows, noted = np.arange(count), dict[str, str]()
+
+    def cells(name: str, role: str) -> Cells:
+        if (place := places.get(key_of(name))) is None:
+            raise _lacking(sheet, f"has no column {name!r} {role}")
+        column = sheet.columns[place]
+        column = column if len(rows) == count else column.take(rows)
+        return Cells(sheet, sheet.names[place], column, rows, request.notices, noted, expected.is_old)
+
+    keys = _feature_keys(sheet, places, agreed, request)
+    unused = set(range(len(sheet.names))) - {places[key] for key in keys}
+    for place in unused:  # the others are checked as they are read
+        Cells(sheet, sheet.names[place], sheet.columns[place], rows, request.notices).refuse_swallowed_rows()
+    labels, classes = np.zeros(count, np.int64), [""]
+    if request.labelled:
+        if request.label is None:
+            raise _lacking(sheet, "say which column to predict with --label COLUMN")
+        rows, labels, classes = _labels(cells(request.label, "for --label"), request)
+    groups = {request.group: _groups(cells(request.group, "to split by"))} if request.group else {}
+
+    mark = request.options.decimal or decimal_mark(sheet, [sheet.columns[places[key]] for key in keys])
+    features, units = {}, {}
+    for key in keys:
+        features[key] = _feature(cells(key, "to learn from"), key, agreed, mark, request)
+        if unit := noted.pop(sheet.names[places[key]], None):
+            units[key] = unit
+        sheet.columns[places[key]] = None  # the text of a large file is freed as its numbers arrive
+    sheet.columns.clear()
+    pa.default_memory_pool().release_unused()
+    _tell_of_gaps(path, features, request)
+    _refuse_other_units(path, units, request)
+    inputs = Features(str(path), features, request, units, None if sheet.has_header else len(sheet.names))
+    return Pool(str(path), inputs, labels, classes, groups=groups, origins=rows + 1)

@@ -1,0 +1,1 @@
+"""What `base.py` and the tasks build on."""

@@ -1,0 +1,1 @@
+"""Makes a task's batches, and runs a model on them."""

@@ -1,0 +1,1 @@
+"""Scores and predictions, from a model's outputs."""

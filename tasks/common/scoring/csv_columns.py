@@ -1,0 +1,48 @@
+"""Writes predictions, or any other columns, as a CSV file."""
+
+import csv
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ....errors import InputError
+from ....text import cell
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Columns = dict[str, Sequence[Any]]
+
+
+def number_columns(results: Mapping[str, "Tensor"]) -> Columns:
+    """A column for each number that a sample has: `name`, or `name_0`, `name_1` and so on."""
+    columns: Columns = {}
+    for name, result in results.items():
+        table = (result.float() if result.is_floating_point() else result).reshape(len(result), -1).numpy(force=True)
+        for number, column in enumerate(table.T):
+            columns[name if table.shape[1] == 1 else f"{name}_{number}"] = column
+    return columns
+
+
+def class_columns(explained: Mapping[str, "Tensor"], classes: Sequence[str]) -> Columns:
+    """The likeliest class, by name where it has one, with its probability and the rest of the explanation."""
+    others = dict(explained)
+    probability, chosen = others.pop("probabilities").max(1)
+    names = [classes[number] if number < len(classes) else number for number in chosen.tolist()]
+    return {"class": names, **number_columns({"probability": probability} | others)}
+
+
+def write_columns(out: Path, columns: Columns) -> int:
+    """Returns the number of rows below the header."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            writer = csv.writer(file)
+            guarded = cache(cell)
+            for row in chain([columns], zip(*columns.values(), strict=True)):
+                writer.writerow([guarded(value) if isinstance(value, str) else value for value in row])
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written: {error.strerror}; choose another place") from None
+    return len(next(iter(columns.values())))

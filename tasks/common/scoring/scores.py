@@ -1,0 +1,228 @@
+"""Scores a model on a part, batch by batch."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ....errors import InputError
+from ..batching.batches import IGNORED, Batch, Samples, targets_in, to_device
+from ..batching.collation import NotOneBatchError
+from ..batching.steps import (
+    batch_of,
+    class_logits_of,
+    counted_batches,
+    missing_outputs,
+    required_outputs,
+    run_step,
+    runs_plainly,
+    scoring_size,
+    settle_collation,
+)
+from ..hooks import Hooks, checked_loss, checked_numbers, describe, is_overridden, where, wrong_return
+from .baseline import Baseline, class_baseline, loss_baseline
+from .gathering import added_value, detached, gather
+from .logits import class_rows
+
+FEW_OUTPUTS = 2**20
+"""Up to this many numbers are kept even without `metrics`, since a loss such as Cox's is no mean over batches."""
+
+
+class RunningMetric(Protocol):
+    """A score that is accumulated batch by batch."""
+
+    def update(self, outputs: Any, targets: Any, /) -> object:
+        """Take in one batch, on the CPU."""
+
+    def compute(self) -> Any:
+        """Return the score, or a dict of several by name."""
+
+
+def device_batches(
+    task: Hooks, model: nn.Module, samples: Samples, device: torch.device, size: int | None = None
+) -> Iterator[tuple[Batch, int]]:
+    """Yield all the samples in order as batches on the device, each with its length. Raises if there are none."""
+    if hasattr(samples, "__len__") and not len(samples):
+        raise InputError("there are no samples to run the model on")
+    settle_collation(task, model, samples, device)
+    for batch, count in counted_batches(task, samples, size or scoring_size(task, model, samples)):
+        yield to_device(batch, device), count
+
+
+class _Kept:
+    """The outputs and targets of a part's batches so far, on the CPU."""
+
+    def __init__(self, task: Hooks, samples: Samples) -> None:
+        self._task, self._samples = task, samples
+        self._batches: list[tuple[Any, Any, int]] = []
+
+    def add(self, outputs: Any, targets: Any, count: int) -> None:
+        self._batches.append((detached(outputs), detached(targets), count))
+
+    def _target_padding(self, targets: Sequence[Any], counts: Sequence[int]) -> float | None:
+        """Return the value with which the task pads targets, as a metric leaves out that value and no other.
+
+        It shows when the task makes one batch of the samples of the narrowest batch and the widest.
+        """
+        if not all(isinstance(each, Tensor) and each.ndim > 1 for each in targets):
+            return None
+        widths = [each.numel() / count for each, count in zip(targets, counts, strict=True)]
+        if min(widths) == max(widths):
+            return None
+        chosen, pieces = (widths.index(min(widths)), widths.index(max(widths))), torch.arange(sum(counts)).split(counts)
+        with suppress(NotOneBatchError):
+            joined = targets_in(batch_of(self._task, self._samples, torch.cat([pieces[index] for index in chosen])))
+            if isinstance(joined, Tensor) and (joined.dtype, joined.ndim) == (targets[0].dtype, targets[0].ndim):
+                return added_value(joined, [targets[index] for index in chosen])
+        return None
+
+    def joined(self) -> tuple[Any, Any]:
+        outputs, targets, counts = zip(*self._batches, strict=True)
+        self._batches.clear()
+        return gather(outputs, counts), gather(targets, counts, self._target_padding(targets, counts))
+
+
+@torch.no_grad()
+def gather_outputs(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Any, Any]:
+    """Return a model's outputs on all the samples, and their targets, on the CPU."""
+    kept = _Kept(task, samples)
+    for batch, count in device_batches(task, model, samples, device):
+        kept.add(*required_outputs(task, model, batch, "the task's outputs()"), count)
+    return kept.joined()
+
+
+def loss_weight(targets: Any, count: int) -> int:
+    """Return how many terms a batch's mean loss has: its class targets that are not ignored, or else its samples."""
+    if isinstance(targets, Tensor) and targets.dtype == torch.int64:
+        return int((targets != IGNORED).sum())
+    return count
+
+
+def _weighted_mean(terms: list[tuple[float, int]]) -> float:
+    total = sum(weight for _, weight in terms)
+    return sum(value * weight for value, weight in terms if weight) / total if total else math.nan
+
+
+def _new_running_metrics(task: Hooks) -> dict[str, RunningMetric]:
+    metrics: Any = task.running_metrics() if is_overridden(task.running_metrics) else {}
+    expected = "a dict of objects by name that each have the methods update(outputs, targets) and compute()"
+    if not hasattr(metrics, "items"):  # torchmetrics' collection is no Mapping
+        raise wrong_return(task.running_metrics, metrics, expected)
+    for _, metric in metrics.items():
+        if not (hasattr(metric, "update") and hasattr(metric, "compute")):
+            raise InputError(f"{where(task.running_metrics)} gave {describe(metric)}; it should return {expected}")
+        if hasattr(metric, "reset"):  # the task may return the same objects every time
+            metric.reset()
+    return dict(metrics.items())
+
+
+def _computed(task: Hooks, metrics: Mapping[str, RunningMetric]) -> dict[str, float]:
+    scores: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        value = metric.compute()
+        if isinstance(value, Mapping):  # it may also hold tables, as torchmetrics' mean average precision does
+            scores |= {key: each for key, each in value.items() if not isinstance(each, Tensor) or each.numel() == 1}
+        else:
+            scores[name] = value
+    return checked_numbers(task.running_metrics, scores)
+
+
+def _score_at_once(task: Hooks, outputs: Any, targets: Any, device: torch.device) -> tuple[dict[str, float], Baseline]:
+    """Return the metrics and the loss of a whole part's outputs."""
+    scores, on_device = checked_numbers(task.metrics, task.metrics(outputs, targets)), to_device(targets, device)
+
+    def loss_of(outputs: Any) -> float:
+        return float(checked_loss(task.loss, task.loss(to_device(outputs, device), on_device)))
+
+    classifies = task.classifies or "accuracy" in scores
+    baseline = loss_baseline(outputs, targets, loss_of, classifies)
+    pair = class_logits_of(task, outputs, targets) if task.classifies else None
+    if classifies and not task.classifies and getattr(outputs, "ndim", 0) == 2 and outputs.shape[1] > 1:
+        pair = class_rows(outputs, targets)
+    if pair and isinstance(targets, Tensor) and targets.numel() == len(targets):
+        baseline |= class_baseline(pair[0].argmax(1), pair[1])
+    return scores | {"loss": loss_of(outputs)}, baseline
+
+
+class _Totals:
+    """The loss and the guessing baseline of the batches so far."""
+
+    def __init__(self, task: Hooks) -> None:
+        self._task = task
+        self._losses: list[tuple[float, int]] = []
+        self._zero_losses: list[tuple[float, int]] = []
+        self._classes: list[Tensor] | None = [] if task.classifies else None
+
+    def add(self, loss: Tensor, outputs: Any, targets: Any, count: int) -> None:
+        task, weight = self._task, loss_weight(targets, count)
+        self._losses.append((float(loss), weight))
+        if isinstance(outputs, Tensor) and runs_plainly(task) and is_overridden(task.loss):
+            with suppress(Exception):  # a loss may refuse zeros
+                self._zero_losses.append((float(task.loss(torch.zeros_like(outputs), targets)), weight))
+        if self._classes is not None:
+            pair = class_logits_of(task, outputs, targets)
+            # The baseline's margin of error takes each prediction for an independent sample, which a pixel is not.
+            if pair is None or len(pair[1]) > count:
+                self._classes = None
+            else:
+                self._classes.append(torch.stack([pair[0].argmax(1), pair[1]]).cpu())
+
+    def loss(self) -> float:
+        return _weighted_mean(self._losses)
+
+    def baseline(self) -> Baseline:
+        baseline = class_baseline(*torch.cat(self._classes, 1)) if self._classes else Baseline()
+        if len(self._zero_losses) == len(self._losses):
+            baseline["zero_loss"] = _weighted_mean(self._zero_losses)
+        return baseline
+
+
+@torch.no_grad()
+def score_part(
+    task: Hooks, model: nn.Module, samples: Samples, device: torch.device
+) -> tuple[dict[str, float], Baseline]:
+    """Return the task's scores on the samples, with the loss last, and how the model compares with guessing.
+
+    Where the outputs of stacked samples are kept anyway, the loss is taken once on all of them. Otherwise it is the
+    weighted mean of the batches' losses.
+    """
+    running, has_metrics = _new_running_metrics(task), is_overridden(task.metrics)
+    if is_overridden(task.outputs) and is_overridden(task.loss) and not running:
+        return _score_at_once(task, *task.outputs(model, samples, device), device)
+    kept, totals, at_once = _Kept(task, samples), _Totals(task), None
+    for batch, count in device_batches(task, model, samples, device):
+        if at_once is not False and runs_plainly(task) and isinstance(batch, list | tuple):
+            outputs, targets = required_outputs(task, model, batch, "scoring")
+            if at_once is None:
+                at_once = (
+                    isinstance(outputs, Tensor)
+                    and isinstance(targets, Tensor)
+                    and settle_collation(task, model, samples, device).stacks
+                    and (has_metrics or outputs.numel() * len(samples) <= FEW_OUTPUTS * count)
+                )
+            if not at_once:
+                totals.add(checked_loss(task.loss, task.loss(outputs, targets)), outputs, targets, count)
+        else:
+            loss, outputs, targets = run_step(task, model, batch)
+            totals.add(loss, outputs, targets, count)
+        if outputs is None and (has_metrics or running):
+            raise missing_outputs(task, model, "metrics()" if has_metrics else "running_metrics()")
+        if has_metrics or at_once:
+            kept.add(outputs, targets, count)
+        for metric in running.values():
+            metric.update(detached(outputs), detached(targets))
+    if at_once:
+        scores, baseline = _score_at_once(task, *kept.joined(), device)
+        loss_value = scores.pop("loss")
+    else:
+        scores = checked_numbers(task.metrics, task.metrics(*kept.joined())) if has_metrics else {}
+        loss_value, baseline = totals.loss(), totals.baseline()
+    return scores | _computed(task, running) | {"loss": loss_value}, baseline
+
+
+def checked_scores(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> dict[str, float]:
+    """Return the task's `score`. Raises an InputError if an override gives anything but numbers by name."""
+    return checked_numbers(task.score, task.score(model, samples, device))
