@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from ..tasks.base import Json
-from .base import Aggregate, Filter, Method, Outcome, Site, Update
+from .base import Aggregate, Filter, Outcome, Site, Update
 from .common.tensors.weights import Weights
-from .composition.filtering import length, mix_with_neighbours, own_weights
+from .composition.filtering import FilterMethod, l2_norm, mix_with_neighbours, own_weights
 
 
 class BalanceFilter(Filter):
@@ -30,15 +30,15 @@ class BalanceFilter(Filter):
     def screen(self, site: Site, updates: Iterable[Update], aggregate: Aggregate) -> Outcome:
         own = own_weights(site)
         centre = self.position(site, own)
-        radius = self.radius * math.exp(-self.tightening * (site.round - 1) / site.rounds) * length(centre)
+        radius = self.radius * math.exp(-self.tightening * (site.round - 1) / site.rounds) * l2_norm(centre)
 
         def judge(update: Update) -> Json:
-            distance = length(self.position(site, update.weights) - centre)
+            distance = l2_norm(self.position(site, update.weights) - centre)
             reason = f"it lies {'within' if distance <= radius else 'outside'} the radius"
             return {"trust": float(distance <= radius), "reason": reason, "distance": distance, "radius": radius}
 
         return mix_with_neighbours(site, own, self.self_weight, updates, judge, aggregate)
 
 
-class Balance(BalanceFilter, Method):
+class Balance(BalanceFilter, FilterMethod):
     name = "balance"

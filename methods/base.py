@@ -19,6 +19,7 @@ from .common.site import Mode as Mode
 from .common.site import Outcome as Outcome
 from .common.site import Site as Site
 from .common.site import Update as Update
+from .common.tensors.weights import Weights as Weights
 from .common.training.loop import fit, fit_outputs
 from .mixing import RunningMean
 

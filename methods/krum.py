@@ -10,9 +10,9 @@ import torch
 from pydantic import Field
 
 from ..tasks.base import Json
-from .base import Aggregate, Filter, Method, Outcome, Site, Update
+from .base import Aggregate, Filter, Outcome, Site, Update
 from .common.tensors.weights import Weights
-from .composition.filtering import distance, own_weights, with_judgements
+from .composition.filtering import FilterMethod, distance, own_weights, with_judgements
 
 
 def krum_scores(models: Sequence[Weights], faulty: int) -> list[float]:
@@ -59,5 +59,5 @@ class KrumFilter(Filter):
         return with_judgements(aggregate(equals), judgements)
 
 
-class Krum(KrumFilter, Method):
+class Krum(KrumFilter, FilterMethod):
     name = "krum"

@@ -16,10 +16,10 @@ from torch import Tensor
 from ..settings import SettingError
 from ..tasks.base import Json
 from ..tasks.common.batching.steps import Criterion, class_logits_of
-from .base import Aggregate, Filter, Method, MethodPart, Outcome, Site, Trainer, Update
+from .base import Aggregate, Filter, MethodPart, Outcome, Site, Trainer, Update
 from .common.evidential import Evidence, concentration, evidential_loss, uncertainties, vacuity
 from .common.probe import Probe
-from .composition.filtering import mix_with_neighbours, own_weights
+from .composition.filtering import FilterMethod, mix_with_neighbours, own_weights
 
 AUTHORS_RUNS = {
     "self_weight": 0.6,
@@ -143,5 +143,5 @@ class MurmuraFilter(ReadsEvidence, Filter):
         return mix_with_neighbours(site, own_weights(site), self.self_weight, updates, judge, aggregate)
 
 
-class Murmura(MurmuraFilter, Evidential, Method):
+class Murmura(MurmuraFilter, Evidential, FilterMethod):
     name = "murmura"

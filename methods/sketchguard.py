@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..seeds import derive_seed
 from .balance import BalanceFilter
-from .base import Method, Site
+from .base import Site
 from .common.tensors.weights import Weights
+from .composition.filtering import FilterMethod
 
 
 @lru_cache(maxsize=1)
@@ -35,5 +36,5 @@ class SketchFilter(BalanceFilter):
         return torch.zeros(self.buckets).scatter_add_(0, bucket_of, vector * signs)
 
 
-class Sketchguard(SketchFilter, Method):
+class Sketchguard(SketchFilter, FilterMethod):
     name = "sketchguard"

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pydantic import Field
 
 from ..tasks.base import Json
-from .base import Aggregate, Filter, Method, Outcome, Site, Update
+from .base import Aggregate, Filter, Outcome, Site, Update
 from .common.probe import Probe
-from .composition.filtering import distance, mix_with_neighbours, own_weights
+from .composition.filtering import FilterMethod, distance, mix_with_neighbours, own_weights
 
 
 class UbarFilter(Filter):
@@ -41,5 +41,5 @@ class UbarFilter(Filter):
         return mix_with_neighbours(site, own, self.self_weight, others, judge, aggregate)
 
 
-class Ubar(UbarFilter, Method):
+class Ubar(UbarFilter, FilterMethod):
     name = "ubar"

@@ -30,7 +30,7 @@ class Probe:
     batches: list[Batch]
     sizes: list[int]
     largest_stack: int
-    """The most rows that its batches may be joined to, which is 0 unless they are stacked samples."""
+    """The largest size of a merged batch. It is 0 if the batches cannot be merged."""
 
     @classmethod
     def draw(cls, site: Site, samples: Samples, limit: int) -> "Probe":

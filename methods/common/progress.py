@@ -15,12 +15,12 @@ LOOP_KEYS = {
     "warmup": "optimiser.warmup",
     "precision": "precision",
 }
-"""The run setting behind each field of `Loop`."""
+"""The run setting behind each field of `TrainingOptions`."""
 
 
 @dataclass(frozen=True)
-class Loop:
-    """How a round of training goes, beside its epochs, batch size and rate. It remembers which fields were read."""
+class TrainingOptions:
+    """The training settings beside epochs, batch size and rate. It records which fields were read."""
 
     steps: int | None = None
     """Optimiser steps in a round, in place of epochs."""
@@ -37,7 +37,7 @@ class Loop:
 
     def given(self) -> dict[str, Any]:
         """Return the fields that are not at their defaults. This does not count as reading them."""
-        return {name: vars(self)[name] for name in LOOP_KEYS if vars(self)[name] != getattr(Loop, name)}
+        return {name: vars(self)[name] for name in LOOP_KEYS if vars(self)[name] != getattr(TrainingOptions, name)}
 
     def unread(self) -> list[str]:
         """Return the dotted keys of the settings that were given, and that no training has read so far."""
@@ -45,7 +45,7 @@ class Loop:
 
 
 class RoundSaver(Protocol):
-    """Keeps checkpoints within a round. The loop hands it its own state, and it adds the rest of the node's."""
+    """Saves checkpoints within a round, of the loop's state and the node's."""
 
     def resume(self) -> dict[str, Any] | None:
         """Begin a loop. If the checkpoint is from this loop, restore the node and return the loop's state."""

@@ -10,7 +10,7 @@ from torch import nn
 from ...seeds import derive_seed
 from ...tasks.base import Json, Parts, Task
 from .optimisers import Optimiser
-from .progress import Loop, Progress
+from .progress import Progress, TrainingOptions
 from .tensors.weights import Binding, Weights
 
 Mode = Literal["gossip", "async", "leader"]
@@ -27,14 +27,14 @@ class Update:
     samples: int
     """The size of the training set. It is 0 for the own update of a node that is only catching up."""
     notes: dict[str, float] = field(default_factory=dict)
-    """What `train` returned. The sender's word is all there is for these numbers."""
+    """What `train` returned. The sender reports these numbers, and nobody verifies them."""
     mixing: float = 1.0
     """The Metropolis-Hastings weight of the edge that it came by; 1 under a leader."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a round came to."""
+    """The aggregated result of a round."""
 
     weights: Weights
     used: dict[str, float]
@@ -79,7 +79,7 @@ class Site:
     """The node's newest shared weights: those being trained, and from then until `adopt` the trained ones."""
     samples: int
     """The size of the training set."""
-    loop: Loop
+    loop: TrainingOptions
     """The run's other training settings."""
     round: int = 0
     """From 1."""
@@ -92,7 +92,7 @@ class Site:
     """How far training has come through the run's steps and the data."""
 
     def tally(self, key: str, amount: int) -> dict[str, int]:
-        """Add to a count that no restart sets back, unlike `memory`, and return all the counts."""
+        """Increase a counter that, unlike `memory`, is never rolled back, and return all the counters."""
         if self.ledger:
             return self.ledger(key, amount)
         counts = self.memory.setdefault(TALLY, {})
@@ -104,5 +104,5 @@ class Site:
 
     def model_with(self, weights: Weights) -> nn.Module:
         """The model in evaluation mode, holding these weights until the next call. No forward pass can change them."""
-        self.binding.show(weights)
+        self.binding.load_read_only(weights)
         return self.model.eval() if self.model.training else self.model

@@ -3,22 +3,30 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...activity import note_step
 from ...tasks.base import Json
-from ..base import Aggregate, Outcome, Site, Update
+from ..base import Aggregate, Filter, Method, Outcome, Site, Update
 from ..common.tensors.weights import Weights
 from ..mixing import RunningMean
 
-FAR = torch.finfo(torch.float32).max
+FLOAT32_MAX = torch.finfo(torch.float32).max
 FLOATS_AT_ONCE = 2**20
 
 
 Judge = Callable[[Update], Json]
 """Gives an update's `trust` from 0 to 1, a `reason`, and any numbers behind it."""
+
+
+class FilterMethod(Filter, Method):
+    """A method that is a filter in front of the weighted mean. Its `combine` does both."""
+
+    def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
+        return self.screen(site, updates, partial(super().combine, site))
 
 
 def mix_with_neighbours(
@@ -40,7 +48,7 @@ def mix_with_neighbours(
 
 
 def with_judgements(outcome: Outcome, judgements: dict[str, Json]) -> Outcome:
-    """Add a filter's judgements. A later part's word on an update stands, since it had the last say."""
+    """Add a filter's judgements. Those of a later part override them."""
     later = outcome.judgements
     merged = {name: judgements.get(name, {}) | later.get(name, {}) for name in judgements | later}
     return replace(outcome, judgements=merged)
@@ -62,13 +70,17 @@ def own_weights(site: Site) -> Weights:
     return site.start if site.weights.fault() else site.weights
 
 
-def length(vector: Tensor) -> float:
+def l2_norm(vector: Tensor) -> float:
     """The Euclidean norm, which stays finite however large a finite model is."""
     squared = float(vector.dot(vector))
-    return math.sqrt(squared) if math.isfinite(squared) else float(vector.double().nan_to_num(FAR, FAR, -FAR).norm())
+    return (
+        math.sqrt(squared)
+        if math.isfinite(squared)
+        else float(vector.double().nan_to_num(FLOAT32_MAX, FLOAT32_MAX, -FLOAT32_MAX).norm())
+    )
 
 
 def distance(one: Weights, other: Weights) -> float:
     note_step()
     pieces = zip(one.vector().split(FLOATS_AT_ONCE), other.vector().split(FLOATS_AT_ONCE), strict=True)
-    return math.hypot(*(length(own - others) for own, others in pieces))
+    return math.hypot(*(l2_norm(own - others) for own, others in pieces))

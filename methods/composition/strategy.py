@@ -15,6 +15,7 @@ from ...tasks.base import Parts, Task
 from ...tasks.common.hooks import wrong_return
 from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
 from ..common.tensors.weights import Weights
+from .filtering import FilterMethod
 
 Value = TypeVar("Value")
 
@@ -38,7 +39,7 @@ def _outcome_of(hook: Callable[..., Outcome], site: Site, given: Any, then: tupl
     """Call a hook that makes an outcome, and check the types of what it returned."""
     outcome: Outcome = _returned(hook, hook(site, given, *then), Outcome, "an Outcome")
     _returned(hook, outcome.weights, Weights, "an Outcome of Weights, such as a changed site.start.clone()")
-    for name in ("used", "carried", "feedback", "judgements"):
+    for name in ("used", "feedback", "judgements"):
         _returned(hook, getattr(outcome, name), Mapping, f"an Outcome whose `{name}` is a dict")
     return outcome
 
@@ -60,6 +61,11 @@ class Strategy:
             own = cls.of(inner)
             return cls(method, own.trainer, filters + own.filters, own.aggregator, own.outer)
         return cls(method, method, filters, method, method if isinstance(method, OuterOptimiser) else None)
+
+    def with_filter(self, part: Filter | None) -> "Strategy":
+        """Return the strategy with this filter, or none, in place of its own."""
+        aggregator = Aggregator() if isinstance(self.aggregator, FilterMethod) else self.aggregator
+        return replace(self, filters=(part,) if part else (), aggregator=aggregator)
 
     @property
     def parts(self) -> list[MethodPart]:
@@ -104,9 +110,10 @@ class Strategy:
         return update
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        aggregate: Aggregate = partial(_outcome_of, self.aggregator.combine, site)
+        aggregate: Aggregate = partial(_outcome_of, self.aggregator.combine, self._site_for(self.aggregator, site))
         for part in reversed(self.filters):
-            aggregate = partial(_outcome_of, part.screen, self._site_for(part, site), then=(aggregate,))
+            if not (isinstance(part, FilterMethod) and part is self.aggregator):  # whose `combine` filters too
+                aggregate = partial(_outcome_of, part.screen, self._site_for(part, site), then=(aggregate,))
         outcome = aggregate(updates)
         return _outcome_of(self.outer.apply, site, outcome) if self.outer else outcome
 

@@ -16,7 +16,7 @@ from ..base import Site
 from ..common.evidential import concentration, vacuity
 from ..common.probe import Probe
 from ..common.tensors.weights import Weights
-from ..composition.filtering import distance, length
+from ..composition.filtering import distance, l2_norm
 from .label_prior import LabelPrior
 
 LEAST_SKILL = 0.01
@@ -57,7 +57,7 @@ class CrossEvaluation:
     def __init__(self, site: Site, own: Weights, rows: int, radius: float, standard: float = 0.0) -> None:
         self._probe = _draw(site, rows)
         self._own = own
-        self._radius = radius * length(own.vector())
+        self._radius = radius * l2_norm(own.vector())
         prior = LabelPrior.of(site)
         self._shift = prior.shift.to(site.device) if prior else 0.0
         own_logits = self._probe.logits_by_sample(own)

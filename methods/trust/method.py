@@ -19,7 +19,7 @@ from ...tasks.base import Json
 from ...tasks.common.plugins import find_class
 from ..base import Aggregate, Filter, Method, Outcome, Site, Update
 from ..common.evidential import vacuity
-from ..composition.filtering import own_weights, with_judgements
+from ..composition.filtering import FilterMethod, own_weights, with_judgements
 from .cross_evaluation import CrossEvaluation, Grade, dirichlet
 from .label_prior import LabelPrior, add_prior_to_start, install_prior
 from .mixtures import Mixtures
@@ -164,7 +164,7 @@ class TrustFilter(Filter):
         return with_judgements(aggregate(passing()), judgements)
 
 
-class Trust(TrustFilter, Method):
+class Trust(TrustFilter, FilterMethod):
     name = "trust"
 
     rule: str = "fedavg"

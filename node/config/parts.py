@@ -1,6 +1,7 @@
 """Builds the method, and the parts that take the place of its own, from a run's settings."""
 
 from dataclasses import replace
+from typing import Any
 
 from ...methods.base import Method, MethodPart, Mode
 from ...methods.composition.outer import ElementwiseOptimiser
@@ -42,11 +43,11 @@ def build_strategy(config: Config) -> Strategy:
     built = {kind: settings_for(config, kind, kind) for kind in part_classes(config)}
     strategy = own = Strategy.of(next(iter(built.values())))
     for key, kind in chosen_parts(config).items():
-        part = kind and built[kind]
+        part: Any = kind and built[kind]
         if key in ("trainer", "aggregator") and getattr(getattr(own, key), "coupled_parts", False):
             whole = section_of(type(getattr(own, key)))
             raise SettingError(key, f"{whole}'s training and combining need each other, so neither can be replaced")
-        strategy = replace(strategy, **({"filters": (part,) if part else ()} if key == "filter" else {key: part}))
+        strategy = strategy.with_filter(part) if key == "filter" else replace(strategy, **{key: part})
     return strategy
 
 

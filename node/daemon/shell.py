@@ -179,7 +179,7 @@ class Daemon:
                 else:
                     self._core.unreachable(effect.to)
             case fx.Feed() | fx.Close():
-                worker.hand(effect)
+                worker.enqueue(effect)
             case fx.Train():
                 if self._config.audit:  # its uploads must not pile up behind a slow disk
                     self._thread.submit(journal.wait_for_room, lambda _: None)

@@ -10,7 +10,7 @@ from torch import nn
 from ...errors import InputError
 from ...methods.base import Method, Mode, Site
 from ...methods.common.optimisers import build_optimiser
-from ...methods.common.progress import Loop
+from ...methods.common.progress import TrainingOptions
 from ...methods.common.random_state import seed_everything
 from ...methods.common.tensors.weights import Binding, Weights
 from ...methods.composition.attacks import corrupt
@@ -34,9 +34,11 @@ def build_task(config: Config, names: Sequence[str]) -> Task:
         return kind(setup, options)
 
 
-def loop_of(config: Config) -> Loop:
+def training_options(config: Config) -> TrainingOptions:
     optimiser = config.optimiser
-    return Loop(config.steps, optimiser.accumulate, optimiser.clip, optimiser.warmup, config.precision or "fp32")
+    return TrainingOptions(
+        config.steps, optimiser.accumulate, optimiser.clip, optimiser.warmup, config.precision or "fp32"
+    )
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Experiment:
             start=self.first,
             weights=self.first,
             samples=len(parts.train),
-            loop=loop_of(config),
+            loop=training_options(config),
         )
 
 

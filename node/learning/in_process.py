@@ -89,7 +89,7 @@ class InProcessRun:
             self.adopted[name] = worker.adopt(Adopt(self.received[name], own.offer.id if own else None, self.leader))
 
     def blob(self, payload: Payload) -> Blob:
-        """Give a worker's model an offer, as the protocol does."""
+        """Wrap a payload in a `Blob` with a new id, as the protocol does."""
         return Blob(Offer(next(self._ids), self.round, len(payload.data)), payload.data, payload.metadata)
 
     def _train(self, name: str) -> Blob:
@@ -105,8 +105,8 @@ class InProcessRun:
     def _combine(self, name: str, mixing: Mapping[str, float], adopters: list[str]) -> None:
         worker = self._workers[name]
         for sender in sorted(mixing):
-            worker.hand(Feed(sender, self.sent.get(sender), mixing[sender], holds_room=False))
-        worker.hand(Close())
+            worker.enqueue(Feed(sender, self.sent.get(sender), mixing[sender], holds_room=False))
+        worker.enqueue(Close())
         self.fetched += len(mixing.keys() - {name})
         previous: dict[str, Any] = self.received[name].metadata if name in self.received else {}
         job = Combine(self.round, previous, None if self.leader is None else self.bases[name])

@@ -45,7 +45,7 @@ FIXED = {
     "leader.voters": "the new voters might lack the newest model",
     "topology": "the roster decides that; use `covey topology set`",
 }
-"""The settings that a node's state cannot follow, and why."""
+"""The settings that cannot change on resume, and why."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Learner:
         self.config = experiment.config
         self.strategy = experiment.strategy_of(name)
         speed_up_dropout(model)
-        Binding(model, experiment.first.layout).show(experiment.first)  # building a head may run the model
+        Binding(model, experiment.first.layout).load_read_only(experiment.first)  # building a head may run the model
         self.site = experiment.site(name, model, torch.device(self.config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
         is_private = self.strategy.trainer.is_differentially_private
@@ -115,7 +115,7 @@ class Learner:
         if not self._undone and (diverged := self._diverged_private_tensor(before)):
             notes[diverged], self._undone = math.nan, True
         if any(is_user_code(getattr(self.config, key) or "") for key in ("method", *PART_KEYS)):
-            site.binding.show(site.weights)  # it may call `site.model` while these weights are on offer
+            site.binding.load_read_only(site.weights)  # it may call `site.model` while these weights are on offer
         update = self.strategy.send(site, Update(site.name, site.weights, len(site.data.train), notes))
         if self._undone:
             self._undo_training(before)
@@ -141,7 +141,7 @@ class Learner:
         site.memory |= tallies
         site.model.zero_grad()
         site.private.zero_grad()
-        site.binding.show(site.weights)
+        site.binding.load_read_only(site.weights)
 
     def pack(self, update: Update, base: Weights) -> tuple[Weights, memoryview | None]:
         """Return the own update as the others will get it in a compressed run, and its packed form if it has one."""

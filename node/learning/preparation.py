@@ -109,6 +109,8 @@ def prepare_checked(
             encoding = encoding | mark if format_1 else encoding
         task.encoding = encoding
     data = {name: load_parts(task, name) for name in local}
+    if FORMAT_1 in task.encoding:  # its checkpoints, and what its method stored, have every tensor among the weights
+        frozen = ()
     changing, notices = frozenset[str](), list(task.notices)
     while True:
         try:
@@ -145,16 +147,12 @@ def _with_model(
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
     guess_frozen(model, config, changing, frozen)
-    with (
-        blame_user_code("trying the model on the data"),
-        torch.no_grad(),
-        left_unchanged(model),
-        recording_calls() as calls,
-    ):
-        for parts in data.values():
-            task.check(model.eval(), parts)
-            if config.audit:
-                check_auditable(task, model, parts.train)
+    with torch.no_grad(), left_unchanged(model), recording_calls() as calls:
+        for name, parts in data.items():
+            with blame_user_code(f"trying the model on the data of node {name}"):
+                task.check(model.eval(), parts)
+                if config.audit:
+                    check_auditable(task, model, parts.train)
     with blame_user_code(f"setting up the method {config.method}"):
         first = first_weights(model, config, strategy, calls, task.notices)
         experiment = Experiment(config, names, task, strategy, data, model, first, faulty)

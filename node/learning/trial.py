@@ -108,7 +108,10 @@ def _shortened(experiment: Experiment, names: Sequence[str], size: Size) -> Expe
 
 def _run_round(experiment: Experiment, names: Sequence[str], folder: Path, findings: Findings) -> None:
     """The nodes take turns with one model, which may be large."""
-    learners = {name: Learner(experiment, name, experiment.model) for name in names}
+    # Each has its own copy of the task's attributes, as a daemon does.
+    learners = {
+        name: Learner(replace(experiment, task=copy.copy(experiment.task)), name, experiment.model) for name in names
+    }
     run = InProcessRun(learners, leader=names[0])
     try:
         run.run_round()
@@ -132,7 +135,11 @@ def _with_users_lines(error: CoveyError, experiment: Experiment) -> str:
         hooks = [task.data, task.collate, task.batches, task.model]
         hooks += [load_object(config.model)] if config.model and is_user_code(config.model) else []
     own = [where(hook) for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("covey.")]
-    return "\n  see ".join([str(error), *own])
+    message = "\n  see ".join([str(error), *own])
+    has_own_parts = any(not type(part).__module__.startswith("covey.") for part in experiment.strategy.parts)
+    if error.__cause__ and has_own_parts and experiment.first.layout.frozen:
+        message += "\nnote: a method's weights leave out the model's frozen tensors; --share-frozen . includes them"
+    return message
 
 
 def _in_child(experiment: Experiment, size: Size, folder: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Does the protocol's jobs with the learner, and translates between blobs and the methods' updates and outcomes.
 
-All but `hand` runs in the worker thread.
+All but `enqueue` runs in the worker thread.
 """
 
 import time
@@ -110,7 +110,7 @@ class Worker:
         metadata = write_metadata(UpdateMetadata(update.samples, update.notes))
         return Payload(weights.buffer, metadata, packed), self.learner.snapshot()
 
-    def hand(self, item: Feed | Close) -> None:
+    def enqueue(self, item: Feed | Close) -> None:
         """Queue an update, or the end of them, for `combine`. Any thread may call this."""
         self._feeds.put(item)
 
@@ -185,7 +185,7 @@ class Worker:
         return Outcome(self._site.start, {}, self._site.carried)
 
     def _publish(self, outcome: Outcome, job: Combine, keys: Mapping[str, str], arrivals: _Arrivals | None) -> Payload:
-        """Encode the outcome, or raise `Malformed` if its adopters would. A failed round has no `arrivals`."""
+        """Encode the outcome, or raise `Malformed` if receivers would reject it. A failed round has no arrivals."""
         used = {name: float(share) for name, share in outcome.used.items() if share > 0}
         ids = arrivals.usable if arrivals else {}
         counted = {name: ids[name] for name in used if name in ids and name in keys}

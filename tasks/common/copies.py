@@ -17,7 +17,7 @@ FEWEST_DISTINCT_ROWS = 10
 MOST_CHANCE_COLUMNS = 1000
 """Wider rows are never equal by chance."""
 UNLIKELY, IMPOSSIBLE = 0.1, 1e-6
-"""Bounds on how many rows with certain values chance would give."""
+"""Thresholds on the expected number of accidental duplicates."""
 
 
 def hash_rows(array: Array) -> Array:
@@ -54,7 +54,7 @@ def _expected_by_chance(columns: Iterable[Array], distinct: Array, repeated: Arr
 
 
 def find_copies(keys: Array, columns: Iterable[Array] | None, labels: Array) -> Array | None:
-    """For each row the first of its copies, which may be itself, or None if there are no copies.
+    """Return the index of each row's first copy, which may be its own, or None if all rows are unique.
 
     Rows with equal inputs have equal `keys`. Without `columns`, no two are equal by chance.
     """

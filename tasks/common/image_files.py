@@ -22,7 +22,7 @@ def is_image(name: str) -> bool:
 
 
 def files_under(folder: Path) -> Iterator[str]:
-    """Relative paths, through links but never round in a circle, without hidden files and those of file managers."""
+    """Return relative paths. It follows links but skips cycles, hidden files and file managers' own."""
 
     def refuse(error: OSError) -> None:
         raise error

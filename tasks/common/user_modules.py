@@ -21,7 +21,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_mtime_ns, path.stat().st_size) if path.exists() else None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Folder:
     path: Path
     aside: dict[str, ModuleType] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class _Folder:
 
     @property
     def alias(self) -> str:
-        """What goes before the name of a file whose own name is taken by an installed module."""
+        """The prefix of a module whose own name is taken by an installed one."""
         return f"covey_user_{zlib.crc32(bytes(self.path))}_"
 
     def holds(self, name: str) -> bool:
@@ -61,15 +61,19 @@ class _Folder:
                 del sys.modules[name]
             self.aside, self.stamps = {}, {}
             importlib.invalidate_caches()
-        for other in _folders.values():
-            if other is not self:
-                other.aside |= {name: sys.modules.pop(name) for name in other.imported() if self.holds(name)}
+        if _current[:] != [self] and any(self.holds(top) for top in {name.partition(".")[0] for name in sys.modules}):
+            for other in _folders.values():
+                if other is not self:
+                    other.aside |= {name: sys.modules.pop(name) for name in other.imported() if self.holds(name)}
+        _current[:] = [self]
         sys.modules.update({name: self.aside.pop(name) for name in list(self.aside) if name not in sys.modules})
         if sys.path[:1] != [str(self.path)]:
             sys.path[:] = [str(self.path), *(entry for entry in sys.path if entry != str(self.path))]
 
 
 _folders: dict[Path, _Folder] = {}
+_current: list[_Folder] = []
+"""The folder that was entered last. Entering it again need not search all modules for other folders' own."""
 
 
 def is_users(file: Path) -> bool:

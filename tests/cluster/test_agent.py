@@ -17,7 +17,7 @@ def test_the_hash_of_the_data_in_an_old_log_stays_on_the_host(tmp_path, cut):
     log.write_bytes(start + secret + rest)
     agent = Agent((0, 1))
     agent.open(str(tmp_path))
-    assert agent.look({"a": (cut, blanked[:cut])}) == {"a": (False, cut, blanked[cut:])}
+    assert agent.read_logs({"a": (cut, blanked[:cut])}) == {"a": (False, cut, blanked[cut:])}
 
 
 def test_a_model_that_is_replaced_while_it_is_fetched_comes_whole(tmp_path):

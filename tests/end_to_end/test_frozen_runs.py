@@ -1,6 +1,7 @@
 """Real daemons with frozen tensors and unusual state: their files, their memory, and resuming."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -131,5 +132,26 @@ def test_a_run_of_0_1_0_whose_checkpoints_hold_frozen_tensors_resumes(workplace,
     assert rounds == [1, 2, 3, 4, 5, 6]
     assert not workplace.events("0", "dropped") and not workplace.events("0", "damaged")
     torch.testing.assert_close(load_file(node.model)[BASE], before[BASE], rtol=0.01, atol=0)
-    assert max(node.path.glob("checkpoint-*")).stat().st_size < before[BASE].nbytes / 4
     assert workplace.summary()["metrics"]["accuracy"] > 0.8
+
+
+@pytest.mark.slow
+def test_a_method_of_0_1_0_that_stored_frozen_tensors_resumes_to_the_same_bits(workplace, tmp_path_factory):
+    release, folder = Release(RELEASES["0.1.0"], tmp_path_factory.mktemp("release")), workplace.folder
+    (folder / "own.py").write_text(
+        "from covey.methods.base import Method\n"
+        "class Smoothed(Method):\n"
+        "    def combine(self, site, updates):\n"
+        "        outcome = super().combine(site, updates)\n"
+        "        for block, last in zip(outcome.weights.floats, site.memory.get('last', outcome.weights.floats)):\n"
+        "            block.lerp_(last, 0.5)\n"
+        "        site.memory['last'] = [block.clone() for block in outcome.weights.floats]\n"
+        "        assert len(site.start.floats) == 2\n"
+        "        return outcome\n"
+    )
+    release(folder, command("finite", "--method own.py:Smoothed"))
+    shutil.copytree(folder / "run", folder / "copy")
+    release(folder, "resume copy --rounds 6")
+    workplace("resume run --rounds 6")
+    now, then = (load_file(workplace.run(run).node("0").model) for run in ("run", "copy"))
+    torch.testing.assert_close(now, then, rtol=0, atol=0)

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 
 from covey.methods.common.evidential import evidential_loss
 from covey.methods.common.optimisers import PlainSgd
-from covey.methods.common.progress import Loop
+from covey.methods.common.progress import TrainingOptions
 from covey.methods.common.training import fast_step
 from covey.methods.common.training.dropout import FastDropout, Masks, speed_up_dropout
 from covey.methods.common.training.fast_step import FastStep, fast_step_for
@@ -267,7 +267,7 @@ def test_autograd_takes_over_if_torchs_private_operations_change(site, monkeypat
     "setting", [{"steps": 2}, {"accumulate": 2}, {"clip": 1}, {"warmup": 9}, {"precision": "bf16"}]
 )
 def test_each_setting_of_the_loop_leaves_training_to_autograd(site, setting):
-    assert fast_step_for(replace(site_with(site, mlp), loop=Loop(**setting)), cross_entropy) is None
+    assert fast_step_for(replace(site_with(site, mlp), loop=TrainingOptions(**setting)), cross_entropy) is None
 
 
 def test_a_hook_on_the_optimiser_sees_every_gradient(site):

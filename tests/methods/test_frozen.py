@@ -113,17 +113,32 @@ def test_a_resume_keeps_the_earlier_choice_of_frozen_tensors():
     assert marked_frozen(model) == {"mask", "base.0.bias"}
 
 
-def test_a_migration_keeps_a_frozen_tensor_only_if_more_than_rounding_has_changed_it():
-    model = Adapted(3, 2, width=4)
-    layout = Layout(model, frozen=BASE)
+class Noted(torch.nn.Linear):
+    note = 3.0
+
+    def get_extra_state(self):
+        return torch.tensor(self.note)
+
+    def set_extra_state(self, state):
+        self.note = float(state)
+
+
+def test_a_migration_makes_private_what_format_1_kept_in_the_buffer_and_cannot_be_mixed():
+    layout = Layout(model := Noted(3, 2))
     Binding(model, (old := layout.with_left_out().empty()).layout).store(old)
-    old.tensors["base.0.weight"].copy_(model.base[0].weight.bfloat16())
-    old.tensors["base.2.bias"].add_(1)
     migration = LayoutMigration(old.layout, layout)
-    kept = migration.private_tensors(old.buffer, {})
-    assert kept.keys() == {"base.2.bias"} and kept["base.2.bias"].equal(model.base[2].bias + 1)
-    assert migration.weights(old.buffer).tensors["out.weight"].equal(model.out.weight)
+    assert migration.private_tensors(old.buffer, {}) == {"_extra_state": 3}
+    assert migration.weights(old.buffer).tensors["weight"].equal(model.weight)
     assert migration.buffer(old.buffer) is migration.buffer(old.buffer)
+
+
+def test_a_frozen_tensor_can_be_looked_up_among_the_weights_but_is_not_one_of_them():
+    experiment = federation("Adapted").experiment
+    tensors = experiment.first.clone().tensors
+    assert tensors["base.0.weight"].data_ptr() == experiment.model.base[0].weight.data_ptr()
+    assert BASE.isdisjoint(tensors)
+    with pytest.raises(KeyError):
+        tensors["base.9.weight"]
 
 
 def test_peers_compare_only_the_frozen_tensors_that_are_not_local():
@@ -148,7 +163,7 @@ def test_a_frozen_tensor_that_changes_late_is_reported_and_survives_a_restart():
     group.learners["0"].private_state.warn = warnings.append
     assert not group.step().learners["0"].snapshot().private["tensors"]
     teacher = group.step().site("0").model.teacher.weight.clone()
-    assert len(warnings) == 1 and "teacher.weight" in warnings[0] and "share_frozen" in warnings[0]
+    assert len(warnings) == 1 and "teacher.weight" in warnings[0] and "--share-frozen" in warnings[0]
     assert not teacher.equal(group.experiment.model.teacher.weight)
     assert group.restart().learners["0"].state_dict()["teacher.weight"].equal(teacher)
 

@@ -127,3 +127,12 @@ def test_an_outer_optimiser_does_not_take_the_label_prior_for_a_step():
     first = federation.step().site("0").weights.tensors["3.bias"].clone()
     assert not torch.equal(first, federation.experiment.first.tensors["3.bias"])
     torch.testing.assert_close(federation.run().site("0").weights.tensors["3.bias"], first)
+
+
+@pytest.mark.parametrize("method", ["krum", "balance"])
+def test_the_combine_of_a_method_that_is_a_filter_does_the_filtering_too(method):
+    federation = toy(method, nodes=5, attack="noise:0.2").step()
+    name = federation.honest[0]
+    outcome = federation.experiment.method.combine(federation.site(name), federation.updates.values())
+    assert [outcome.judgements[faulty]["trust"] for faulty in federation.faulty] == [0]
+    assert federation.faulty.isdisjoint(outcome.used)

@@ -56,7 +56,7 @@ class PrivateState:
             del self._checksums[name]
 
     def check_frozen(self) -> None:
-        """Make private the frozen tensors that have changed. Raises `FrozenChangedError` if that would be unsafe."""
+        """Treat frozen tensors that have changed as private. Raises `FrozenChangedError` if that would be unsafe."""
         if not (names := sorted(changed_tensors(self._model, self._checksums, _checksum))):
             return
         if self._is_differentially_private:

@@ -68,7 +68,7 @@ def _model_slots(state: Mapping[str, object]) -> Iterator[tuple[Slot, Tensor]]:
 
 
 def _can_be_mixed(slot: Slot, tensor: Tensor, second_look: Tensor) -> bool:
-    """An entry that each `state_dict()` computes anew cannot be written to, and a mask's infinities have no mean."""
+    """Return False for an entry that each `state_dict()` computes anew, and for one with infinities, such as a mask."""
     is_live = tensor.data_ptr() == second_look.data_ptr() or not tensor.numel()
     return is_live and (slot.kind != Kind.STATISTIC or not widen(tensor).isinf().any())
 
@@ -176,6 +176,19 @@ class Layout:
         return Weights(self, self._new_storage().data)
 
 
+class _Tensors(dict[str, Tensor]):
+    """Also answers for a frozen tensor, so that a loop over `named_parameters` can look up each name."""
+
+    def __init__(self, frozen: Mapping[str, Tensor]) -> None:
+        self._frozen = frozen
+
+    def __missing__(self, name: str) -> Tensor:
+        return self._frozen[name]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)  # a copy or a saved file must not take the frozen tensors along
+
+
 class Weights:
     """One version of the shared tensors, on the CPU. Change only weights that you made, with `clone` or `empty`."""
 
@@ -201,11 +214,11 @@ class Weights:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """A view of every tensor, by its `state_dict` name or its name among the method's extras.
+        """A view of every shared tensor, by its `state_dict` name or its name among the method's extras.
 
         Each has a storage of its own over the buffer, so that saving or copying one does not take the others along.
         """
-        views = {}
+        views = _Tensors(self.layout.frozen)
         for block in self.layout.blocks:
             offset = block.start
             for slot in block.slots:
@@ -286,7 +299,7 @@ class Binding:
         self._training, self._copy = weights, None  # the gradients take the copy's place in memory
         self._point_at(weights)
 
-    def show(self, weights: Weights) -> None:
+    def load_read_only(self, weights: Weights) -> None:
         """Give the model weights that it must not change. One whose forward pass might do so gets a copy."""
         if self._needs_copy and weights is not self._training:
             self._copy = self._copy or weights.layout.temporary()

@@ -13,7 +13,6 @@ from ....settings import SettingError
 from ....tasks.common.batching.batches import Batch, batch_length, to_device
 from ....tasks.common.batching.own_loop import Stateful
 from ....tasks.common.batching.steps import Criterion, run_step
-from ..progress import Loop as Loop
 from ..site import Site
 from .fast_step import FastStep, fast_step_for
 from .resuming import resumable_groups

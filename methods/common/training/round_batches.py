@@ -19,7 +19,7 @@ from ..random_state import random_state, seed_everything, set_random_state
 from ..site import Site
 
 LONGEST_EPOCH = 10_000
-"""Random batches that outlast this number, and the number of samples, are taken to have no end."""
+"""A random loader counts as infinite after this many batches, or after one for each sample if that is more."""
 _END = object()
 
 

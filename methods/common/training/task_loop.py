@@ -31,7 +31,7 @@ def refuse_own_loop(site: Site) -> None:
     if has_own_loop(site.task):
         raise SettingError(
             "trainer",
-            f"this way of training has a loss or loop of its own, which {_hook_name(site)} would leave out; "
+            f"this trainer has its own loss or loop, so it cannot be used with {_hook_name(site)}; "
             "use --trainer plain or a method such as fedavg or fedprox, or remove train_round",
         )
 

@@ -21,7 +21,9 @@ def _name_by_rank(deployment: Deployment, roster: Roster, names: list[str]) -> s
         return names[srun.rank()]
     here = [name for name in names if Address.parse(roster.member(name).address or "").is_here]
     if srun.local_rank() >= len(here):
-        raise InputError("this task is not on one of the run's hosts; make the run with `covey init` and no --hosts")
+        raise InputError(
+            "this Slurm task is not on one of the run's hosts; make the run with `covey init` and no --hosts"
+        )
     return here[srun.local_rank()]
 
 

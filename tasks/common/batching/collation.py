@@ -43,7 +43,7 @@ class NotOneBatchError(InputError):
 
 @dataclass(frozen=True)
 class Collation:
-    """A task's way from samples and indices to a batch."""
+    """How a task's samples are made into a batch."""
 
     make: Callable[[Samples, Tensor], Batch]
     stacks: bool = False

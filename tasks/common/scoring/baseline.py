@@ -21,7 +21,7 @@ class Baseline(TypedDict, total=False):
     balanced_accuracy: float
     """The mean recall of the classes that are present."""
     classes: int
-    """How many classes there are at least."""
+    """A lower bound on the number of classes."""
 
 
 def loss_baseline(outputs: Tensor, targets: Tensor, loss_of: Callable[[Tensor], float], classifies: bool) -> Baseline:
