@@ -17,7 +17,7 @@ from ...node.control import runs
 from ...node.deploy.registry import launcher_for
 from ...node.files import read_file
 from ...node.storage.run_folder import RunFolder
-from ...tasks.common.plugins import blame_user_code
+from ...tasks.common.plugins import blame_user_code, section_of
 from ...topology.graph import Graph
 from . import unseen
 
@@ -125,6 +125,20 @@ def _check_inputs_kept(trials: Sequence[Trial], out: Path) -> None:
             runs.reopen(run, names)
 
 
+def _without_others_tables(trials: Sequence[Trial]) -> list[Trial]:
+    """Take from each trial the settings of users' methods and parts that only other trials load, and so know."""
+    from ...node.config.parts import part_classes
+
+    kinds = [part_classes(trial.config) for trial in trials]
+    users = {section_of(kind) for own in kinds for kind in own if not kind.__module__.startswith("covey.")}
+    trimmed = []
+    for trial, own in zip(trials, kinds, strict=True):
+        others = users - set(map(section_of, own))
+        tables = {name: table for name, table in trial.config.tables.items() if name not in others}
+        trimmed.append(replace(trial, config=trial.config.model_copy(update={"tables": tables})))
+    return trimmed
+
+
 def _with_settings_checked(trials: Sequence[Trial], out: Path) -> list[Trial]:
     """Check each trial's settings. One that has an effect in only some of them is no error in the others."""
     from ...node.config.unused import given_keys, refuse_unused, unused_settings
@@ -170,7 +184,7 @@ def _check_can_train(trials: Sequence[Trial], out: Path) -> None:
 
 def check_trials(trials: Sequence[Trial], out: Path) -> list[Trial]:
     """Raise `InputError` for whatever would stop one of them later. Returns them, ready to start."""
-    checked = _with_settings_checked(trials, out)
+    checked = _with_settings_checked(_without_others_tables(trials), out)
     _check_inputs_kept(checked, out)
     _check_can_train(checked, out)
     return checked

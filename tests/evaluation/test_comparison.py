@@ -8,7 +8,7 @@ import pytest
 
 from covey.errors import InputError
 from covey.evaluation.comparison.sweep import compare, read_comparison
-from covey.evaluation.comparison.trials import parse_axes, plan_trials
+from covey.evaluation.comparison.trials import check_trials, parse_axes, plan_trials
 from covey.evaluation.comparison.unseen import graph_without
 from covey.evaluation.curves import converged_at
 from covey.node.config.schema import Config
@@ -174,3 +174,13 @@ def test_a_part_that_cannot_train_stops_it_before_the_first_run(workplace):
     refused = workplace(f"{COMMAND} --methods fedavg --vary aggregator=median,broken.py:Broken", status=2)
     assert "broken.py" in refused.err and "ZeroDivisionError" in refused.err
     assert not (workplace.folder / "bench").exists()
+
+
+def test_the_setting_of_a_users_part_need_only_matter_to_one_run(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from covey.methods.base import OuterOptimiser\nclass Damped(OuterOptimiser):\n    rate: float = 1.0\n"
+    )
+    given = {"task": f"{TOY}:Gated", "nodes": 2, "damped.rate": 0.5}
+    trials = plan_trials(None, given, {"method": ["fedavg"], "outer": ["none", f"{tmp_path}/own.py:Damped"]}, seeds=1)
+    tables = [trial.config.tables for trial in check_trials(trials, tmp_path / "out")]
+    assert tables == [{}, {"damped": {"rate": 0.5}}]
