@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from torch import nn
 
-    from .tasks.base import Parts
-
 
 @dataclass(frozen=True)
 class Table:
@@ -55,6 +53,17 @@ class Panel:
     figures: Sequence[Figure] = ()
 
 
+class NodeData(Protocol):
+    """A task's `Parts`, as a panel reads them."""
+
+    @property
+    def train(self) -> Any: ...
+    @property
+    def validation(self) -> Any: ...
+    @property
+    def test(self) -> Any: ...
+
+
 class RunView(Protocol):
     """A run, finished or not, as a `panels` method sees it.
 
@@ -71,7 +80,7 @@ class RunView(Protocol):
     def model(self, node: str) -> "nn.Module":
         """The node's newest model, on the CPU and in evaluation mode."""
 
-    def data(self, node: str) -> "Parts":
+    def data(self, node: str) -> NodeData:
         """The node's data, read again from where the run had it."""
 
 
