@@ -17,15 +17,17 @@ from .common.batching.batches import Batch as Batch
 from .common.batching.batches import Samples as Samples
 from .common.batching.batches import stack_samples, take
 from .common.batching.collation import INDEXABLE, batches_at, require_indexable
+from .common.batching.labels import check_labels
 from .common.batching.own_loop import Training
+from .common.batching.pairing import paired_rows, settle_pairing
 from .common.batching.steps import Step as Step
-from .common.batching.steps import default_step, first_batches, run_step
+from .common.batching.steps import class_logits_of, default_step, first_batches, run_step
 from .common.holdout import FORMAT_1, divide_rows
-from .common.hooks import describe
+from .common.hooks import describe, is_overridden
 from .common.plugins import load_object
 from .common.scoring.baseline import Baseline
 from .common.scoring.csv_columns import write_columns
-from .common.scoring.logits import class_rows
+from .common.scoring.kept import check_joinable
 from .common.scoring.predictions import Explain as Explain
 from .common.scoring.predictions import prediction_columns
 from .common.scoring.scores import RunningMetric, gather_outputs, score_part
@@ -148,8 +150,11 @@ class Task:
         return default_step(self, model, batch)
 
     def class_logits(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor] | None:
-        """Return a row of logits for each prediction, and its true class number, or None if there are no such rows."""
-        return class_rows(outputs, targets) if self.classifies else None
+        """Return a row of logits for each prediction, and its true class number, or None if there are no such rows.
+
+        By default a token's logits are paired with the next target if the loss does so, as in a causal language model.
+        """
+        return paired_rows(self, outputs, targets) if self.classifies else None
 
     def train_round(self, training: Training) -> Mapping[str, float] | None:
         """Override this to train with a loop of your own. It may return numbers to report, such as `loss`."""
@@ -173,8 +178,17 @@ class Task:
 
     def check(self, model: nn.Module, parts: Parts) -> None:
         """Raise if the model does not fit the data. Runs before any daemon starts."""
+        pair, is_scored = None, not (is_overridden(self.score) or is_overridden(self.outputs))
         for batch in first_batches(self, model, parts.train):
-            run_step(self, model, batch)
+            step = run_step(self, model, batch)
+            settle_pairing(self, batch, *step)
+            pair = class_logits_of(self, step.outputs, step.targets)
+        if pair:
+            named = {"training": parts.train, "validation": parts.validation, "test": parts.test if is_scored else ()}
+            for part, samples in named.items():
+                check_labels(self, model, samples, pair[0].shape[1], part)
+        if is_scored and is_overridden(self.metrics):
+            check_joinable(self, model, parts.test)
 
     def unused_settings(self) -> dict[str, str]:
         """Return the settings that have no effect on this data, each with the reason. A new run refuses them."""

@@ -6,19 +6,19 @@ from covey.tasks.base import Task
 
 
 class Intents(Task):
-    classifies, defaults = True, {"optimiser.name": "adamw", "lr": 0.003}
-    base = "sentence-transformers/all-MiniLM-L6-v2"
+    classifies, base = True, "sentence-transformers/all-MiniLM-L6-v2"
 
     def data(self, node):  # --data is a CSV file with a header, and a text and a label in each row
         texts, names = np.loadtxt(self.setup.data, object, comments=None, delimiter=",", skiprows=1, quotechar='"').T
-        self.classes, labels = np.unique(names, return_inverse=True)
+        classes, labels = np.unique(names, return_inverse=True)
+        self.encoding["classes"] = classes.tolist()  # stored with the model, which can then be built without the data
         tokens = AutoTokenizer.from_pretrained(self.base)(list(texts), padding=True, truncation=True, max_length=32)
         rows = [{key: tokens[key][row] for key in tokens} | {"labels": label} for row, label in enumerate(labels)]
         return self.divide(rows[self.setup.nodes.index(node) :: len(self.setup.nodes)], node)
 
     def model(self):
-        encoder = AutoModelForSequenceClassification.from_pretrained(self.base, num_labels=len(self.classes))
-        return get_peft_model(encoder, LoraConfig(task_type="SEQ_CLS", r=8))
+        net = AutoModelForSequenceClassification.from_pretrained(self.base, num_labels=len(self.encoding["classes"]))
+        return get_peft_model(net, LoraConfig(task_type="SEQ_CLS", r=8))
 
     def metrics(self, logits, labels):
         return {"accuracy": (logits.argmax(1) == labels).float().mean()}

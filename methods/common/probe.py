@@ -9,6 +9,7 @@ from torch import Tensor
 from ...activity import note_step
 from ...tasks.common.batching.batches import Batch, Samples, to_device
 from ...tasks.common.batching.collation import collation_of
+from ...tasks.common.batching.pairing import predicted_targets
 from ...tasks.common.batching.steps import class_logits_of, counted_batches, outputs_of, run_step, scoring_size
 from ...tasks.common.scoring.scores import loss_weight
 from .site import Site
@@ -59,10 +60,10 @@ class Probe:
 
     def loss(self, weights: Weights) -> float:
         """Return the task's mean loss for a model with these weights."""
-        model = self.site.model_with(weights)
-        steps = (run_step(self.site.task, model, batch) for batch in self._on_device())
+        model, task = self.site.model_with(weights), self.site.task
+        steps = (run_step(task, model, batch) for batch in self._on_device())
         pairs = zip(steps, self.sizes, strict=True)
-        losses = [(float(step.loss), loss_weight(step.targets, size)) for step, size in pairs]
+        losses = [(float(step.loss), loss_weight(predicted_targets(task, step.targets), size)) for step, size in pairs]
         total = sum(weight for _, weight in losses)
         return sum(loss * (weight / total) for loss, weight in losses if weight)
 

@@ -69,8 +69,9 @@ def install_prior(site: Site) -> None:
     seen = [targets_in(batch) for batch in islice(batches, site.samples)]  # a task's own batches may never end
     if not seen or not all(isinstance(labels, Tensor) and labels.dtype == torch.long for labels in seen):
         return  # such as the soft labels of mixup
-    classes = torch.cat(seen)
-    log_counts = classes[classes >= 0].bincount(minlength=len(site.weights.tensors[bias])).log1p()
+    classes, count = torch.cat(seen), len(site.weights.tensors[bias])
+    # Whether any other label is ignored or is an error, the task's loss decides.
+    log_counts = classes[(classes >= 0) & (classes < count)].bincount(minlength=count).log1p()
     prior = LabelPrior(bias, log_counts - log_counts.mean())
     site.binding.load(prior.add_to(site.weights))  # on a GPU the model holds a copy
     site.memory["prior"] = vars(prior)

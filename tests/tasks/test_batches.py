@@ -6,9 +6,9 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from covey.tasks.common.batching.batches import batch_length, to_device, with_targets
+from covey.tasks.common.batching.logits import class_rows
 from covey.tasks.common.batching.nests import leaves
 from covey.tasks.common.scoring.gathering import gather
-from covey.tasks.common.scoring.logits import class_rows
 
 Pair = namedtuple("Pair", "inputs targets")
 ones, META = torch.ones, torch.device("meta")

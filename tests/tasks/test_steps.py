@@ -1,4 +1,3 @@
-import csv
 import itertools
 import json
 import weakref
@@ -11,27 +10,15 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from covey.errors import InputError
 from covey.evaluation.privacy.margins import Records
-from covey.settings import SettingError, Settings
-from covey.tasks.base import Setup, Task
+from covey.settings import SettingError
+from covey.tasks.base import Task
 from covey.tasks.common.batching.steps import batch_of, class_logits_of, run_step, scoring_batches, training_batches
 from covey.tasks.common.randomness import generator_states
 from covey.tasks.common.scoring.auditable import check_auditable
 from covey.tasks.common.scoring.scores import checked_scores
 from support import batch_tasks as kinds
 from support.batch_tasks import CLASSIFIERS, COUNT, Table
-
-CPU = torch.device("cpu")
-
-
-def build(kind, batch_size=8, **members):
-    task = type(kind.__name__, (kind,), members)(Setup(("0",), batch_size=batch_size), Settings())
-    torch.manual_seed(0)
-    return task, task.model().eval()
-
-
-def predicted(task, model, folder):
-    task.predict(model, "new", folder / "out.csv", CPU, lambda logits: {"probabilities": logits.softmax(1)})
-    return list(csv.DictReader((folder / "out.csv").read_text().splitlines()))
+from support.task_tools import CPU, build, predicted
 
 
 def accuracy(task, outputs, targets):

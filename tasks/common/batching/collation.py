@@ -50,6 +50,8 @@ class Collation:
     """Whether samples are simply stacked, so that row i of the batch is sample i."""
     is_final: bool = True
     """False while the model has yet to show that it accepts stacked samples."""
+    is_single: bool = False
+    """Whether the task's DataLoader takes one sample at a time, whatever the batch size."""
 
 
 def require_indexable(task: Hooks, samples: Samples) -> None:
@@ -148,14 +150,12 @@ def _collates_lists(batches: object) -> bool:
     return is_loader and not isinstance(batches.dataset, IterableDataset)  # type: ignore[attr-defined]
 
 
-def _collate_function(task: Hooks, samples: Samples, generator: torch.Generator) -> Collate | None:
-    """Return the task's `collate`, or else that of the DataLoader that its `batches` returns, if it does."""
-    if is_overridden(task.collate):
-        return task.collate
+def _own_loader(task: Hooks, samples: Samples, generator: torch.Generator) -> DataLoader[Any] | None:
+    """Return the DataLoader of these samples that the task's `batches` returns, if it does."""
     with suppress(Exception):  # it may need what only the training part has
         loader: Any = copy.copy(task).batches(samples, task.setup.batch_size, generator)  # it may count its calls
         if _collates_lists(loader) and loader.dataset is samples:
-            return loader.collate_fn  # type: ignore[no-any-return]
+            return loader  # type: ignore[no-any-return]
     return None
 
 
@@ -198,15 +198,19 @@ def _choose(task: Hooks, samples: Samples, accepts: Callable[[Batch], bool] | No
         has_collate = is_overridden(task.collate)
         return Collation(partial(collate_with, task.collate)) if has_collate else Collation(take, stacks=True)
     generator = torch.Generator().manual_seed(0)
-    collate = _collate_function(task, samples, generator)
+    loader = None if is_overridden(task.collate) else _own_loader(task, samples, generator)
+    collate = task.collate if is_overridden(task.collate) else None if loader is None else loader.collate_fn
+    is_single = loader is not None and loader.batch_size == 1 and not isinstance(samples, TensorDataset)
     own = partial(collate_with, collate) if collate else partial(_through_batches, task)
     tried = torch.linspace(0, len(samples) - 1, min(TRIED_SAMPLES, len(samples))).long()
     may_stack = not is_overridden(task.run_batch) and _stacks_to_pair(samples, tried)
     if may_stack and collate and collate is not default_collate:
         may_stack = _augments(collate, samples, tried, generator)
-    if may_stack and (accepts is None or accepts(take(samples, tried[:2]))):
-        return Collation(partial(_stack_if_possible, own), stacks=True, is_final=accepts is not None)
-    return Collation(own)
+    first = tried[: 1 if is_single else min(2, task.setup.batch_size)]
+    if may_stack and (accepts is None or accepts(take(samples, first))):
+        make = partial(_stack_if_possible, own)
+        return Collation(make, stacks=True, is_final=accepts is not None, is_single=is_single)
+    return Collation(own, is_single=is_single)
 
 
 def collation_of(task: Hooks, samples: Samples, accepts: Callable[[Batch], bool] | None = None) -> Collation:

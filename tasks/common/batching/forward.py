@@ -29,7 +29,9 @@ def _fits(model: nn.Module, *args: Any, **kwargs: Any) -> bool:
 
 
 def _batch_source(task: Hooks) -> str:
-    return where(next((hook for hook in (task.batches, task.collate) if is_overridden(hook)), task.data))
+    if makers := [hook for hook in (task.batches, task.collate) if is_overridden(hook)]:
+        return where(makers[0])
+    return f"{where(task.data)} or {where(task.read)}" if is_overridden(task.read) else where(task.data)
 
 
 def _call_with_inputs(task: Hooks, model: nn.Module, inputs: Any) -> Any:

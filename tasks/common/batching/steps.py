@@ -12,6 +12,7 @@ from .batches import Batch, Samples, to_device
 from .collation import Collation, NotOneBatchError, collation_of, require_indexable
 from .collation import training_batches as training_batches
 from .forward import call_model, missing_loss, missing_targets, split_loss, uses_models_loss
+from .pairing import settle_pairing
 from .scoring_size import scoring_size as scoring_size
 
 Criterion = Callable[[Any, Any], Tensor]
@@ -65,10 +66,15 @@ def run_step(task: Hooks, model: nn.Module, batch: Batch, criterion: Criterion |
 
 def outputs_of(task: Hooks, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
     """Return a batch's outputs and targets, without the loss where that can be spared. Either may be None."""
-    if not runs_plainly(task):
-        return run_step(task, model, batch)[1:]
-    returned, targets = call_model(task, model, batch)
-    return split_loss(returned)[1] if uses_models_loss(task, batch) else returned, targets
+    loss: Tensor | None = None
+    if runs_plainly(task):
+        outputs, targets = call_model(task, model, batch)
+        if uses_models_loss(task, batch):
+            loss, outputs = split_loss(outputs)
+    else:
+        loss, outputs, targets = run_step(task, model, batch)
+    settle_pairing(task, batch, loss, outputs, targets)
+    return outputs, targets
 
 
 def missing_outputs(task: Hooks, model: nn.Module, purpose: str) -> InputError:
@@ -142,6 +148,7 @@ def counted_batches(
 ) -> Iterator[tuple[Batch, int]]:
     """Yield these samples, or all, once each and in order, as batches of at most `size`, each with its length."""
     require_indexable(task, samples)
+    size = 1 if len(samples) and collation_of(task, samples).is_single else size
     for piece in _split(torch.arange(len(samples)) if indices is None else indices, size):
         try:
             batch = batch_of(task, samples, piece)
@@ -153,10 +160,15 @@ def counted_batches(
             yield batch, len(piece)
 
 
+def trial_size(task: Hooks) -> int:
+    """Return the size of a batch on which a model is tried: two samples, unless the run's batches have one."""
+    return min(2, int(task.setup.batch_size))
+
+
 def first_batches(task: Hooks, model: nn.Module, samples: Samples) -> Iterator[Batch]:
     """Yield the first two samples in the task's batches, to try a model that is on the CPU."""
     settle_collation(task, model, samples, torch.device("cpu"))
-    return (batch for batch, _ in counted_batches(task, samples, 2, torch.arange(min(2, len(samples)))))
+    return (batch for batch, _ in counted_batches(task, samples, trial_size(task), torch.arange(len(samples))[:2]))
 
 
 def scoring_batches(task: Hooks, model: nn.Module, samples: Samples, indices: Tensor | None = None) -> Iterator[Batch]:

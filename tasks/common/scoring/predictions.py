@@ -1,7 +1,7 @@
 """Turns a model's outputs on new samples into the columns that `covey predict` writes, with one row for each sample."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ....errors import InputError
 from ..batching.batches import Samples
+from ..batching.collation import require_indexable
+from ..batching.logits import classes_last, logits_in, two_columns
 from ..batching.nests import children, zip_nests
-from ..batching.steps import class_logits_of, required_outputs, runs_plainly, settle_collation
+from ..batching.steps import class_logits_of, required_outputs, runs_plainly, scoring_size, settle_collation
 from ..hooks import Hooks, describe, is_overridden, where
 from .csv_columns import Columns, class_columns, number_columns
 from .gathering import detached, has_item_per_sample
-from .logits import classes_last, logits_in, two_columns
 from .scores import device_batches
 
 Explain = Callable[[Tensor], dict[str, Tensor]]
@@ -53,9 +54,21 @@ def _join_samples(values: list[Any]) -> Any:
     return torch.stack(values) if len({value.shape for value in values}) == 1 else _Cells(values)
 
 
+def _require_targets(task: Hooks, samples: Samples) -> None:
+    """Raise an InputError if `read` gave inputs alone. The targets' shape tells how to read the outputs."""
+    if any(map(is_overridden, (task.collate, task.batches, task.run_batch, task.outputs))):
+        return
+    require_indexable(task, samples)
+    if len(samples) and not isinstance(first := samples[0], Mapping) and len(children(first) or ()) < 2:
+        raise InputError(
+            f"{where(task.read)} gives {describe(first)} as a sample; it should be (inputs, targets), as in training. "
+            "Where the targets are unknown, give zeros of their shape"
+        )
+
+
 def _run(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> _Results:
     is_stacked = len(samples) and settle_collation(task, model, samples, device, has_targets=False).stacks
-    if (is_stacked and runs_plainly(task)) or is_overridden(task.outputs):
+    if (is_stacked and runs_plainly(task) and scoring_size(task, model, samples) > 1) or is_overridden(task.outputs):
         outputs, targets = task.outputs(model, samples, device)
         return _Results(outputs, targets, [(outputs, targets)])
     # One sample at a time, as the task's batching may sort and pad them, and lay them out in any way.
@@ -131,6 +144,7 @@ def prediction_columns(
     task: Hooks, model: nn.Module, samples: Samples, device: torch.device, explain: Explain, classes: Sequence[str]
 ) -> Columns:
     """Return the columns of a model's predictions. Raises an InputError if its outputs have no row for each sample."""
+    _require_targets(task, samples)
     results, rows = _run(task, model, samples, device), len(samples)
     numbers: Columns = {"row": range(1, rows + 1)}
     outputs = results.outputs

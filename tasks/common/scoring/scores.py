@@ -1,7 +1,7 @@
 """Scores a model on a part, batch by batch."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from ....errors import InputError
 from ..batching.batches import IGNORED, Batch, Samples, targets_in, to_device
-from ..batching.collation import NotOneBatchError
+from ..batching.forward import uses_models_loss
+from ..batching.logits import class_rows
+from ..batching.nests import leaves
+from ..batching.pairing import predicted_targets, settle_pairing
 from ..batching.steps import (
-    batch_of,
     class_logits_of,
     counted_batches,
     missing_outputs,
@@ -24,8 +26,8 @@ from ..batching.steps import (
 )
 from ..hooks import Hooks, checked_loss, checked_numbers, describe, is_overridden, where, wrong_return
 from .baseline import Baseline, class_baseline, loss_baseline
-from .gathering import added_value, detached, gather
-from .logits import class_rows
+from .gathering import detached
+from .kept import Kept, RaggedTargetsError
 
 FEW_OUTPUTS = 2**20
 """Up to this many numbers are kept even without `metrics`, since a loss such as Cox's is no mean over batches."""
@@ -52,43 +54,10 @@ def device_batches(
         yield to_device(batch, device), count
 
 
-class _Kept:
-    """The outputs and targets of a part's batches so far, on the CPU."""
-
-    def __init__(self, task: Hooks, samples: Samples) -> None:
-        self._task, self._samples = task, samples
-        self._batches: list[tuple[Any, Any, int]] = []
-
-    def add(self, outputs: Any, targets: Any, count: int) -> None:
-        self._batches.append((detached(outputs), detached(targets), count))
-
-    def _target_padding(self, targets: Sequence[Any], counts: Sequence[int]) -> float | None:
-        """Return the value with which the task pads targets, as a metric leaves out that value and no other.
-
-        It shows when the task makes one batch of the samples of the narrowest batch and the widest.
-        """
-        if not all(isinstance(each, Tensor) and each.ndim > 1 for each in targets):
-            return None
-        widths = [each.numel() / count for each, count in zip(targets, counts, strict=True)]
-        if min(widths) == max(widths):
-            return None
-        chosen, pieces = (widths.index(min(widths)), widths.index(max(widths))), torch.arange(sum(counts)).split(counts)
-        with suppress(NotOneBatchError):
-            joined = targets_in(batch_of(self._task, self._samples, torch.cat([pieces[index] for index in chosen])))
-            if isinstance(joined, Tensor) and (joined.dtype, joined.ndim) == (targets[0].dtype, targets[0].ndim):
-                return added_value(joined, [targets[index] for index in chosen])
-        return None
-
-    def joined(self) -> tuple[Any, Any]:
-        outputs, targets, counts = zip(*self._batches, strict=True)
-        self._batches.clear()
-        return gather(outputs, counts), gather(targets, counts, self._target_padding(targets, counts))
-
-
 @torch.no_grad()
 def gather_outputs(task: Hooks, model: nn.Module, samples: Samples, device: torch.device) -> tuple[Any, Any]:
     """Return a model's outputs on all the samples, and their targets, on the CPU."""
-    kept = _Kept(task, samples)
+    kept = Kept(task, model, samples, device)
     for batch, count in device_batches(task, model, samples, device):
         kept.add(*required_outputs(task, model, batch, "the task's outputs()"), count)
     return kept.joined()
@@ -157,7 +126,8 @@ class _Totals:
         self._classes: list[Tensor] | None = [] if task.classifies else None
 
     def add(self, loss: Tensor, outputs: Any, targets: Any, count: int) -> None:
-        task, weight = self._task, loss_weight(targets, count)
+        task = self._task
+        weight = loss_weight(predicted_targets(task, targets), count)
         self._losses.append((float(loss), weight))
         if isinstance(outputs, Tensor) and runs_plainly(task) and is_overridden(task.loss):
             with suppress(Exception):  # a loss may refuse zeros
@@ -180,6 +150,31 @@ class _Totals:
         return baseline
 
 
+def _kept_metrics(task: Hooks, kept: Kept) -> dict[str, float]:
+    """Return `metrics` of the whole part, or its mean over the samples if the task only ever batches one."""
+    try:
+        whole = kept.joined()
+    except RaggedTargetsError:
+        if any(count > 1 for *_, count in kept.batches):
+            raise
+    else:
+        return checked_numbers(task.metrics, task.metrics(*whole))
+    each = [checked_numbers(task.metrics, task.metrics(outputs, targets)) for outputs, targets, _ in kept.batches]
+    names = dict.fromkeys(name for scores in each for name in scores)
+    # A score may be undefined for a sample, as Dice is for an empty mask.
+    columns = {name: [scores.get(name, math.nan) for scores in each] for name in names}
+    return {name: float(torch.tensor(column, dtype=torch.float64).nanmean()) for name, column in columns.items()}
+
+
+def _has_separate_loss(task: Hooks, batch: Batch) -> bool:
+    """Whether the batch's loss is `task.loss(outputs, targets)`, which can also be taken later."""
+    return runs_plainly(task) and not uses_models_loss(task, batch) and targets_in(batch) is not None
+
+
+def _size(outputs: Any) -> int:
+    return sum(leaf.numel() for leaf in leaves(outputs) if isinstance(leaf, Tensor))
+
+
 @torch.no_grad()
 def score_part(
     task: Hooks, model: nn.Module, samples: Samples, device: torch.device
@@ -192,21 +187,18 @@ def score_part(
     running, has_metrics = _new_running_metrics(task), is_overridden(task.metrics)
     if is_overridden(task.outputs) and is_overridden(task.loss) and not running:
         return _score_at_once(task, *task.outputs(model, samples, device), device)
-    kept, totals, at_once = _Kept(task, samples), _Totals(task), None
+    kept, totals, at_once = Kept(task, model, samples, device), _Totals(task), None
     for batch, count in device_batches(task, model, samples, device):
-        if at_once is not False and runs_plainly(task) and isinstance(batch, list | tuple):
+        if at_once is not False and _has_separate_loss(task, batch):
             outputs, targets = required_outputs(task, model, batch, "scoring")
             if at_once is None:
-                at_once = (
-                    isinstance(outputs, Tensor)
-                    and isinstance(targets, Tensor)
-                    and settle_collation(task, model, samples, device).stacks
-                    and (has_metrics or outputs.numel() * len(samples) <= FEW_OUTPUTS * count)
-                )
+                is_few = has_metrics or _size(outputs) * len(samples) <= FEW_OUTPUTS * count
+                at_once = is_few and settle_collation(task, model, samples, device).stacks
             if not at_once:
                 totals.add(checked_loss(task.loss, task.loss(outputs, targets)), outputs, targets, count)
         else:
             loss, outputs, targets = run_step(task, model, batch)
+            settle_pairing(task, batch, loss, outputs, targets)
             totals.add(loss, outputs, targets, count)
         if outputs is None and (has_metrics or running):
             raise missing_outputs(task, model, "metrics()" if has_metrics else "running_metrics()")
@@ -214,11 +206,14 @@ def score_part(
             kept.add(outputs, targets, count)
         for metric in running.values():
             metric.update(detached(outputs), detached(targets))
-    if at_once:
+    if at_once and kept.is_stack():
         scores, baseline = _score_at_once(task, *kept.joined(), device)
         loss_value = scores.pop("loss")
     else:
-        scores = checked_numbers(task.metrics, task.metrics(*kept.joined())) if has_metrics else {}
+        for *pair, count in kept.batches if at_once else ():
+            outputs, targets = to_device(pair, device)
+            totals.add(checked_loss(task.loss, task.loss(outputs, targets)), outputs, targets, count)
+        scores = _kept_metrics(task, kept) if has_metrics else {}
         loss_value, baseline = totals.loss(), totals.baseline()
     return scores | _computed(task, running) | {"loss": loss_value}, baseline
 
