@@ -27,6 +27,7 @@ SOME_SKILL = 0.2
 Kind = Literal[
     "no-steps",
     "all-dropped",
+    "none-counted",
     "idle",
     "dropped",
     "diverged",
@@ -42,7 +43,7 @@ Kind = Literal[
     "direction",
     "older",
 ]
-FAILURES = ("no-steps", "all-dropped")
+FAILURES = ("no-steps", "all-dropped", "none-counted")
 
 
 class RunWarning(TypedDict):
@@ -163,11 +164,29 @@ class Diagnosis:
                 f": --batch-size is {size}, and there are at most {counted(most, 'training sample')} a node; "
                 "start a new run with a smaller one, or keep the last, short batch"
             )
-        return ": the task's `batches` gave none that could be trained on, or the method's `train` reported 0 steps"
+        return (
+            ": the task's `batches` gave none that could be trained on, the method's `train` reported 0 steps, or the "
+            "task's `train_round` changed no weight of training.model, as when it trains a copy"
+        )
+
+    def _none_counted(self) -> RunWarning | None:
+        """A method need not say what it `used`, so the losses must agree, unless local tensors move them anyway."""
+        nodes = self._honest.values()
+        if not self._trained or any(node.used for node in self._all.values()):
+            return None
+        if not all(node.rounds_alone >= node.reached - len(node.missed) for node in nodes):
+            return None
+        has_local = self._config.keep_local and all(node.rounds for node in self._all.values())
+        if not all(node.losses and (has_local or _never_changed(node)) for node in nodes):
+            return None
+        return run_warning(
+            "none-counted",
+            "no update counted in any round: the filter passed none, or the aggregator gave none any weight",
+        )
 
     def _training(self) -> Iterator[RunWarning]:
         idle = [name for name, node in self._trained.items() if not node.stepped and self._config.epochs]
-        if failure := self._failure(idle):
+        if failure := self._failure(idle) or self._none_counted():
             yield failure
             return
         if idle:

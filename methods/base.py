@@ -4,22 +4,26 @@ A round calls `train` and `send` on each node; `screen`, `combine` and `apply` o
 in gossip, or the leader); and `adopt` on each node. common/site.py describes the fields of what they are handed.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from pydantic import ValidationError
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..panels import Panel, RunView
 from ..settings import Settings
 from ..tasks.base import Batch, Parts, Task
 from ..tasks.common.batching.steps import Criterion, run_step
-from ..tasks.common.hooks import checked_loss, wrong_return
+from ..tasks.common.hooks import checked_loss, where, wrong_return
 from .common.site import TALLY as TALLY
 from .common.site import Mode as Mode
 from .common.site import Outcome as Outcome
 from .common.site import Site as Site
 from .common.site import Update as Update
 from .common.tensors.weights import Weights as Weights
+from .common.training.detached import differentiable
 from .common.training.loop import fit, fit_outputs
 from .mixing import RunningMean
 
@@ -34,6 +38,17 @@ class MethodPart(Settings):
     """The modes that the maths allows. The first is the default."""
     defaults: ClassVar[dict[str, Any]] = {}
     """Run settings, by dotted key, that the part needs where the user sets none. They come before the task's."""
+    needs_plain_sgd: ClassVar[bool] = False
+    """If so, Covey never chooses another optimiser to suit the model."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError:
+            raise AttributeError(
+                f"cannot set {type(self).__name__}.{name}, as a part's fields are frozen settings; keep a node's state "
+                "in site.memory, and the state of combining in the outcome's `carried`"
+            ) from None
 
     def check(self, site: Site) -> None:
         """Raise `InputError` if this cannot serve the task or these settings. Runs before any training."""
@@ -119,9 +134,11 @@ def minimise(
     is_adjusted = adjust or type(trainer).adjust_gradients is not Trainer.adjust_gradients
     if type(trainer).loss is Trainer.loss:
         return fit_outputs(site, trainer.criterion(site), adjust_all if is_adjusted else None, resumable=resumable)
-    return fit(
-        site, lambda batch: checked_loss(trainer.loss, trainer.loss(site, batch)), adjust_all, resumable=resumable
-    )
+
+    def loss(batch: Batch) -> Tensor:
+        return differentiable(trainer.loss, checked_loss(trainer.loss, trainer.loss(site, batch)))
+
+    return fit(site, loss, adjust_all, resumable=resumable)
 
 
 class Filter(MethodPart):
@@ -158,9 +175,15 @@ class Aggregator(MethodPart):
     def _checked_weight(self, site: Site, update: Update) -> float:
         weight = self.weigh(site, update)
         try:
-            return float(weight)
+            number = float(weight)
         except (TypeError, ValueError):
             raise wrong_return(self.weigh, weight, "one number") from None
+        if not 0 <= number < math.inf and not self.weigh.__module__.startswith("covey."):
+            raise InputError(
+                f"{where(self.weigh)} returned {number} for the update of node {update.name}; "
+                "it should return a finite number that is not negative, and 0 to leave an update out"
+            )
+        return number
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
         """Make the round's result. Updates come once, in name order, as they arrive; there may be none.

@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import SGD
 
 from ...activity import note_optimiser_step
+from ...tasks.base import Task
+from ...tasks.common.hooks import wrong_return
 
 Optimiser = torch.optim.Optimizer
 
@@ -61,6 +63,15 @@ def is_plain_sgd(optimiser: Optimiser) -> bool:
         return False
     is_hooked = any(getattr(optimiser, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
     return not is_hooked and not any(optimiser.param_groups[0][key] for key in ("momentum", "weight_decay", "maximize"))
+
+
+def own_optimiser(task: Task, parameters: list[nn.Parameter], lr: float) -> Optimiser | None:
+    """Return the task's own optimiser, if it has one. Raises an `InputError` if it gives anything else."""
+    optimiser = task.optimiser(parameters, lr)
+    if optimiser is None or hasattr(optimiser, "param_groups"):  # a wrapper need not subclass torch's
+        return optimiser
+    expected = "one torch optimiser; for a scheduler, set optimiser.schedule or make one in train_round"
+    raise wrong_return(task.optimiser, optimiser, expected)
 
 
 def build_optimiser(parameters: list[nn.Parameter], lr: float, settings: OptimiserSettings) -> Optimiser:

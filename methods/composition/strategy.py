@@ -3,45 +3,19 @@
 trainer -> the network -> filters -> aggregator -> outer optimiser
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from ...panels import Panel, RunView
 from ...tasks.base import Parts, Task
-from ...tasks.common.hooks import wrong_return
 from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
 from ..common.tensors.weights import Weights
+from .calling import checked_return, merged_returns, outcome_of, outcome_of_updates, screened, with_earlier_state
 from .filtering import FilterMethod
-
-Value = TypeVar("Value")
-
-
-def _returned(hook: Callable[..., Any], value: Value, kind: type, expected: str) -> Value:
-    if not isinstance(value, kind):
-        raise wrong_return(hook, value, expected)
-    return value
-
-
-def _merged(hooks: Iterable[Callable[..., Any]], kind: type, *arguments: Any) -> dict[str, Any]:
-    """Join the dicts that these hooks return."""
-    merged, expected = {}, f"a dict with a {kind.__name__} under each name"
-    for hook in hooks:
-        for name, value in _returned(hook, hook(*arguments), Mapping, expected).items():
-            merged[name] = _returned(hook, value, kind, expected)
-    return merged
-
-
-def _outcome_of(hook: Callable[..., Outcome], site: Site, given: Any, then: tuple[Aggregate, ...] = ()) -> Outcome:
-    """Call a hook that makes an outcome, and check the types of what it returned."""
-    outcome: Outcome = _returned(hook, hook(site, given, *then), Outcome, "an Outcome")
-    _returned(hook, outcome.weights, Weights, "an Outcome of Weights, such as a changed site.start.clone()")
-    for name in ("used", "feedback", "judgements"):
-        _returned(hook, getattr(outcome, name), Mapping, f"an Outcome whose `{name}` is a dict")
-    return outcome
 
 
 @dataclass(frozen=True)
@@ -77,6 +51,12 @@ class Strategy:
     def defaults(self) -> dict[str, Any]:
         return {key: value for part in self.parts for key, value in part.defaults.items()}
 
+    @property
+    def may_need_sgd(self) -> bool:
+        """Whether a part needs plain SGD, or a user's `train` may take steps of its own at `site.lr`."""
+        is_own = not self.trainer.train.__module__.startswith("covey.")
+        return is_own or any(part.needs_plain_sgd for part in self.parts)
+
     def _site_for(self, part: MethodPart, site: Site) -> Site:
         """A filter's choices shape later updates. So under private training it gets validation rows alone."""
         if self.trainer.is_differentially_private and isinstance(part, Filter):
@@ -92,10 +72,10 @@ class Strategy:
         return all(part.shares(tensor) for part in self.parts)
 
     def extras(self, model: nn.Module) -> dict[str, Tensor]:
-        return _merged((part.extras for part in self.parts), Tensor, model)
+        return merged_returns((part.extras for part in self.parts), Tensor, model)
 
     def private(self, task: Task, model: nn.Module, parts: Parts) -> dict[str, nn.Module]:
-        return _merged((part.private for part in self.parts), nn.Module, task, model, parts)
+        return merged_returns((part.private for part in self.parts), nn.Module, task, model, parts)
 
     def train(self, site: Site) -> dict[str, float]:
         for part in self.filters:
@@ -105,17 +85,20 @@ class Strategy:
     def send(self, site: Site, update: Update) -> Update:
         for part in self.filters:
             update = part.before_sending(site, update)
-        update = _returned(self.trainer.send, self.trainer.send(site, update), Update, "an Update")
-        _returned(self.trainer.send, update.weights, Weights, "an Update whose weights are Weights")
+        update = checked_return(self.trainer.send, self.trainer.send(site, update), Update, "an Update")
+        checked_return(self.trainer.send, update.weights, Weights, "an Update whose weights are Weights")
         return update
 
     def combine(self, site: Site, updates: Iterable[Update]) -> Outcome:
-        aggregate: Aggregate = partial(_outcome_of, self.aggregator.combine, self._site_for(self.aggregator, site))
+        combine = self.aggregator.combine
+        aggregate: Aggregate = partial(outcome_of_updates, combine, self._site_for(self.aggregator, site))
         for part in reversed(self.filters):
             if not (isinstance(part, FilterMethod) and part is self.aggregator):  # whose `combine` filters too
-                aggregate = partial(_outcome_of, part.screen, self._site_for(part, site), then=(aggregate,))
+                aggregate = partial(screened, part, self._site_for(part, site), aggregate)
         outcome = aggregate(updates)
-        return _outcome_of(self.outer.apply, site, outcome) if self.outer else outcome
+        if not self.outer:
+            return outcome
+        return with_earlier_state(outcome_of(self.outer.apply, site, outcome), outcome.carried, site)
 
     def adopt(self, site: Site, counted: bool) -> None:
         for part in self.parts:

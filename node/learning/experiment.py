@@ -9,9 +9,10 @@ from torch import nn
 
 from ...errors import InputError
 from ...methods.base import Method, Mode, Site
-from ...methods.common.optimisers import build_optimiser
+from ...methods.common.optimisers import build_optimiser, own_optimiser
 from ...methods.common.progress import TrainingOptions
 from ...methods.common.random_state import seed_everything
+from ...methods.common.tensors.keep_local import matching
 from ...methods.common.tensors.weights import Binding, Weights
 from ...methods.composition.attacks import corrupt
 from ...methods.composition.strategy import Strategy
@@ -39,6 +40,13 @@ def training_options(config: Config) -> TrainingOptions:
     return TrainingOptions(
         config.steps, optimiser.accumulate, optimiser.clip, optimiser.warmup, config.precision or "fp32"
     )
+
+
+def _shared_though_frozen(model: nn.Module, config: Config) -> set[nn.Parameter]:
+    """Return the parameters that `share_frozen` matches. The optimiser holds them, as they may be unfrozen later."""
+    names = matching("share_frozen", config.share_frozen, model) if config.share_frozen else frozenset()
+    matched = (value for name, value in model.named_parameters(remove_duplicate=False) if name in names)
+    return {value for value in matched if value.is_floating_point() or value.is_complex()}
 
 
 @dataclass(frozen=True)
@@ -83,12 +91,16 @@ class Experiment:
             torch.default_generator.manual_seed(derive_seed(config.seed, name, "private"))
             head = self.task.head(model, parts)
             modules = self.strategy.private(self.task, model, parts)
+        if not isinstance(head, nn.Module | None):
+            raise wrong_return(self.task.head, head, "an nn.Module that is called like `loss`, or None")
         private = nn.ModuleDict(modules if head is None else {"head": head, **modules})
         trained = nn.ModuleList([model, private]).to(device).parameters()  # each once, though both may hold it
-        parameters = [parameter for parameter in trained if parameter.requires_grad]
-        if not parameters and (config.epochs or config.steps) and not self.has_own_training:
+        unfreezable = _shared_though_frozen(model, config)
+        parameters = [parameter for parameter in trained if parameter.requires_grad or parameter in unfreezable]
+        has_trainable = any(parameter.requires_grad for parameter in parameters)
+        if not has_trainable and (config.epochs or config.steps) and not self.has_own_training:
             raise InputError("the model has nothing to train: none of its parameters has requires_grad=True")
-        optimiser = self.task.optimiser(parameters, config.lr) or build_optimiser(
+        optimiser = own_optimiser(self.task, parameters, config.lr) or build_optimiser(
             parameters, config.lr, config.optimiser
         )
         if parameters and set(parameters).isdisjoint(p for group in optimiser.param_groups for p in group["params"]):

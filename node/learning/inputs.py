@@ -27,6 +27,7 @@ from ..files import make_folder, read_json, write_json
 from ..storage.checkpoints import check_frozen_kept
 from ..storage.run_folder import CODE_KEYS, NodeFolder, RunFolder
 from .experiment import Experiment
+from .learning_rate import undecided_keys
 
 FORMAT = 1
 PROBED_SAMPLES = 16
@@ -135,7 +136,7 @@ def check_settings_kept(run: RunFolder, old: Inputs, config: Config) -> list[str
     changes, settings = [], flatten(settings_of(config))
     for key in old.settings | settings:
         before, now = old.settings.get(key), settings.get(key)
-        if before == now or key == "rounds" or _has_only_moved(key, before, now):
+        if before == now or key in ("rounds", *undecided_keys(config)) or _has_only_moved(key, before, now):
             continue
         change = f"{key} was {_shown(before)} and is now {_shown(now)}"
         if key in FIXED:

@@ -73,6 +73,8 @@ class Learner:
         Binding(model, experiment.first.layout).load_read_only(experiment.first)  # building a head may run the model
         self.site = experiment.site(name, model, torch.device(self.config.device))
         self._rates = [group["lr"] for group in self.site.optimiser.param_groups]
+        self._parameters = {name: (value, value.requires_grad) for name, value in model.named_parameters()}
+        """Each of the model's, and whether it was built to be trained."""
         is_private = self.strategy.trainer.is_differentially_private
         self.private_state = PrivateState(model, experiment.first.layout, is_private)
         codec = codec_for(self.config.compress, experiment.first.layout)
@@ -195,6 +197,7 @@ class Learner:
         self.private_state.check_frozen()
         return self._private_tensors() | {
             "optimiser": site.optimiser.state_dict(),
+            "toggled": [name for name, (value, built) in self._parameters.items() if value.requires_grad != built],
             "memory": site.memory,
             "progress": site.progress.state_dict(),
         }
@@ -204,6 +207,9 @@ class Learner:
         site = self.site
         self.private_state.load(state["tensors"])
         site.private.load_state_dict(state["modules"])
+        toggled = set(state.get("toggled", ()))  # frozen or unfrozen by training
+        for name, (value, built) in self._parameters.items():
+            value.requires_grad = built != (name in toggled)
         site.optimiser.load_state_dict(state["optimiser"])
         site.progress.load_state_dict(state.get("progress") or Progress().state_dict())  # format 1 has none
 

@@ -1,8 +1,9 @@
-"""The learning rate of a run in which neither the user, the task nor the method gave one.
+"""The learning rate, and the optimiser, of a run in which neither the user, the task nor the method gave one.
 
 It depends on the model and the optimiser and on no site's rows, so the sites of a cluster each come to the same one.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -12,12 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...tasks.base import Task
+from ...methods.common.optimisers import own_optimiser
+from ...methods.common.tensors.frozen import is_dense
+from ...methods.composition.strategy import Strategy
+from ...tasks.base import Parts, Task
+from ...tasks.common.hooks import is_overridden
 from ...tasks.common.plugins import is_user_code
 from ...tasks.common.randomness import generators_kept
+from ...text import counted
 from ..config.schema import Config
 
 ADAPTIVE, ADAPTIVE_PRETRAINED, SGD_PRETRAINED = 1e-3, 1e-4, 1e-2
+ADAPTERS = 3e-3
+"""AdamW's rate for adapters or a head on a frozen, pretrained base. SGD hardly moves those of a transformer."""
 ADAPTIVE_KINDS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SparseAdam")
 """Torch's optimisers that move each weight by about the rate, whatever the size of its gradient."""
 PRETRAINED_SHARE = 0.25
@@ -29,46 +37,92 @@ class Rate:
     lr: float
     notice: str
     """What to tell the user."""
+    optimiser: str | None = None
+    """The optimiser that the rate is for, if that was chosen too."""
 
 
-def default_rate(config: Config, task: Task, model: nn.Module) -> Rate | None:
+def undecided_keys(config: Config) -> set[str]:
+    """Return the dotted keys of the settings that nobody gave, and that `with_default_rate` fills in."""
+    if "lr" in config.model_fields_set:
+        return set()
+    is_chosen = config.optimiser.model_fields_set & {"name", "momentum"}
+    return {"lr"} if is_chosen else {"lr", "optimiser.name", "optimiser.momentum"}
+
+
+def with_default_rate(config: Config, task: Task, model: nn.Module, strategy: Strategy) -> Config:
+    """Return the config with its rate and optimiser decided. An unusual choice is added to the task's notices."""
+    if not undecided_keys(config):
+        return config
+    rate = default_rate(config, task, model, strategy.may_need_sgd) or Rate(config.lr, "")
+    task.notices += filter(None, [rate.notice])
+    optimiser = {"name": rate.optimiser or config.optimiser.name, "momentum": config.optimiser.momentum}
+    return config.model_copy(update={"lr": rate.lr, "optimiser": config.optimiser.model_copy(update=optimiser)})
+
+
+def default_rate(config: Config, task: Task, model: nn.Module, keep_optimiser: bool = False) -> Rate | None:
     """Return the rate that suits this model and optimiser, or None if the usual default does.
 
     `model` is what `task.model()` gave, before any forward pass. A user's own is built once more, so call this inside
     `blame_user_code`. The global random generators are left as they were.
     """
     name, momentum = str(config.optimiser.name), config.optimiser.momentum
+    may_choose = not keep_optimiser and "optimiser.name" in undecided_keys(config)
     with generators_kept():
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if trained and (own := task.optimiser(trained, config.lr)):
+        if trained and (own := own_optimiser(task, trained, config.lr)):
             if own.param_groups[0]["lr"] != config.lr:
                 return None  # the task's optimiser has a rate of its own
-            name, momentum = type(own).__name__, own.param_groups[0].get("momentum", 0.0)
+            name, momentum, may_choose = type(own).__name__, own.param_groups[0].get("momentum", 0.0), False
         is_adaptive = name.lower() in map(str.lower, ADAPTIVE_KINDS)
         is_users = is_user_code(config.task) or is_user_code(config.model or "")
-        if is_users and (is_adaptive or name.lower() == "sgd") and is_pretrained(model, task.model):
-            # Momentum lengthens each step by 1 / (1 - momentum).
-            lr = ADAPTIVE_PRETRAINED if is_adaptive else float(f"{SGD_PRETRAINED * (1 - momentum):.2g}")
-            return Rate(lr, f"the model is pretrained, so the learning rate is {lr:g}; --lr sets another")
+        if is_users and trained and (is_adaptive or name.lower() == "sgd"):
+            matrices = _weight_matrices(model)
+            pretrained = _pretrained_among(matrices, task.model)
+            if _size(pretrained, trainable=True) > PRETRAINED_SHARE * _size(matrices, trainable=True):
+                # Momentum lengthens each step by 1 / (1 - momentum).
+                lr = ADAPTIVE_PRETRAINED if is_adaptive else float(f"{SGD_PRETRAINED * (1 - momentum):.2g}")
+                return Rate(lr, f"the model is pretrained, so the learning rate is {lr:g}; --lr sets another")
+            if may_choose and 2 * _size(pretrained, trainable=False) > sum(map(Tensor.numel, matrices.values())):
+                notice = (
+                    f"most of the model is pretrained and frozen, so the rest is trained by AdamW at a learning rate "
+                    f"of {ADAPTERS:g}; to choose, give both --set optimiser.name and --lr"
+                )
+                return Rate(ADAPTERS, notice, "adamw")
     return (
         Rate(ADAPTIVE, f"the learning rate is {ADAPTIVE:g}, to suit {name}; --lr sets another") if is_adaptive else None
     )
 
 
-def is_pretrained(model: nn.Module, build: Callable[[], nn.Module]) -> bool:
-    """Return whether many of the model's trainable weights are the same when it is built with other random numbers."""
+def warmup_notice(config: Config, task: Task, data: Mapping[str, Parts]) -> str | None:
+    """Return a notice if these nodes are known to end the run before the warm-up does."""
+    optimiser, steps = config.optimiser, config.steps
+    has_own_batches = is_overridden(task.batches) and not task.batches.__module__.startswith("covey.")
+    if not steps and not has_own_batches and not is_overridden(task.train_round):
+        samples = max((len(parts.train) for parts in data.values()), default=0)
+        steps = config.epochs * math.ceil(samples / (config.batch_size * optimiser.accumulate))
+    if not steps or (total := steps * config.rounds) >= optimiser.warmup:
+        return None
+    return (
+        f"optimiser.warmup is {optimiser.warmup} steps, and a node takes about {counted(total, 'step')} in the whole "
+        "run, so the learning rate never reaches its full value"
+    )
+
+
+def _pretrained_among(matrices: Mapping[str, Tensor], build: Callable[[], nn.Module]) -> dict[str, Tensor]:
+    """Return the matrices that are the same when the model is built with other random numbers."""
     with _OtherRandomNumbers():
-        twin = _weight_matrices(build())
-    own = _weight_matrices(model)
-    same = sum(weight.numel() for name, weight in own.items() if name in twin and torch.equal(weight, twin[name]))
-    return same > PRETRAINED_SHARE * sum(weight.numel() for weight in own.values())
+        twin = dict(build().named_parameters())
+    return {name: own for name, own in matrices.items() if is_dense(same := twin.get(name)) and own.equal(same)}
+
+
+def _size(matrices: Mapping[str, Tensor], trainable: bool) -> int:
+    return sum(matrix.numel() for matrix in matrices.values() if matrix.requires_grad == trainable)
 
 
 def _weight_matrices(model: nn.Module) -> dict[str, Tensor]:
-    """Return the trainable weight matrices, without those that start as a constant or an identity."""
-    built = ((name, value) for name, value in model.named_parameters() if not nn.parameter.is_lazy(value))
-    matrices = {name: value.detach() for name, value in built if value.requires_grad and value.ndim > 1}
-    return {name: value for name, value in matrices.items() if _has_three_values(value.flatten())}
+    """Return the weight matrices, without those that start as a constant or an identity."""
+    matrices = {name: value for name, value in model.named_parameters() if is_dense(value) and value.ndim > 1}
+    return {name: value for name, value in matrices.items() if _has_three_values(value.detach().flatten())}
 
 
 def _has_three_values(values: Tensor) -> bool:

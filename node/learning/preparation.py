@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +18,8 @@ from ...seeds import derive_seed
 from ...settings import SettingError
 from ...tasks.base import Json, Parts, Task
 from ...tasks.common.holdout import FORMAT_1
-from ...tasks.common.plugins import blame_user_code, find_class, section_of
+from ...tasks.common.hooks import describe, is_overridden, where
+from ...tasks.common.plugins import blame_user_code, find_class, is_user_code, load_object, section_of
 from ...tasks.common.scoring.auditable import check_auditable
 from ..config.file import as_saved
 from ..config.parts import build_strategy, choose_mode, part_classes
@@ -27,13 +29,13 @@ from ..config.unused import Unused, given_keys, refuse_unused, unused_by_task, u
 from .compiling import build_uncompiled
 from .devices import check_device
 from .experiment import Experiment, build_task, load_parts
-from .learning_rate import default_rate
+from .learning_rate import undecided_keys, warmup_notice, with_default_rate
 from .tensor_roles import first_weights, guess_frozen, unused_role_settings
 from .trial import try_round
 
 
 def check_settings(config: Config) -> Config:
-    """Check what needs torch but no data. Returns the config with all settings filled in, as a run folder holds it."""
+    """Check what needs torch but no data. Returns the config with its defaults filled in, as a run folder holds it."""
     torch.set_num_threads(1)  # a thread pool that exists at the fork would hang the daemons
     seed_everything(derive_seed(config.seed, "data"))  # a user's file may draw numbers on import
     check_device(config.device, before_fork=True)
@@ -44,8 +46,11 @@ def check_settings(config: Config) -> Config:
     mode = choose_mode(config, strategy)
     if mode == "async" and config.gossip.redraw_every:
         raise SettingError("gossip.redraw_every", "needs the nodes to be in the same round; use --mode gossip")
-    undecided = {"lr"} - config.model_fields_set  # `prepare` chooses the rate, as it depends on the model
-    return as_saved(Config.parse(config.model_dump(exclude=undecided) | {"mode": mode}))
+    # `prepare` decides these, as they depend on the model.
+    undecided = undecided_keys(config)
+    left_out: dict[str, Any] = {"optimiser": {key.removeprefix("optimiser.") for key in undecided - {"lr"}}}
+    left_out |= dict.fromkeys(undecided & {"lr"}, True)
+    return as_saved(Config.parse(config.model_dump(exclude=left_out) | {"mode": mode}))
 
 
 def check_new_settings(config: Config) -> Config:
@@ -138,11 +143,11 @@ def _with_model(
     with blame_user_code("building the model"):
         model = build_uncompiled(task)
         if not isinstance(model, nn.Module):
-            raise InputError(f"{config.model or config.task} gave a {type(model).__name__}, not a torch nn.Module")
-        if "lr" not in config.model_fields_set:
-            if rate := default_rate(config, task, model):
-                task.notices.append(rate.notice)
-            config = config.model_copy(update={"lr": rate.lr if rate else config.lr})
+            builder = load_object(config.model) if config.model and is_user_code(config.model) else task.model
+            builder = task.model if is_user_code(config.task) and is_overridden(task.model) else builder
+            raise InputError(f"{where(builder)} gave {describe(model)}, not a torch nn.Module")
+        config = with_default_rate(config, task, model, strategy)
+    task.notices += filter(None, [warmup_notice(config, task, data)])
     task.check_batch_size(config.batch_size)
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")

@@ -31,6 +31,20 @@ NUMERIC_KINDS = "biufc"
 class UnstorableError(CoveyError):
     """A value could be stored only with pickle."""
 
+    def __init__(self, value: object) -> None:
+        has_state = hasattr(value, "state_dict")
+        super().__init__(
+            type(value).__name__,
+            "keep its state_dict() there instead" if has_state else "keep only tensors, arrays and JSON values",
+        )
+        self.keys: list[object] = []
+        """The keys of the dicts that lead to it."""
+
+    def __str__(self) -> str:
+        kind, advice = self.args
+        path = "".join(f"[{key!r}]" if depth else f" in {key}" for depth, key in enumerate(self.keys))
+        return f"a checkpoint cannot hold {'an' if kind[0] in 'AEIO' else 'a'} {kind}{path}; {advice}"
+
 
 def _as_tensor(data: bytes | bytearray | memoryview) -> Tensor:
     """View the bytes without copying them. `torch.frombuffer` would warn of read-only ones."""
@@ -75,7 +89,7 @@ class _Packer:
             case dict() if type(value) in MAPPINGS.values():
                 return {"mapping": self.pack(dict(value)), "type": type(value).__name__}
             case dict():
-                return {"map": [[self.pack(key), self.pack(item)] for key, item in value.items()]}
+                return {"map": [[self.pack(key), self._pack_entry(key, item)] for key, item in value.items()]}
             case bytes() | bytearray():
                 return {"binary": self._store_bytes(value), "mutable": isinstance(value, bytearray)}
             case memoryview():
@@ -95,9 +109,14 @@ class _Packer:
                 return self._pack_quantised(value)
             case Tensor() if str(value.layout).startswith("torch.sparse_"):
                 return self._pack_sparse(value.detach())
-        raise UnstorableError(
-            f"a checkpoint cannot hold a {type(value).__name__}; keep only tensors, arrays and JSON values"
-        )
+        raise UnstorableError(value)
+
+    def _pack_entry(self, key: object, value: Any) -> Any:
+        try:
+            return self.pack(value)
+        except UnstorableError as error:
+            error.keys.insert(0, key)
+            raise
 
     def _pack_quantised(self, tensor: Tensor) -> dict[str, Any]:
         if tensor.qscheme() == torch.per_tensor_affine:

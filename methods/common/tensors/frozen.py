@@ -42,6 +42,14 @@ def describe_change(names: Collection[str], consequence: str) -> str:
     )
 
 
+def describe_unfreezing(names: Collection[str]) -> str:
+    """Return a message that says which frozen parameters were unfrozen to no effect, and how to have them trained."""
+    return (
+        f"{_listed(names)} got requires_grad=True after the start, but the optimiser holds no parameter that began "
+        "frozen; to train and mix such parameters, start a new run with --share-frozen REGEX, which matches their names"
+    )
+
+
 def is_dense(entry: object) -> TypeGuard[Tensor]:
     """Return whether this entry of a `state_dict` is a tensor whose values are plain bytes in memory."""
     if not isinstance(entry, Tensor) or nn.parameter.is_lazy(entry):

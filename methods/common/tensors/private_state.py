@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .frozen import FrozenChangedError, changed_tensors, describe_change, digest, is_dense
+from .frozen import FrozenChangedError, changed_tensors, describe_change, describe_unfreezing, digest, is_dense
 from .weights import Layout, Weights, widen
 
 
@@ -24,8 +24,8 @@ def on_cpu(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {name: entry.cpu() if isinstance(entry, Tensor) else entry for name, entry in entries.items()}
 
 
-def _checksum(tensor: Tensor) -> str:
-    """On a GPU, sum the bits there, as a digest would copy the whole tensor to the host."""
+def checksum(tensor: Tensor) -> str:
+    """Return a text that changes with the tensor. A GPU sums the bits, as a digest would copy them all."""
     if tensor.is_cpu or not tensor.numel():
         return digest(tensor)
     word = torch.uint8 if tensor.nbytes % 4 or tensor.data_ptr() % 4 else torch.int32
@@ -44,7 +44,9 @@ class PrivateState:
         state, shared = model.state_dict(), set(layout.names)
         self._names = [name for name in state if name not in shared and name not in layout.frozen]
         digests = layout.frozen_digests
-        self._checksums = {name: digests[name] if state[name].is_cpu else _checksum(state[name]) for name in digests}
+        self._checksums = {name: digests[name] if state[name].is_cpu else checksum(state[name]) for name in digests}
+        self._still_frozen = {name: value for name, value in model.named_parameters() if name in digests}
+        """The frozen parameters, until there has been a warning that some were unfrozen."""
         self.changed: set[str] = set()
         """The frozen tensors that have changed."""
         self.warn: Callable[[str], object] = lambda message: None
@@ -57,8 +59,14 @@ class PrivateState:
 
     def check_frozen(self) -> None:
         """Treat frozen tensors that have changed as private. Raises `FrozenChangedError` if that would be unsafe."""
-        if not (names := sorted(changed_tensors(self._model, self._checksums, _checksum))):
-            return
+        if names := sorted(changed_tensors(self._model, self._checksums, checksum)):
+            self._keep_changed(names)
+        unfrozen = {name for name, value in self._still_frozen.items() if value.requires_grad} - self.changed
+        if unfrozen:
+            self._still_frozen = {}
+            self.warn(describe_unfreezing(unfrozen))
+
+    def _keep_changed(self, names: list[str]) -> None:
         if self._is_differentially_private:
             raise FrozenChangedError(names, "which could reveal a record despite the noise")
         state = self._model.state_dict()

@@ -22,6 +22,7 @@ from ....tasks.common.batching.steps import Criterion, runs_plainly
 from ..optimisers import is_plain_sgd
 from ..site import Site
 from ..tensors.side_effects import is_untouched
+from .detached import differentiable
 from .dropout import FastDropout, Masks
 
 Backward = Callable[[Tensor], Tensor]
@@ -222,7 +223,7 @@ class FastStep:
 
     def _by_autograd(self, layers: list[nn.Module], inputs: Tensor, targets: Tensor) -> Tensor:
         loss = self._criterion(_forward(layers, inputs), targets)
-        loss.backward()
+        differentiable(self._criterion, loss).backward()
         return loss
 
     def state_dict(self) -> dict[str, Any]:

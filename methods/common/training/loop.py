@@ -13,7 +13,9 @@ from ....settings import SettingError
 from ....tasks.common.batching.batches import Batch, batch_length, to_device
 from ....tasks.common.batching.own_loop import Stateful
 from ....tasks.common.batching.steps import Criterion, run_step
+from ....tasks.common.hooks import is_overridden
 from ..site import Site
+from .detached import differentiable
 from .fast_step import FastStep, fast_step_for
 from .resuming import resumable_groups
 from .round_batches import RoundBatches, round_batches
@@ -38,7 +40,7 @@ def fit(site: Site, loss: Loss, adjust: Adjust | None = None, *, resumable: bool
     Raises `SettingError` if the task has its own loop, which would never call `loss`.
     """
     refuse_own_loop(site)
-    return training_loop(site, loss, adjust, resumable)
+    return training_loop(site, lambda batch: differentiable(loss, loss(batch)), adjust, resumable)
 
 
 def fit_outputs(
@@ -49,9 +51,19 @@ def fit_outputs(
         return run_task_loop(site, adjust)
     refuse_own_loop(site)
     fast = None if adjust else fast_step_for(site, criterion)
-    return training_loop(
-        site, lambda batch: run_step(site.task, site.model, batch, criterion).loss, adjust, resumable, fast
-    )
+    source = _source_of_loss(site, criterion)
+
+    def loss(batch: Batch) -> Tensor:
+        return differentiable(source, run_step(site.task, site.model, batch, criterion).loss)
+
+    return training_loop(site, loss, adjust, resumable, fast)
+
+
+def _source_of_loss(site: Site, criterion: Criterion) -> Callable[..., Any]:
+    """Return the function that computes the loss, for an error to name."""
+    if criterion != site.task.loss:
+        return criterion
+    return next(filter(is_overridden, (site.task.run_batch, site.task.loss)), site.model)
 
 
 class _MeanLoss:

@@ -14,6 +14,8 @@ from ....tasks.common.batching.batches import Batch, to_device
 from ....tasks.common.batching.own_loop import Stateful, Training
 from ..progress import LOOP_KEYS
 from ..site import Site
+from ..tensors.frozen import is_dense
+from ..tensors.private_state import checksum
 from .resuming import resumable_groups
 from .round_batches import round_batches
 from .stepping import Stepper
@@ -72,7 +74,7 @@ def run_task_loop(site: Site, adjust: Callable[[], None] | None) -> dict[str, fl
     if not (site.loop.steps or site.epochs):
         return {"steps": 0}
     hooked = [LOOP_KEYS[setting] for setting in ("clip", "warmup") if setting in given] + ["trainer"] * bool(adjust)
-    norms = _parameter_norms(site) if hooked else None
+    norms, checksums = _parameter_norms(site) if hooked else None, _checksums(site)
     loader, earlier, others = _Loader(site), site.progress.steps, []
     with (
         Stepper(site, adjust).hooked(),
@@ -86,6 +88,8 @@ def run_task_loop(site: Site, adjust: Callable[[], None] | None) -> dict[str, fl
         raise SettingError(hooked[0], f"acts on the steps of training.optimiser, and {name} trains without it")
     if "steps" in given and not loader.was_used:
         raise SettingError("steps", f"has no effect, as {name} never iterates training.batches; leave it out")
+    if checksums == _checksums(site):  # whatever it stepped was not this model, so a run of such rounds fails
+        return _as_numbers(returned, name) | {"steps": 0}
     steps = steps or sum(others)
     return ({"steps": steps} if steps or norms is not None else {}) | _as_numbers(returned, name)
 
@@ -109,6 +113,14 @@ def _training(site: Site, loader: _Loader) -> Training:
         round=site.round,
         rounds=site.rounds,
     )
+
+
+def _checksums(site: Site) -> list[object]:
+    """Return a list that differs once the model or a private module has changed. Frozen tensors are left out."""
+    frozen = site.start.layout.frozen
+    entries = [entry for name, entry in site.model.state_dict().items() if name not in frozen]
+    entries += site.private.state_dict().values()
+    return [checksum(entry) if is_dense(entry) else object() for entry in entries]  # other state may have changed
 
 
 def _parameter_norms(site: Site) -> list[float]:
