@@ -94,6 +94,7 @@ class Scheduled(Plain):
         training.memory["lengths"] = [len(training.batches), sum(1 for _ in training.batches)]
         for _ in range(2):
             training.memory.setdefault("rates", []).append(training.optimiser.param_groups[0]["lr"])
+            self.loss(training.model(training.samples[:][0]), training.samples[:][1]).backward()
             training.optimiser.step()
             scheduler.step()
         return {"loss": torch.tensor(0.5, requires_grad=True)}
