@@ -170,9 +170,9 @@ class Diagnosis:
         )
 
     def _none_counted(self) -> RunWarning | None:
-        """A method need not say what it `used`, so the losses must agree, unless local tensors move them anyway."""
+        """A log of format 1 lacks `changed`, so the losses must agree too, unless local tensors move them anyway."""
         nodes = self._honest.values()
-        if not self._trained or any(node.used for node in self._all.values()):
+        if not self._trained or any(node.used or node.changed for node in self._all.values()):
             return None
         if not all(node.rounds_alone >= node.reached - len(node.missed) for node in nodes):
             return None

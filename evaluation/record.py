@@ -29,6 +29,9 @@ class Record:
         self.logs = {name: NodeLog.read(run, name) for name in sorted(names, key=natural_key)}
         if rates := [log.start["lr"] for log in self.logs.values() if "lr" in log.start]:
             self.config = self.config.model_copy(update={"lr": rates[0]})  # a cluster's sites may have chosen it
+        if chosen := [log.start["optimiser"] for log in self.logs.values() if "optimiser" in log.start]:
+            optimiser = self.config.optimiser.model_copy(update={"name": chosen[0]})
+            self.config = self.config.model_copy(update={"optimiser": optimiser})
         self.faulty = frozenset(name for name, log in self.logs.items() if log.start.get("faulty"))
         self.last_round = max(max(log.rounds, default=0) for log in self.logs.values())
         self.metrics = list(

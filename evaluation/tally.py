@@ -30,6 +30,8 @@ class Tally:
     """The peers that it left out at the deadline, each with the round."""
     used: Counter[str] = field(default_factory=Counter)
     """In how many rounds each node's model counted here."""
+    changed: bool = False
+    """Whether its method changed the model in a round for which it gave no shares."""
     trained: list[int] = field(default_factory=list)
     is_stuck: bool = False
     stepped: bool = False
@@ -111,6 +113,7 @@ def tally(name: str, log: NodeLog) -> Tally:
         found.cut_off_in = None
     for round, event in standing.items():
         found.used.update(event["used"].keys())
+        found.changed |= event.get("changed", False)
         if _has_trained(event):
             found.trained.append(round)
             found.stepped |= event["training"].get("steps") != 0

@@ -26,6 +26,7 @@ class Scaffold(Method):
     name = "scaffold"
     modes = ("leader",)
     coupled_parts = True
+    needs_plain_sgd = True
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -38,7 +39,8 @@ class Scaffold(Method):
         return {VARIATE + name: torch.zeros_like(widen(value.detach())) for name, value in trainable}
 
     def train(self, site: Site) -> dict[str, float]:
-        shared = shared_parameters(site)
+        # A parameter that was unfrozen after the start has no variate.
+        shared = {name: own for name, own in shared_parameters(site).items() if VARIATE + name in site.start.tensors}
         parameters = list(shared.values())
         common = {name: site.start.tensors[VARIATE + name] for name in shared}
         own = site.memory.get("variate") or dict.fromkeys(shared, 0.0)

@@ -20,4 +20,4 @@ class Smoothed(OuterOptimiser):
         weights, last = outcome.weights.clone(), site.carried.get("last", outcome.weights.floats)
         for block, earlier in zip(weights.floats, last, strict=True):
             block.lerp_(earlier, 0.5)
-        return replace(outcome, weights=weights, carried=outcome.carried | {"last": outcome.weights.floats})
+        return replace(outcome, weights=weights, carried={"last": outcome.weights.floats})

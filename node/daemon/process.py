@@ -109,6 +109,7 @@ def _start_event(experiment: Experiment, name: str) -> StartEvent:
         "faulty": name in experiment.faulty,
         "samples": {part: len(samples) for part, samples in vars(experiment.data[name]).items()},
         "lr": experiment.config.lr,
+        "optimiser": experiment.config.optimiser.name,
         "panels": experiment.has_panels,
         "shares": experiment.first.layout.size > 0,
         "higher_is_better": experiment.task.higher_is_better,

@@ -255,6 +255,7 @@ class Worker:
     def adopt(self, job: Adopt) -> Adopted:
         """Take on an outcome and score it. If it is malformed, the node keeps its model from the last round."""
         name, round = self._site.name, job.outcome.offer.round
+        start = self._site.start
         with self._timing("score"):
             try:
                 outcome, metadata = self._read_outcome(job.outcome)
@@ -275,5 +276,7 @@ class Worker:
             seconds=record.seconds,
             alone=metadata.alone.get(name),
         )
+        if record.outcome and not outcome.used and not outcome.weights.raw.equal(start.raw):
+            event["changed"] = True
         final = self.learner.state_dict() if round == self._site.rounds else None
         return Adopted(self.learner.snapshot(), event, final)

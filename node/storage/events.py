@@ -74,6 +74,7 @@ class StartEvent(_Timed, total=False):
     faulty: bool
     samples: dict[str, int]
     lr: float
+    optimiser: str
     panels: bool
     shares: bool
     higher_is_better: dict[str, bool]
@@ -93,6 +94,8 @@ class RoundRecord(_Timed):
     judgements: dict[str, Any]
     seconds: dict[str, float]
     alone: NotRequired[Literal["unheard", "declined"] | None]
+    changed: NotRequired[bool]
+    """Is there if the node's method changed the model and gave no shares in `used`."""
 
 
 class RoundEvent(RoundRecord):

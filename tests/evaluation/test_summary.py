@@ -86,6 +86,7 @@ def scored(loss, **more):
         (lambda name, round: scored(max(0.3, 1 / round)), {}, (0, ["unchanged"])),
         (lambda name, round: scored(0.3, alone="declined"), {}, (1, ["none-counted"])),
         (lambda name, round: {"alone": "declined"}, {"keep_local": "fedbn"}, (1, ["none-counted"])),
+        (lambda name, round: {"alone": "declined", "changed": True}, {"keep_local": "fedbn"}, (0, ["alone"])),
         (lambda name, round: scored(0.3, alone="declined", used={name: 1}), {}, (0, ["unchanged", "alone"])),
         (lambda name, round: scored(0.3) if name == "a" else {}, {}, (0, [])),
         (lambda name, round: scored(4.0 + round, baseline={"zero_loss": 9.0, "mean_loss": 4.0}), {}, (0, ["guessing"])),

@@ -1,5 +1,6 @@
 import pytest
 
+from covey.methods.base import Method, Outcome
 from covey.node.learning.worker import Worker
 from covey.node.storage.keys import SecretKey
 from covey.protocol.effects import Adopt, Blob
@@ -72,3 +73,9 @@ def test_the_only_node_that_a_leader_samples_is_alone_by_choice():
 def test_a_round_short_of_its_quorum_leaves_every_node_unheard():
     federation = toy("fedavg", nodes=3, mode="leader", leader={"quorum": 3})
     assert alone(federation.step(arriving="01")) == ["unheard"] * 3
+
+
+@pytest.mark.parametrize(("weights", "changed"), [("weights", True), ("start", None)])
+def test_a_round_without_shares_says_whether_it_changed_the_model(monkeypatch, weights, changed):
+    monkeypatch.setattr(Method, "combine", lambda _, site, updates: Outcome(getattr(site, weights).clone(), {}))
+    assert toy("fedavg", nodes=2).step().events["0"].get("changed") is changed
