@@ -184,7 +184,8 @@ def aggregated(aggregator, federation, mixings=(1, 1, 1)):
         replace(update, samples=10 + 5 * index, mixing=mixing)
         for index, (update, mixing) in enumerate(zip(updates, mixings, strict=True))
     ]
-    return updates, aggregator.combine(replace(federation.site("0"), round=2), iter(updates))
+    with torch.no_grad():
+        return updates, aggregator.combine(replace(federation.site("0"), round=2), iter(updates))
 
 
 @pytest.mark.parametrize("name", [*METHODS, *built_in_parts("aggregator").values()])

@@ -120,6 +120,8 @@ def test_finps_penalty_and_balance_each_reach_the_loss(kind, setting):
 def test_loss_aware_aggregation_refuses_training_that_reports_no_loss(monkeypatch):
     federation = on_kind("OwnLoop", "fedavg", aggregator="loss-aware")
     assert len(federation.step().outcomes["0"].used) == 3
-    monkeypatch.setattr(type(federation.experiment.task), "train_round", lambda *_: None)
+    kind = type(federation.experiment.task)
+    train = kind.train_round
+    monkeypatch.setattr(kind, "train_round", lambda *given: train(*given) and None)
     with pytest.raises(InputError, match="report a `loss`"):
         federation.step()
