@@ -47,11 +47,15 @@ def first_weights(
     """
     _check_storable(model)
     local = local_names(model, config.keep_local, calls)
-    if local and (config.keep_local or "").lower() in LAST_LAYER:
-        notices.append(f"each node keeps its own last layer: {', '.join(sorted(local))}")
     extras = strategy.extras(model)
     layout = Layout(model, lambda name: name not in local and strategy.shares(name), extras, marked_frozen(model))
     mark_frozen(model, layout.frozen)
+    if local and (config.keep_local or "").lower() in LAST_LAYER:
+        state = {name: entry for name, entry in model.state_dict(keep_vars=True).items() if is_dense(entry)}
+        kept = {id(state[name]) for name in local & state.keys()}
+        tied = [name for name, tensor in state.items() if id(tensor) in kept and name not in local]
+        also = f"; and, as they are tied to it, {', '.join(sorted(tied))}" if tied else ""
+        notices.append(f"each node keeps its own last layer: {', '.join(sorted(local))}{also}")
     if not layout.names and not local and any(map(strategy.shares, layout.frozen)):
         notices.append("every tensor of the model is frozen, so the nodes have nothing to share")
     first, binding = layout.empty(), Binding(model, layout)

@@ -113,6 +113,9 @@ def training_loop(
         site.progress.scaler = scaler.state_dict()
     # An overflow is no divergence. But if every step was skipped, the losses show whether the model is to blame.
     values, steps = losses.values() or skipped_losses.values(), site.progress.steps - earlier
+    if any(map(math.isnan, values)) and all(parameter.isfinite().all() for parameter in parameters):
+        # A batch whose targets are all ignored has a mean loss of NaN, and gradients of zero.
+        values = [value for value in values if not math.isnan(value)] or values
     total = math.fsum(values) if math.isfinite(sum(values)) else sum(values)  # `fsum` raises on inf - inf
     return {"steps": steps, "loss": total / len(values)} if values else {"steps": 0}
 
@@ -134,7 +137,8 @@ def _backward_pass(site: Site, loss: Loss, scaler: torch.amp.GradScaler | None) 
             return of_batch(group[0])
         lengths = [batch_length(batch) for batch in group]
         shares = (length / sum(lengths) for length in lengths)
-        return torch.stack([of_batch(*pair).detach() for pair in zip(group, shares, strict=True)]).sum()
+        values = torch.stack([of_batch(*pair).detach() for pair in zip(group, shares, strict=True)])
+        return torch.where(values.isnan().all(), values.sum(), values.nansum())
 
     return of_group
 
