@@ -109,7 +109,7 @@ class Aligned(Trainer):
     def check(self, site: Site) -> None:
         super().check(site)
         with torch.no_grad():
-            self.loss(site, first_records(site, 2))
+            self.loss(site, first_records(site, min(2, site.batch_size)))
         notice = "the model's hidden layers are frozen, so fedalign has nothing to align"
         if not self.block and not is_trained(self._block(site.model)) and notice not in site.task.notices:
             site.task.notices.append(notice)

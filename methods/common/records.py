@@ -27,5 +27,5 @@ def draw_indices(site: Site, most: int, generator: torch.Generator) -> Tensor:
 
 @torch.no_grad()
 def trial_outputs(site: Site) -> tuple[Any, Any]:
-    """Return the outputs and targets of two training records, for a `check`."""
-    return outputs_of(site.task, site.model.eval(), first_records(site, 2))
+    """Return the outputs and targets of one or two training records, for a `check`."""
+    return outputs_of(site.task, site.model.eval(), first_records(site, min(2, site.batch_size)))

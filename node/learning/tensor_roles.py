@@ -9,6 +9,7 @@ from ...methods.common.tensors.frozen import frozen_candidates, is_dense, mark_f
 from ...methods.common.tensors.keep_local import LAST_LAYER, NORMALISATION, local_names, matching
 from ...methods.common.tensors.weights import Binding, Kind, Layout, Weights
 from ...methods.composition.strategy import Strategy
+from ...settings import SettingError
 from ..config.schema import Config
 from ..config.unused import Unused
 from ..storage.state_files import UnstorableError, pack_state
@@ -101,4 +102,6 @@ def unused_role_settings(config: Config, model: nn.Module, strategy: Strategy, l
         "keep_local": config.keep_local and _why_keep_local_is_unused(config.keep_local, model, strategy, layout),
         "share_frozen": config.share_frozen and _why_share_frozen_is_unused(config.share_frozen, model),
     }
+    if reasons["keep_local"] and strategy.method.defaults.get("keep_local") == config.keep_local:
+        raise SettingError("method", f"{config.method} does not suit this model, as {reasons['keep_local']}")
     return {key: why for key, why in reasons.items() if why}
