@@ -1,6 +1,7 @@
 """Turns a config into an experiment, and finds what is wrong before any daemon starts."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -152,7 +153,9 @@ def _with_model(
     if config.batch_size == 1 and config.epochs and any(isinstance(part, nn.BatchNorm1d) for part in model.modules()):
         raise SettingError("batch_size", "should be at least 2, as the model has BatchNorm")
     guess_frozen(model, config, changing, frozen)
-    with torch.no_grad(), left_unchanged(model), recording_calls() as calls:
+    # Only `keep_local` needs the order of the layers, and the hook that records it makes a compiled model warn.
+    recording = recording_calls() if config.keep_local else nullcontext(list[nn.Module]())
+    with torch.no_grad(), left_unchanged(model), recording as calls:
         for name, parts in data.items():
             with blame_user_code(f"trying the model on the data of node {name}"):
                 task.check(model.eval(), parts)
