@@ -16,7 +16,7 @@ from ..panels import Panel, RunView
 from ..settings import Settings
 from ..tasks.base import Batch, Parts, Task
 from ..tasks.common.batching.steps import Criterion, run_step
-from ..tasks.common.hooks import checked_loss, where, wrong_return
+from ..tasks.common.hooks import checked_loss, is_built_in, where, wrong_return
 from .common.site import TALLY as TALLY
 from .common.site import Mode as Mode
 from .common.site import Outcome as Outcome
@@ -130,7 +130,7 @@ def minimise(
             adjust()
         trainer.adjust_gradients(site)
 
-    resumable &= trainer.criterion.__module__.startswith("covey.")  # a user's may keep state in a closure
+    resumable &= is_built_in(trainer.criterion)  # a user's may keep state in a closure
     is_adjusted = adjust or type(trainer).adjust_gradients is not Trainer.adjust_gradients
     if type(trainer).loss is Trainer.loss:
         return fit_outputs(site, trainer.criterion(site), adjust_all if is_adjusted else None, resumable=resumable)
@@ -178,7 +178,7 @@ class Aggregator(MethodPart):
             number = float(weight)
         except (TypeError, ValueError):
             raise wrong_return(self.weigh, weight, "one number") from None
-        if not 0 <= number < math.inf and not self.weigh.__module__.startswith("covey."):
+        if not 0 <= number < math.inf and not is_built_in(self.weigh):
             raise InputError(
                 f"{where(self.weigh)} returned {number} for the update of node {update.name}; "
                 "it should return a finite number that is not negative, and 0 to leave an update out"

@@ -128,9 +128,10 @@ def _check_inputs_kept(trials: Sequence[Trial], out: Path) -> None:
 def _without_others_tables(trials: Sequence[Trial]) -> list[Trial]:
     """Take from each trial the settings of users' methods and parts that only other trials load, and so know."""
     from ...node.config.parts import part_classes
+    from ...tasks.common.hooks import is_built_in
 
     kinds = [part_classes(trial.config) for trial in trials]
-    users = {section_of(kind) for own in kinds for kind in own if not kind.__module__.startswith("covey.")}
+    users = {section_of(kind) for own in kinds for kind in own if not is_built_in(kind)}
     trimmed = []
     for trial, own in zip(trials, kinds, strict=True):
         others = users - set(map(section_of, own))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ...errors import InputError
 from ...tasks.base import Json
-from ...tasks.common.hooks import where, wrong_return
+from ...tasks.common.hooks import is_built_in, where, wrong_return
 from ..base import Aggregate, Filter, Outcome, Site, Update
 from ..common.tensors.weights import Weights
 
@@ -62,7 +62,7 @@ def outcome_of_updates(
     hook: Callable[..., Outcome], site: Site, updates: Iterable[Update], then: tuple[Aggregate, ...] = ()
 ) -> Outcome:
     """Call `combine`, or `screen` with `then`. Raises an `InputError` if a user's lost the updates by looping twice."""
-    if hook.__module__.startswith("covey.") or not isinstance(updates, Iterator):
+    if is_built_in(hook) or not isinstance(updates, Iterator):
         return outcome_of(hook, site, updates, then)
     watched = _WatchedUpdates(updates)
     outcome = outcome_of(hook, site, watched, then)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ...panels import Panel, RunView
 from ...tasks.base import Parts, Task
+from ...tasks.common.hooks import is_built_in
 from ..base import Aggregate, Aggregator, Filter, Method, MethodPart, Outcome, OuterOptimiser, Site, Trainer, Update
 from ..common.tensors.weights import Weights
 from .calling import checked_return, merged_returns, outcome_of, outcome_of_updates, screened, with_earlier_state
@@ -54,7 +55,7 @@ class Strategy:
     @property
     def may_need_sgd(self) -> bool:
         """Whether a part needs plain SGD, or a user's `train` may take steps of its own at `site.lr`."""
-        is_own = not self.trainer.train.__module__.startswith("covey.")
+        is_own = not is_built_in(self.trainer.train)
         return is_own or any(part.needs_plain_sgd for part in self.parts)
 
     def _site_for(self, part: MethodPart, site: Site) -> Site:

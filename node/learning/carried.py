@@ -4,19 +4,18 @@ In the JSON each tensor is an object that gives its dtype and shape. The tensors
 of the JSON, each padded to the alignment.
 """
 
-import ctypes
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...methods.common.tensors.weights import ALIGNMENT, widen
 from ...protocol.wire import Malformed
 from ...tasks.base import Json
+from ..storage.state_files import view_bytes
 from .metadata import as_json, from_json
 
 TENSOR = "\0tensor"
@@ -55,13 +54,6 @@ def _bytes_of(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
         yield memoryview(bytes(-len(raw) % ALIGNMENT))
 
 
-def _view(data: memoryview, dtype: torch.dtype) -> Tensor:
-    """View read-only bytes as a flat tensor that keeps them alive. `torch.frombuffer` would warn if given them."""
-    array: Any = (ctypes.c_uint8 * len(data)).from_address(np.frombuffer(data, np.uint8).ctypes.data)
-    array.owner = data
-    return torch.frombuffer(array, dtype=dtype)
-
-
 def _is_finite(flat: Tensor) -> bool:
     if not (flat.is_floating_point() or flat.is_complex()):
         return True
@@ -87,7 +79,7 @@ def decode_carried(text: str, data: memoryview) -> Json:
             return torch.empty(shape, dtype=DTYPES[name])
         if position + size > len(data):
             raise ValueError("a tensor's bytes are missing")
-        flat = _view(data[position : position + size], DTYPES[name])
+        flat = view_bytes(data[position : position + size], DTYPES[name])
         position += size + -size % ALIGNMENT
         if not _is_finite(flat):
             raise Malformed("a tensor in its carried state is not finite")

@@ -19,7 +19,7 @@ from ...methods.composition.strategy import Strategy
 from ...seeds import derive_seed
 from ...tasks.base import Parts, Task
 from ...tasks.common.batching.collation import require_indexable
-from ...tasks.common.hooks import is_overridden, wrong_return
+from ...tasks.common.hooks import is_built_in, is_overridden, wrong_return
 from ...tasks.common.plugins import blame_user_code, find_class
 from ..config.plugin_tables import settings_for
 from ..config.schema import Config
@@ -83,7 +83,7 @@ class Experiment:
     def has_own_training(self) -> bool:
         """Whether the user's code trains, which it may do without gradients."""
         train = self.strategy.trainer.train
-        return is_overridden(self.task.train_round) or not train.__module__.startswith("covey.")
+        return is_overridden(self.task.train_round) or not is_built_in(train)
 
     def site(self, name: str, model: nn.Module, device: torch.device) -> Site:
         config, parts = self.config, self.data[name]

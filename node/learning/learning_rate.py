@@ -17,7 +17,7 @@ from ...methods.common.optimisers import own_optimiser
 from ...methods.common.tensors.frozen import is_dense
 from ...methods.composition.strategy import Strategy
 from ...tasks.base import Parts, Task
-from ...tasks.common.hooks import is_overridden
+from ...tasks.common.hooks import is_built_in, is_overridden
 from ...tasks.common.plugins import is_user_code
 from ...tasks.common.randomness import generators_kept
 from ...text import counted
@@ -96,7 +96,7 @@ def default_rate(config: Config, task: Task, model: nn.Module, keep_optimiser: b
 def warmup_notice(config: Config, task: Task, data: Mapping[str, Parts]) -> str | None:
     """Return a notice if these nodes are known to end the run before the warm-up does."""
     optimiser, steps = config.optimiser, config.steps
-    has_own_batches = is_overridden(task.batches) and not task.batches.__module__.startswith("covey.")
+    has_own_batches = is_overridden(task.batches) and not is_built_in(task.batches)
     if not steps and not has_own_batches and not is_overridden(task.train_round):
         samples = max((len(parts.train) for parts in data.values()), default=0)
         steps = config.epochs * math.ceil(samples / (config.batch_size * optimiser.accumulate))

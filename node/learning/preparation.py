@@ -73,7 +73,8 @@ def unused_in(experiment: Experiment, given: Config) -> Unused:
     strategy, model, unused = experiment.strategy, experiment.model, Unused()
     with blame_user_code(f"setting up the method {experiment.config.method}"), left_unchanged(model):
         site = experiment.site(next(iter(experiment.data)), model, torch.device("cpu"))
-        for part in (part for part in strategy.parts if type(part) in part_classes(experiment.config)):
+        with_tables = part_classes(experiment.config)
+        for part in (part for part in strategy.parts if type(part) in with_tables):
             unused |= {f"{section_of(type(part))}.{key}": why for key, why in part.unused_settings(site).items()}
     if not experiment.first.layout.size:
         idle = given_keys(given) & {"filter", "aggregator", "outer"}

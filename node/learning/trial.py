@@ -21,7 +21,7 @@ from ...errors import CoveyError, InputError
 from ...methods.common.tensors.frozen import FrozenChangedError, changed_tensors
 from ...settings import SettingError
 from ...tasks.base import Parts, Samples
-from ...tasks.common.hooks import is_overridden, where
+from ...tasks.common.hooks import is_built_in, is_overridden, where
 from ...tasks.common.plugins import blame_user_code, is_user_code, load_object, users_lines
 from ..storage.state_files import read_state, write_state
 from .child import ChildDiedError, call_in_child
@@ -134,9 +134,9 @@ def _with_users_lines(error: CoveyError, experiment: Experiment) -> str:
     elif error.__cause__ and not users_lines(error.__cause__):
         hooks = [task.data, task.collate, task.batches, task.model]
         hooks += [load_object(config.model)] if config.model and is_user_code(config.model) else []
-    own = [where(hook) for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("covey.")]
+    own = [where(hook) for hook in hooks if not is_built_in(hook)]
     message = "\n  see ".join([str(error), *own])
-    has_own_parts = any(not type(part).__module__.startswith("covey.") for part in experiment.strategy.parts)
+    has_own_parts = not all(map(is_built_in, experiment.strategy.parts))
     if error.__cause__ and has_own_parts and experiment.first.layout.frozen:
         message += "\nnote: a method's weights leave out the model's frozen tensors; --share-frozen . includes them"
     return message

@@ -46,12 +46,14 @@ class UnstorableError(CoveyError):
         return f"a checkpoint cannot hold {'an' if kind[0] in 'AEIO' else 'a'} {kind}{path}; {advice}"
 
 
-def _as_tensor(data: bytes | bytearray | memoryview) -> Tensor:
-    """View the bytes without copying them. `torch.frombuffer` would warn of read-only ones."""
+def view_bytes(data: bytes | bytearray | memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """View the bytes as a flat tensor that keeps them alive. `torch.frombuffer` would warn of read-only ones."""
     array = np.frombuffer(data, np.uint8)
     if not array.size:
-        return torch.empty(0, dtype=torch.uint8)
-    return torch.frombuffer((ctypes.c_uint8 * array.size).from_address(array.ctypes.data), dtype=torch.uint8)
+        return torch.empty(0, dtype=dtype)
+    writable: Any = (ctypes.c_uint8 * array.size).from_address(array.ctypes.data)
+    writable.owner = data
+    return torch.frombuffer(writable, dtype=dtype)
 
 
 class _Packer:
@@ -69,7 +71,7 @@ class _Packer:
 
     def _store_bytes(self, data: bytes | bytearray | memoryview) -> str:
         """Store each piece of memory once, as one buffer of weights is often in several roles."""
-        tensor = _as_tensor(data)
+        tensor = view_bytes(data)
         if (place := (tensor.data_ptr(), len(tensor))) not in self._keys:
             self._keys[place] = self._store(tensor)
         return self._keys[place]
@@ -99,7 +101,7 @@ class _Packer:
             case torch.dtype():
                 return {"dtype": str(value).removeprefix("torch.")}
             case np.ndarray() | np.generic() if value.dtype.kind in NUMERIC_KINDS:
-                content = self._store(_as_tensor(value.tobytes()).clone())
+                content = self._store(view_bytes(value.tobytes()).clone())
                 shape = value.shape if isinstance(value, np.ndarray) else None
                 return {"array": content, "of": value.dtype.str, "shape": shape}
             case Tensor() if is_dense(value):
@@ -140,7 +142,7 @@ class _Unpacker:
     def _buffer(self, key: str) -> memoryview:
         if key not in self._buffers:
             self._buffers[key] = self._allocate(len(self._tensors[key]))
-            _as_tensor(self._buffers[key]).copy_(self._tensors[key])
+            view_bytes(self._buffers[key]).copy_(self._tensors[key])
         return self._buffers[key]
 
     def __call__(self, tagged: dict[str, Any]) -> Any:

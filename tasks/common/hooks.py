@@ -38,6 +38,11 @@ def is_overridden(hook: object) -> bool:
     return getattr(hook, "__module__", None) != DEFAULTS_MODULE and callable(hook)
 
 
+def is_built_in(code: object) -> bool:
+    """Return whether a function, a class or an object's class is Covey's, and not the user's."""
+    return str(getattr(code, "__module__", "")).startswith("covey.")
+
+
 def where(hook: Callable[..., Any]) -> str:
     """Return a function's name, file and line. An error about what it returned has no traceback through it."""
     function: Any = hook.func if isinstance(hook, partial) else hook

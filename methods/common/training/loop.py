@@ -20,7 +20,7 @@ from .fast_step import FastStep, fast_step_for
 from .resuming import resumable_groups
 from .round_batches import RoundBatches, round_batches
 from .stepping import Stepper, autocast
-from .task_loop import has_own_loop, refuse_own_loop, run_task_loop
+from .task_loop import refuse_own_loop, run_task_loop
 
 Loss = Callable[[Batch], Tensor]
 Adjust = Callable[[], None]
@@ -47,7 +47,7 @@ def fit_outputs(
     site: Site, criterion: Criterion, adjust: Adjust | None = None, *, resumable: bool = False
 ) -> dict[str, float]:
     """`fit` for a loss of the model's outputs and targets. If that is the task's loss, its own loop may train."""
-    if has_own_loop(site.task) and criterion in (site.task.loss, getattr(site.private, "head", None)):
+    if is_overridden(site.task.train_round) and criterion in (site.task.loss, getattr(site.private, "head", None)):
         return run_task_loop(site, adjust)
     refuse_own_loop(site)
     fast = None if adjust else fast_step_for(site, criterion)

@@ -9,9 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ....activity import note_step
 from ....errors import InputError
 from ....settings import SettingError
-from ....tasks.base import Task
 from ....tasks.common.batching.batches import Batch, to_device
 from ....tasks.common.batching.own_loop import Stateful, Training
+from ....tasks.common.hooks import is_overridden
 from ..progress import LOOP_KEYS
 from ..site import Site
 from ..tensors.frozen import is_dense
@@ -23,14 +23,9 @@ from .stepping import Stepper
 MEMORY_KEY = "train_round"
 
 
-def has_own_loop(task: Task) -> bool:
-    """Return whether the task overrides `train_round`."""
-    return type(task).train_round is not Task.train_round
-
-
 def refuse_own_loop(site: Site) -> None:
     """Raise `SettingError` if the task has its own loop. It is for a trainer that changes the loss or the batches."""
-    if has_own_loop(site.task):
+    if is_overridden(site.task.train_round):
         raise SettingError(
             "trainer",
             f"this trainer has its own loss or loop, so it cannot be used with {_hook_name(site)}; "
